@@ -1,0 +1,12 @@
+"""Debugging switches, read once on import."""
+
+import os
+
+MODES = ("", "eager", "poison")
+
+mode = os.environ.get("LIMBER_DEBUG", "")
+if mode not in MODES:
+    raise ValueError(f"LIMBER_DEBUG={mode!r} is not a debugging mode: set it to 'eager' or 'poison', or unset it")
+
+#: Whether every graph is verified before it is lowered. The tests turn this on.
+verify = bool(mode)

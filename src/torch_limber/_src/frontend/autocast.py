@@ -1,0 +1,47 @@
+"""`torch.autocast("limber")`, with the CPU's choice of dtype for each operator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..torch_internals import operators, registration, tensors
+from .tensor import NAME
+
+_KEY = "AutocastPrivateUse1"
+_LOWER_PRECISION = {
+    *("conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *("mm", "bmm", "matmul", "addmm", "addbmm", "baddbmm", "linear", "linalg_vecdot", "prelu"),
+    *("_convolution", "_addmm_activation", "mkldnn_rnn_layer"),
+    *("scaled_dot_product_attention", "_native_multi_head_attention"),
+}
+_WIDEST = {"cat", "stack", "index_copy"}
+
+
+def _is_eligible(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.device.type == NAME and leaf.dtype in _NARROWER_THAN_DOUBLE
+
+
+_NARROWER_THAN_DOUBLE = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def _kernel(op: Any) -> Callable[..., Any]:
+    name = operators.base_name(op)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        dtype = torch.get_autocast_dtype(NAME)
+        if name in _WIDEST:
+            found = {leaf.dtype for leaf in tensors.tree_leaves(args) if _is_eligible(leaf)}
+            dtype = dtype if found <= {dtype} else torch.float32
+        elif name not in _LOWER_PRECISION:
+            dtype = torch.float32
+        with registration.without_key(_KEY):
+            args, kwargs = tensors.tree_map(lambda leaf: leaf.to(dtype) if _is_eligible(leaf) else leaf, (args, kwargs))
+            return op(*args, **kwargs)
+
+    return kernel
+
+
+registration.fall_through(_KEY)
+for _op in registration.operators_with_kernel("AutocastCPU"):
+    registration.register_kernel(_op, _KEY, _kernel(_op))

@@ -1,0 +1,107 @@
+"""Operators that make a tensor from nothing or from a tensor on another device, and those that read one."""
+
+from typing import Any
+
+import torch
+
+from .. import sites
+from ..graph import Storage, Value, access
+from ..ops import BINDINGS, creation
+from ..runtime import stream
+from ..sizes import collecting, concrete
+from ..torch_internals import operators, registration, tensors
+from .dispatch import DECOMPOSITIONS, HANDLERS, Handler, call, handles
+from .record import Recorder, plain_arguments
+from .results import call_hook
+from .signature import recipes, remember, scan
+from .tensor import LimberTensor, form_of_host, forms, is_ours, wrap
+from .transfer import peek, snapshot, upload
+
+aten = torch.ops.aten
+_copy_on_device = Recorder(aten.copy.default, *BINDINGS[aten.copy.default], in_place=aten.copy_.default)
+
+
+@handles(aten.copy_.default)
+def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    if not isinstance(target, LimberTensor):
+        return target.copy_(peek(source).resolve_conj().resolve_neg())
+    if isinstance(source, torch.Tensor) and not isinstance(source, LimberTensor):
+        form_of_host(source)
+        tape = stream.current().tape
+        form, base = forms(target, tape)
+        if not form.symbolic and not (form.conj or form.neg) and access.covers(base, form):
+            stream.current().write_from_host(target._storage, snapshot(source, form.base))
+            return target
+        source = upload(source)
+    return _copy_on_device((target, source), {})
+
+
+@handles(aten._local_scalar_dense)
+def _item(x: LimberTensor) -> Any:
+    return peek(x).item()
+
+
+@handles(aten.equal)
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and bool(torch.eq(a, b).all())
+
+
+def _elsewhere(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    """An operator that is given one of our tensors, and asked for a result on another device."""
+    x, *rest = tensors.tree_map(concrete, args)
+    if op is aten._to_copy.default:
+        return operators.call_on_cpu(op, [peek(x).resolve_conj().resolve_neg()], kwargs | {"non_blocking": False})
+    with tensors.without_torch_function():
+        like = torch.empty_strided([*map(int, x.shape)], [*map(int, x.stride())], dtype=x.dtype, device="meta")
+    return operators.call_on_cpu(op, [like, *rest], kwargs)
+
+
+def with_options(op: Any, handler: Handler) -> Handler:
+    """Adds what `device=` and `layout=` mean to the handler of an operator that has them."""
+
+    def placed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("device") is not None and not is_ours(kwargs["device"]):
+            return _elsewhere(op, args, kwargs)
+        if kwargs.get("layout") not in (None, torch.strided):
+            raise NotImplementedError(f"limber does not support {kwargs['layout']} tensors")
+        return handler(args, kwargs)
+
+    return placed
+
+
+def _unwritten(op: Any) -> Handler:
+    """`empty` and its kin record nothing, so that a tensor that is then uploaded or overwritten costs no node."""
+    recorder = Recorder(op, *BINDINGS[op])
+    names, defaults = recorder.names, recorder.defaults
+
+    def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tokens: list[Any] = [handler, torch.get_default_dtype(), tuple(kwargs)]
+        scan((*args, *kwargs.values()), [False] * len(names), stream.current().tape, tokens, [], [])
+        key = tuple(tokens)
+        form = recipes.get(key)
+        if form is None:
+            given = dict(zip((*names[: len(args)], *kwargs), plain_arguments(key[3:])))
+            with collecting() as demands:
+                form = call_hook(recorder.rule.forms, defaults | given)  # type: ignore[arg-type]
+            if form.symbolic or demands:
+                return recorder(args, kwargs)
+            remember(key, form)
+        return wrap(form, Storage(Value(form.base, sites.here())))
+
+    return with_options(op, handler)
+
+
+HANDLERS.update({op: _unwritten(op) for op, (rule, _) in BINDINGS.items() if rule in creation.UNWRITTEN})
+
+
+def register_factory(op: Any) -> None:
+    """An operator without tensor arguments never reaches `__torch_dispatch__`, so it needs a kernel."""
+    registration.register_kernel(op, "PrivateUse1", lambda *args, **kwargs: call(op, *args, **kwargs))
+
+
+def register_factories() -> None:
+    for op in {*BINDINGS, *DECOMPOSITIONS}:
+        parameters = operators.parameters(op)
+        if any(p.name == "device" for p in parameters) and not any("Tensor" in p.type for p in parameters):
+            register_factory(op)
+    registration.register_kernel(aten._copy_from.default, "PrivateUse1", lambda a, b, *_: call(aten.copy_.default, b, a))

@@ -1,0 +1,71 @@
+"""Sizes that only the device knows."""
+
+import math
+from typing import Any
+
+import torch
+
+from .. import debug
+from ..ops import indexing
+from ..runtime import stream
+from ..sizes import bounds, face, node_of
+from .dispatch import call, run
+from .record import apply
+from .tensor import LimberTensor, forms
+
+aten = torch.ops.aten
+
+
+def size_of(count: torch.Tensor, bound: Any, operator: str) -> Any:
+    """The size that a 0-dim integer tensor will turn out to hold. `bound` is a size that it cannot pass, or None."""
+    if debug.mode == "eager":
+        return int(count)
+    high = None if bound is None else bounds(bound)[1]
+    if high == 0:
+        return 0
+    count = count if count._form is count._storage.value.form else count.clone()  # type: ignore[attr-defined]
+    tape = stream.current().tape
+    return face(tape.count(count._storage.value, math.inf if high is None else high, operator), tape)  # type: ignore[attr-defined]
+
+
+def kept(mask: LimberTensor, operator: str) -> Any:
+    """How many elements are not zero. One mask gives one size: within a cut a symbol, and after it the int."""
+    return run(lambda *_: _facts(mask, operator), (), {})["count"]
+
+
+def coordinates(mask: LimberTensor, operator: str) -> tuple[torch.Tensor, ...]:
+    """For each axis, the coordinates of the elements that are not zero. They are shared: never write to them."""
+    facts = run(lambda *_: _facts(mask, operator), (), {})
+    if "coordinates" not in facts:
+        facts["coordinates"] = apply(indexing.coordinates, mask, facts["count"])
+    return facts["coordinates"]
+
+
+def _facts(mask: LimberTensor, operator: str) -> dict[str, Any]:
+    tape = stream.current().tape
+    form, value = forms(mask, tape)[0], mask._storage.value
+    # Masks that were computed in the same way are the same mask, as in `x[t > 0] + y[t > 0]`.
+    facts = tape.masks.setdefault((tape.recipe_of(value.slot) if value.tape is tape else value, form), {})
+    if "count" not in facts:
+        count = _earlier_count(mask)
+        if count is None:
+            total = call(aten.sum.default, mask if mask.dtype == torch.bool else call(aten.ne.Scalar, mask, 0))
+            count = size_of(total, face(form.numel, tape), operator)
+        facts["count"] = count
+    value.counts = (value.counts or {}) | {_key(mask): facts["count"]}
+    return facts
+
+
+def _key(mask: LimberTensor) -> Any:
+    """Symbolic forms do not outlive their tape, so the usual view, the whole storage, goes by another name."""
+    form = mask._form
+    return None if form is mask._storage.value.form else form if not form.symbolic else (form, mask._scope)
+
+
+def _earlier_count(mask: LimberTensor) -> Any:
+    count = (mask._storage.value.counts or {}).get(_key(mask))
+    node = node_of(count)
+    if node is None:
+        return count
+    scope: Any = node.scope
+    return node.expr if scope is None else None if scope.is_settled else count

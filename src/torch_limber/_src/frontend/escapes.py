@@ -1,0 +1,142 @@
+"""Symbolic sizes in code that was written for ints.
+
+A size that the user's code has got hold of may be passed to any function, on any device. While one is alive, a
+`TorchFunctionMode` reads it for the calls that are not bound for this device. And where PyTorch's C++ insists on
+plain ints, the call is made again with the sizes read.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .. import sites
+from ..sizes import FACES, Scope, concrete, node_of
+from ..torch_internals import symbolic, tensors
+from .dispatch import depth, handles, lazily
+from .tensor import DynamicTensor, LimberTensor, is_ours, make_static
+
+aten = torch.ops.aten
+_INSISTS = ("only concrete integers", "symbolic sizes/strides", "when unpacking SymInt", "is_symbolic()")
+_KEEP_SYMBOLIC = {torch.sym_max, torch.sym_min, torch.sym_int, torch.sym_float, torch.sym_not, torch.sym_ite, torch.sym_sum}
+_NOT_REPEATABLE = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_escaped: weakref.WeakSet[Scope] = weakref.WeakSet()
+
+
+def _holds_size(item: Any) -> bool:
+    kind = type(item)
+    if kind in (tuple, list, torch.Size):
+        return any(map(_holds_size, item))
+    return kind in FACES or (kind is slice and _holds_size((item.start, item.stop, item.step)))
+
+
+def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
+    if type(item) is slice:
+        return slice(*_mapped(function, (item.start, item.stop, item.step)))
+    if type(item) in (tuple, list, torch.Size):
+        return type(item)([_mapped(function, part) for part in item])
+    return {key: _mapped(function, part) for key, part in item.items()} if type(item) is dict else function(item)
+
+
+def _if_known(item: Any) -> Any:
+    node = node_of(item)
+    return node.read() if node and node.scope is None else item
+
+
+def _static(item: Any) -> Any:
+    if isinstance(item, DynamicTensor):
+        _mapped(concrete, (item.shape, item.stride(), item.storage_offset()))
+        make_static(item, "a size was read")
+    return concrete(item)
+
+
+def _on_device(func: Any, args: Any, kwargs: Any) -> Any:
+    with lazily():
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if func in _NOT_REPEATABLE or depth.value or not any(text in str(error) for text in _INSISTS):
+                raise
+        return func(*_mapped(_static, args), **_mapped(_static, kwargs))
+
+
+def _dynamic_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    with tensors.without_subclass_function():
+        return func(*args, **kwargs or {}) if func in _NOT_REPEATABLE else _on_device(func, args, kwargs or {})
+
+
+class _Sizes(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if depth.value or func in _KEEP_SYMBOLIC or not _holds_size((*args, *kwargs.values())):
+            return func(*args, **kwargs)
+        if kwargs.get("device") is not None:
+            is_for_us = is_ours(kwargs["device"])
+        else:
+            is_for_us = any(isinstance(leaf, LimberTensor) for leaf in tensors.tree_leaves((args, kwargs)))
+        if is_for_us:
+            return _on_device(func, _mapped(_if_known, args), _mapped(_if_known, kwargs))
+        return func(*_mapped(concrete, args), **_mapped(concrete, kwargs))
+
+
+_MODE = _Sizes()
+
+
+def _escape(scope: Scope) -> None:
+    if scope not in _escaped:
+        _escaped.add(scope)
+        weakref.finalize(scope, _retire).atexit = False
+    modes = symbolic.function_modes()
+    if _MODE not in modes:  # at the bottom, or leaving a user's `with mode:` would pop ours in place of theirs
+        symbolic.set_function_modes([_MODE, *modes])
+
+
+def _retire() -> None:
+    modes = symbolic.function_modes()
+    if _MODE in modes and not list(_escaped):
+        symbolic.set_function_modes([mode for mode in modes if mode is not _MODE])
+
+
+def _handing_out(original: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: DynamicTensor, *args: Any, **kwargs: Any) -> Any:
+        with tensors.without_torch_function():
+            answer = original(self, *args, **kwargs)
+        scope = self._scope
+        if scope is None or scope.is_settled:
+            answer = _mapped(_if_known, answer)
+        if scope is not None and _holds_size(answer) and not sites.is_library(sys._getframe(1).f_code.co_filename):
+            _escape(scope)
+        return answer
+
+    return method
+
+
+@handles(aten.size.default)
+def _sizes_for_cpp(x: LimberTensor) -> list[int]:
+    return [int(size) for size in x.shape]
+
+
+def _fill_placeholder(placeholder: torch.Tensor, number: Any) -> None:
+    """PyTorch stands 7777777 in for a symbolic operand. No kernel but ours may ever see that."""
+    if node_of(number) and not (depth.value or lazily.calls.value):
+        placeholder.numpy()[()] = concrete(number)
+
+
+def _format(number: Any, spec: str) -> str:
+    """PyTorch formats sizes into error messages that it may never raise, and that must not cost a read."""
+    is_message = not spec and sites.is_library(sys._getframe(2).f_code.co_filename)
+    return str(number) if is_message else format(concrete(number), spec)
+
+
+DynamicTensor.__torch_function__ = classmethod(_dynamic_function)  # type: ignore[assignment]
+DynamicTensor.shape = property(_handing_out(torch.Tensor.shape.__get__))  # type: ignore[assignment, attr-defined]
+for _name in ("size", "numel", "nelement", "stride", "storage_offset"):
+    setattr(DynamicTensor, _name, _handing_out(getattr(torch.Tensor, _name)))
+symbolic.on_wrapped_number(_fill_placeholder)
+symbolic.extend_symbolic_numbers("__hash__", node_of, lambda number: hash(concrete(number)))
+symbolic.extend_symbolic_numbers("__format__", node_of, _format)

@@ -1,0 +1,56 @@
+"""The `_foreach_*` operators: one trip through PyTorch's dispatcher for a whole list of tensors."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from ..torch_internals import operators
+from .dispatch import Handler, call
+
+aten = torch.ops.aten
+_PREFIX = "_foreach_"
+_RENAMED = {"norm": "linalg_vector_norm"}
+
+
+def handler(op: Any) -> Handler | None:
+    name = operators.base_name(op)
+    parameters = operators.parameters(op)
+    if not name.startswith(_PREFIX) or any(p.is_written and p.is_keyword for p in parameters):
+        return None
+    name = name.removeprefix(_PREFIX)
+    single = _single(_RENAMED.get(name, name), [p for p in parameters if not p.is_keyword])
+    if single is None:
+        return None
+    positional = sum(not p.is_keyword for p in operators.parameters(single))
+    if name == "norm":
+        positional = 2
+    # An argument such as `value` may be positional here and a keyword there.
+    keywords = [{"scalars": "value"}.get(p.name, p.name) for p in parameters[positional:] if not p.is_keyword]
+
+    def each(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
+        if len(lengths) > 1 or 0 in lengths:
+            raise RuntimeError(f"{op} needs lists of one length, which is not 0, but got lengths {sorted(lengths)}")
+        rows = zip(*(arg if isinstance(arg, list | tuple) else itertools.repeat(arg) for arg in args))
+        results = [call(single, *row[:positional], **dict(zip(keywords, row[positional:])), **kwargs) for row in rows]
+        if operators.is_mutable(op):
+            torch.autograd.graph.increment_version([tensor for tensor in args[0] if not tensor.is_inference()])
+            return None
+        return results
+
+    return each
+
+
+def _single(name: str, parameters: list[operators.Parameter]) -> Any:
+    """The overload for one element of each list. A Python number may stand where it takes a tensor."""
+    wanted = [p.type.removeprefix("List[").removesuffix("]") for p in parameters]
+    if name == "linalg_vector_norm":
+        return aten.linalg_vector_norm.default
+    for candidate in operators.overloads(getattr(aten, name)) if hasattr(aten, name) else ():
+        theirs = operators.parameters(candidate)
+        types = [p.type for p in theirs]
+        if types[: len(wanted)] == wanted and not any(p.is_written and p.is_keyword for p in theirs):
+            if all(p.is_keyword or p.default is not None for p in theirs[len(wanted) :]):
+                return candidate
+    return None

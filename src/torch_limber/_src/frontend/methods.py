@@ -1,0 +1,63 @@
+"""Tensor methods that never reach the dispatcher, and the public questions about a tensor's shape."""
+
+from typing import Any
+
+import torch
+
+from ..sizes import DynamicShapeError, node_of
+from ..torch_internals import tensors
+from .tensor import DynamicTensor, LimberTensor, device
+from .transfer import download, peek
+
+
+def is_dynamic(tensor: torch.Tensor) -> bool:
+    """Whether any of a tensor's sizes is symbolic. A size stops being so once a cut has found it."""
+    return any(node is not None and node.scope is not None for node in map(node_of, _sizes(tensor)))
+
+
+def static_shape(tensor: torch.Tensor) -> torch.Size:
+    """A tensor's sizes as plain ints. If only the device knows one, `DynamicShapeError` says where it comes from."""
+    for dim, node in enumerate(map(node_of, _sizes(tensor))):
+        if node is not None and node.scope is not None:
+            raise DynamicShapeError(
+                f"the size of dimension {dim} depends on data: it comes from {node.scope.origin(node.expr)}. "
+                "Use int(size) to wait for its value, or torch_limber.bounds(size) for its range."
+            )
+    return torch.Size(map(int, _sizes(tensor)))
+
+
+def _sizes(tensor: torch.Tensor) -> torch.Size:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"expected a tensor, got {type(tensor).__name__}")
+    return tensor.shape
+
+
+def _tolist(self: LimberTensor) -> Any:
+    return peek(self).resolve_conj().resolve_neg().tolist()
+
+
+def _numpy(self: LimberTensor, *, force: bool = False) -> Any:
+    if not force:
+        raise TypeError(f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() to copy it first.")
+    return download(self).numpy()
+
+
+def _repr(self: LimberTensor, *, tensor_contents: str | None = None) -> str:
+    extras = [f"device='{device()}'"]
+    if self.grad_fn is not None:
+        extras.append(f"grad_fn=<{type(self.grad_fn).__name__}>")
+    elif self.requires_grad:
+        extras.append("requires_grad=True")
+    text = f"{repr(download(self))[:-1]}, {', '.join(extras)})"
+    return f"Parameter containing:\n{text}" if isinstance(self, torch.nn.Parameter) else text
+
+
+def _format(self: LimberTensor, spec: str) -> str:
+    return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+
+LimberTensor.tolist = _tolist  # type: ignore[method-assign]
+LimberTensor.numpy = _numpy  # type: ignore[method-assign]
+LimberTensor.__repr__ = _repr  # type: ignore[method-assign]
+LimberTensor.__format__ = _format  # type: ignore[method-assign, assignment]
+tensors.prefer_foreach([LimberTensor, DynamicTensor])

@@ -1,0 +1,190 @@
+"""Records a call to a rule: one fragment that reads the operands' views, applies the rule and writes the result."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import sites
+from ..graph import Builder, Form, Fragment, Late, Number, Ref, Storage, Tape, Value, access
+from ..layout.shapes import wrap_dim, wrap_dims
+from ..ops import Rule
+from ..ops.rule import Kind
+from ..runtime import stream
+from ..sizes import SYMBOLIC, Demand, collecting
+from ..torch_internals import operators
+from . import overlap, results
+from .dispatch import Stale, run
+from .signature import recipes, remember, scan
+from .tensor import wrap
+
+_NUMBER_KINDS = (Kind.SCALAR, Kind.ARRAY, Kind.LENGTH)
+
+
+class Recipe(NamedTuple):
+    fragment: Fragment
+    #: Which of the call's tensors the fragment reads, or None for all.
+    inputs: tuple[int, ...] | None
+    #: None stands for a result that the operator leaves undefined.
+    forms: tuple[Form | None, ...]
+    is_single: bool
+    demands: tuple[Demand, ...]
+
+
+class _Operand(NamedTuple):
+    position: int
+    form: Form
+    base: Form
+
+
+class _Scalar(NamedTuple):
+    late: Late
+    value: float
+
+
+class Recorder:
+    """The handler for an overload that has a rule, or for a primitive, whose `op` is None."""
+
+    def __init__(self, op: Any, rule: Rule, names: Sequence[str], in_place: Any = None) -> None:
+        self.op, self.rule, self.names, self.in_place = op, rule, names, in_place
+        self.label = str(in_place or op or rule.name)
+        parameters = operators.parameters(op) if op else ()
+        self.defaults = rule.defaults | {name: parameter.default for name, parameter in zip(names, parameters)}
+        self.keywords = {parameter.name: name for name, parameter in zip(names, parameters)}
+        self.is_late = [self._is_late(name) for name in names]
+
+    def _is_late(self, name: str) -> bool:
+        return self.rule.kinds.get(name) in (Kind.SCALAR, Kind.ARRAY)
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tape = stream.current().tape
+        tokens: list[Any] = [self, torch.get_default_dtype(), ()]
+        values: list[Value] = []
+        late: list[Any] = []
+        scan(args, self.is_late, tape, tokens, values, late)
+        if kwargs:
+            tokens[2] = names = tuple([self.keywords.get(name, name) for name in kwargs])
+            scan(kwargs.values(), map(self._is_late, names), tape, tokens, values, late)
+        key = tuple(tokens)
+        recipe = recipes.get(key) or remember(key, self._recipe(tape, key[3:], key[2], late))
+        fragment, inputs, forms, is_single, demands = recipe
+        if self.in_place:
+            overlap.check_device(args[0])
+            if values.count(values[0]) > 1:
+                overlap.refuse_partial(args[0], args[1:], tape)
+        for demand in demands:
+            tape.check(demand)
+        made = tape.record(fragment, values if inputs is None else [values[i] for i in inputs], late, sites.here())
+        if self.in_place:
+            tape.write(args[0]._storage, made[0])
+            return args[0]
+        if is_single:
+            return wrap(forms[0], Storage(made[0]), tape if forms[0].symbolic else None)
+        storages = map(Storage, made)
+        return tuple([form and wrap(form, next(storages), tape if form.symbolic else None) for form in forms])
+
+    def _recipe(self, tape: Tape, tokens: Sequence[Any], keywords: Sequence[str], late: Sequence[Any]) -> Recipe:
+        tensors, scalars = itertools.count(), enumerate(late)
+        given = zip((*self.names[: len(tokens) - len(keywords)], *keywords), tokens)
+        arguments = self.defaults | {name: _parsed(token, tensors, scalars) for name, token in given}
+        plain = {name: _plain(argument) for name, argument in arguments.items()}
+        facts = tape.facts
+        with collecting() as demands:
+            found = results.infer(self, plain, tape)
+            if tape.facts is not facts or not tape.is_open:
+                raise Stale
+            forms = [found] if isinstance(found, Form) else list(found)
+            target = arguments[self.names[0]] if self.in_place else None
+            if target:
+                overlap.check_target(self.in_place, target.form, forms[0])
+            fragment, inputs = self._fragment(arguments, plain, [form for form in forms if form], target, late)
+        is_all = inputs == tuple(range(next(tensors)))
+        return Recipe(fragment, None if is_all else inputs, tuple(forms), isinstance(found, Form), tuple(demands))
+
+    def _fragment(
+        self, arguments: dict[str, Any], plain: dict[str, Any], forms: list[Form], target: Any, late: Sequence[Any]
+    ) -> tuple[Fragment, tuple[int, ...]]:
+        rule = self.rule
+        operands = [operand for name in rule.kinds for operand in _operands(arguments[name])]
+        if target and target not in operands and not access.covers(target.base, target.form):
+            operands.append(target)
+        builder = Builder([operand.base for operand in operands], list(map(type, late)))
+        stored = dict(zip(operands, builder.inputs))
+        rank = operands[0].form.ndim if operands else 0
+        exact = results.call_hook(rule.exact, plain) if callable(rule.exact) else {}
+        needs_an_axis = not rank and any(k is Kind.AXIS and plain[n] is not None for n, k in rule.kinds.items())
+
+        def lowered(name: str, argument: Any) -> Any:
+            kind = rule.kinds[name]
+            if kind is Kind.AXES:
+                return wrap_dims(argument, rank)
+            if type(argument) is list:
+                return [lowered(name, item) for item in argument]
+            if type(argument) is _Operand:
+                ref = access.read(builder, stored[argument], argument.base, argument.form)
+                sizes = ref.sizes or (1,) * needs_an_axis
+                axes = range(len(sizes)) if rule.exact is True else [a % len(sizes) for a in exact.get(name, ()) if sizes]
+                return Ref(ref.place, ref.dtype, sizes, axes)
+            if type(argument) is _Scalar:
+                return argument.late
+            if kind is Kind.AXIS and argument is not None:
+                return wrap_dim(argument, rank)
+            is_number = isinstance(argument, SYMBOLIC) or (type(argument) is int and kind is Kind.LENGTH)
+            return Number(argument) if is_number and kind in _NUMBER_KINDS else argument
+
+        inputs = {name: lowered(name, arguments[name]) for name in rule.kinds}
+        if rule.constants:
+            inputs |= results.call_hook(rule.constants, plain | {"results": forms})
+        refs = builder.nodes(rule.name, [(form.dtype, form.sizes) for form in forms], inputs, rule.exact is True)
+        if target:
+            new = access.convert(builder, refs[0], target.form.dtype)
+            outputs = [access.write(builder, stored.get(target), target.base, target.form, new)]
+        else:
+            outputs = [_in_fresh_storage(builder, ref, form) for ref, form in zip(refs, forms)]
+        return builder.finish(self.label, outputs), tuple(operand.position for operand in operands)
+
+
+def _in_fresh_storage(builder: Builder, ref: Ref, form: Form) -> tuple[Ref, Form]:
+    base = form.base
+    if form is base:
+        return ref, base
+    return access.write(builder, access.full(builder, base.dtype, base.sizes), base, form, ref)
+
+
+def _parsed(token: Any, tensors: Iterator[int], scalars: Iterator[tuple[int, Any]]) -> Any:
+    if type(token) is not tuple:
+        return token
+    if token[0] is list:
+        return [_parsed(item, tensors, scalars) for item in token[1:]]
+    if token[0] is Late:
+        position, value = next(scalars)
+        return _Scalar(Late(position, token[1]), value)
+    return _Operand(next(tensors), *token) if type(token[0]) is Form else token[1]
+
+
+def _plain(argument: Any) -> Any:
+    kind = type(argument)
+    if kind is list:
+        return [_plain(item) for item in argument]
+    return argument.form if kind is _Operand else argument.value if kind is _Scalar else argument
+
+
+def _operands(argument: Any) -> list[_Operand]:
+    return [item for item in (argument if type(argument) is list else [argument]) if type(item) is _Operand]
+
+
+def plain_arguments(tokens: Sequence[Any]) -> list[Any]:
+    """The arguments behind tokens that hold no late scalar, with a form for each tensor."""
+    return [_plain(_parsed(token, itertools.count(), iter(()))) for token in tokens]
+
+
+_primitives: dict[Rule, Recorder] = {}
+
+
+def apply(rule: Rule, *args: Any, **kwargs: Any) -> Any:
+    """Records a primitive. Keywords that its lowering does not take, such as `dtype`, are for its hooks."""
+    recorder = _primitives.get(rule) or _primitives.setdefault(rule, Recorder(None, rule, list(rule.kinds)))
+    return run(recorder, args, kwargs)

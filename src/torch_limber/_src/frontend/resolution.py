@@ -1,0 +1,74 @@
+"""Finds the handler for an operator, the first time that it is called."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..ops import BINDINGS
+from ..torch_internals import operators, tensors
+from . import foreach, mutation
+from .copying import with_options
+from .dispatch import DECOMPOSITIONS, HANDLERS, Handler
+from .fallback import on_cpu
+from .record import Recorder
+
+
+def resolve(op: Any) -> Handler:
+    if op in HANDLERS:
+        return HANDLERS[op]
+    rest = _without_our_decomposition(op)
+    handler = _first(DECOMPOSITIONS[op], rest) if op in DECOMPOSITIONS else rest
+    has_options = any(p.name == "device" and p.is_keyword for p in operators.parameters(op))
+    return with_options(op, handler) if has_options and not operators.implicit_kernel(op) else handler
+
+
+def is_supported(op: Any) -> bool:
+    """Whether a functional operator has some way to stay on the device."""
+    return op in HANDLERS or op in DECOMPOSITIONS or op in BINDINGS or bool(_pytorch_kernels(op))
+
+
+def _without_our_decomposition(op: Any) -> Handler:
+    if op in BINDINGS:
+        return Recorder(op, *BINDINGS[op])
+    if handler := foreach.handler(op):
+        return handler
+    functional = mutation.functional_form(op)
+    if functional is not None and is_supported(functional) and not operators.implicit_kernel(op):
+        if functional in BINDINGS and functional not in DECOMPOSITIONS and mutation.is_in_place(op):
+            return Recorder(functional, *BINDINGS[functional], in_place=op)
+        return mutation.through_functional(op, functional)
+    handler = on_cpu(op)
+    for kernel in reversed(_pytorch_kernels(op)):
+        handler = _unless_circular(kernel, handler)
+    return handler
+
+
+def _pytorch_kernels(op: Any) -> list[Callable[..., Any]]:
+    if implicit := operators.implicit_kernel(op):
+        return [implicit]
+    return [kernel for kernel in (operators.decomposition(op), operators.explicit_kernel(op)) if kernel]
+
+
+def _first(function: Callable[..., Any], otherwise: Handler) -> Handler:
+    def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with tensors.without_torch_function():
+            result = function(*args, **kwargs)
+        return otherwise(args, kwargs) if result is NotImplemented else result
+
+    return handler
+
+
+def _unless_circular(function: Callable[..., Any], otherwise: Handler) -> Handler:
+    """PyTorch writes some operators in terms of each other. A call that comes round again takes the next way out."""
+    decomposed, depth = _first(function, otherwise), 0
+
+    def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal depth
+        if depth > 1:  # once is allowed, for a kernel that normalises its arguments and calls itself
+            return otherwise(args, kwargs)
+        depth += 1
+        try:
+            return decomposed(args, kwargs)
+        finally:
+            depth -= 1
+
+    return handler

@@ -1,0 +1,156 @@
+"""Works out the forms of an operator's results, and refuses the arguments that the CPU would refuse.
+
+The best authority is the CPU's own kernel. Called on a *miniature*, which has the real dtypes and the real order of
+strides but no size above 2, it gives the dtype, the memory format and most errors, whatever the real sizes are.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..graph import Form, Tape, dense_form, form_of
+from ..layout import Layout
+from ..layout.layout import innermost_first, is_empty, simplified
+from ..layout.shapes import Shape
+from ..ops.rule import Kind
+from ..sizes import Expr, Real, face, product, unwrapped
+from ..torch_internals import operators, tensors
+
+if TYPE_CHECKING:
+    from .record import Recorder
+
+
+@functools.cache
+def _wanted(hook: Callable[..., Any]) -> tuple[str, ...] | None:
+    parameters = inspect.signature(hook).parameters.values()
+    return None if any(p.kind is p.VAR_KEYWORD for p in parameters) else tuple(p.name for p in parameters)
+
+
+def call_hook(hook: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    names = _wanted(hook)
+    return hook(**(arguments if names is None else {name: arguments[name] for name in names if name in arguments}))
+
+
+def infer(recorder: Recorder, arguments: dict[str, Any], tape: Tape) -> Form | Sequence[Form | None]:
+    rule = recorder.rule
+    if rule.check:
+        call_hook(rule.check, arguments)
+    if rule.forms:
+        return call_hook(rule.forms, arguments)
+    if rule.sizes:
+        small = tuple(_shrunk(arguments[name], rule.kinds.get(name)) for name in recorder.names)
+        found = _in_miniature(recorder.op, recorder.in_place, small, rule.sample, torch.get_default_dtype())
+        sizes = call_hook(rule.sizes, arguments)
+        if isinstance(found, Form):
+            return _enlarged(found, sizes)
+        return [form and _enlarged(form, shape) for form, shape in zip(found, sizes, strict=True)]
+    found = from_meta(recorder.op, [arguments[name] for name in recorder.names], tape)
+    if not rule.memory_format:
+        return found
+    memory_format = call_hook(rule.memory_format, arguments)
+    return tensors.tree_map(lambda form: form and _in_format(form, memory_format), found)
+
+
+def _in_format(form: Form, memory_format: torch.memory_format) -> Form:
+    fits = form.ndim == {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format)
+    return dense_form(form.dtype, form.sizes, memory_format if fits else torch.contiguous_format)
+
+
+def _invoke(op: Any, values: Sequence[Any]) -> Any:
+    pairs = list(zip(operators.parameters(op), values))
+    return operators.call_on_cpu(
+        op, [value for p, value in pairs if not p.is_keyword], {p.name: value for p, value in pairs if p.is_keyword}
+    )
+
+
+def from_meta(op: Any, arguments: Sequence[Any], tape: Tape) -> Any:
+    """The forms that PyTorch's meta function gives, for arguments in the order of the schema."""
+
+    def meta(argument: Any) -> Any:
+        if not isinstance(argument, Form):
+            return torch.device("meta") if isinstance(argument, torch.device) else face(argument, tape)
+        sizes, strides = ([face(n, tape) for n in ns] for ns in (argument.sizes, argument.layout.strides))
+        return torch.empty_strided(sizes, strides, dtype=argument.dtype, device="meta")
+
+    def form(result: torch.Tensor | None) -> Form | None:
+        if result is None:
+            return None
+        layout = simplified(Layout(*([unwrapped(n) for n in ns] for ns in (result.shape, result.stride()))))
+        return form_of(result.dtype, layout if layout.is_non_overlapping_and_dense() else Layout.dense(layout.sizes))
+
+    with operators.python_dispatcher(), operators.without_dispatch_modes():
+        return tensors.tree_map(form, _invoke(op, tensors.tree_map(meta, list(arguments))))
+
+
+def _shrunk(argument: Any, kind: Kind | None) -> Any:
+    if isinstance(argument, Form):
+        return _miniature(argument)
+    if isinstance(argument, list):
+        return tuple(_shrunk(item, kind) for item in argument)
+    if isinstance(argument, Expr | Real):
+        argument = 2 if isinstance(argument, Expr) else 2.0
+    if kind is Kind.LENGTH and isinstance(argument, int):
+        argument = max(min(argument, 2), -2)
+    return _Typed(argument) if isinstance(argument, int | float | complex) else argument
+
+
+class _Typed:
+    """A number that, as part of a key, is not equal to the same number of another type."""
+
+    def __init__(self, number: Any) -> None:
+        self.number = number
+
+    def __hash__(self) -> int:
+        return hash(self.number)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Typed) and (type(self.number), self.number) == (type(other.number), other.number)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _miniature(form: Form) -> Form:
+    """Keeps what kernels look at: which sizes are 0 or 1, the order of the strides, and where they leave gaps."""
+    layout = form.layout
+    sizes = [size if size in (0, 1) else 2 for size in layout.sizes]
+    strides, expected, small = [0] * len(sizes), 1, 1
+    for dim in innermost_first(layout):
+        if layout.strides[dim] != 0:
+            strides[dim] = small if layout.strides[dim] == expected else 2 * small
+            if sizes[dim] == 2:
+                expected, small = layout.strides[dim] * layout.sizes[dim], 2 * strides[dim]
+    return form_of(form.dtype, Layout(sizes, strides))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _in_miniature(op: Any, in_place: Any, arguments: tuple[Any, ...], sample: int, _default_dtype: torch.dtype) -> Any:
+    def real(argument: Any) -> Any:
+        if isinstance(argument, Form):
+            storage = torch.full([argument.base.numel], sample, dtype=argument.dtype, device="cpu")
+            return storage.as_strided(argument.sizes, argument.layout.strides)
+        if isinstance(argument, tuple):
+            return list(map(real, argument))
+        return argument.number if isinstance(argument, _Typed) else argument
+
+    with operators.without_dispatch_modes(), tensors.without_torch_function():
+        if in_place:
+            _invoke(in_place, real(arguments))
+        found = _invoke(op, real(arguments))
+        return tensors.tree_map(lambda t: None if t is None else form_of(t.dtype, Layout.of(t)), found)
+
+
+def _enlarged(small: Form, sizes: Shape) -> Form:
+    """The dense form of the real sizes whose strides stand to each other as the miniature's do."""
+    layout = small.layout
+    assert len(sizes) == small.ndim, f"sizes {sizes} were given for a result of {small.ndim} dimensions"
+    if is_empty(layout) or 0 in sizes or not small.is_dense:
+        return dense_form(small.dtype, sizes)
+    order = innermost_first(layout)
+    strides = [0] * len(sizes)
+    for i, dim in enumerate(order):
+        strides[dim] = product(sizes[inner] for inner in order[:i])  # type: ignore[call-overload]
+    return form_of(small.dtype, Layout(sizes, strides))

@@ -1,0 +1,77 @@
+"""Reduces a call's arguments to a key, under which all that was worked out for it is found again.
+
+Each argument becomes a token:
+
+    (form, base)                a tensor
+    (list, *tokens)             a list
+    (Late, type, magnitude)     a scalar whose value plays no part until the program runs
+    (type, value)               a float, a bool or a complex number that does
+    the argument itself         anything else, with a symbolic number as its expression
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..graph import Late, Tape, Value
+from ..sizes import FACES, SizeNode
+from .tensor import LimberTensor, forms, number_in
+from .transfer import upload
+
+MOST_RECIPES = 1 << 14
+#: Every float dtype holds a number of this magnitude.
+_SMALL = 65504.0
+_ITSELF = {type(None), str, torch.dtype, torch.device, torch.memory_format, torch.layout}
+
+recipes: dict[tuple[Any, ...], Any] = {}
+
+
+def remember(key: tuple[Any, ...], recipe: Any) -> Any:
+    if len(recipes) >= MOST_RECIPES:
+        recipes.clear()
+    recipes[key] = recipe
+    return recipe
+
+
+def scan(
+    items: Iterable[Any], is_late: Iterable[bool], tape: Tape, tokens: list[Any], values: list[Value], late: list[Any]
+) -> None:
+    """Appends each item's token, each tensor's value, and each late scalar."""
+    for item, may_be_late in zip(items, is_late):
+        kind = type(item)
+        if kind is LimberTensor and item._scope is None and not (value := item._storage.value).form.symbolic:
+            tokens.append((item._form, value.form))
+            values.append(value)
+        elif kind is int:
+            if may_be_late and (bits := (item if item >= 0 else ~item).bit_length()) < 64:
+                tokens.append((Late, int, bits if item >= 0 else ~bits))
+                late.append(item)
+            else:
+                tokens.append(item)
+        elif kind is float and may_be_late:
+            tokens.append((Late, float, 0 if -_SMALL < item < _SMALL else repr(item)))
+            late.append(item)
+        elif kind in _ITSELF:
+            tokens.append(item)
+        elif kind is list or kind is tuple or kind is torch.Size:
+            inner = [list]
+            scan(item, [may_be_late] * len(item), tape, inner, values, late)
+            tokens.append(tuple(inner))
+        elif kind is bool or kind is float or kind is complex:
+            tokens.append((kind, item) if item else (kind, item, repr(item)))
+        elif isinstance(item, LimberTensor):
+            tokens.append(forms(item, tape))
+            values.append(item._storage.value)
+        elif isinstance(item, FACES) and isinstance(item.node, SizeNode):
+            number = item.node.read() if kind is torch.SymBool else number_in(item.node, tape)
+            scan([number], [may_be_late], tape, tokens, values, late)
+        elif isinstance(item, torch.Tensor):
+            if item.dim() or item.device.type != "cpu":
+                raise RuntimeError(
+                    "Expected all tensors to be on the same device, but found at least two devices, "
+                    f"limber:0 and {item.device}! Move it with .to('limber')."
+                )
+            scan([upload(item)], [False], tape, tokens, values, late)
+        else:
+            tokens.append(item)

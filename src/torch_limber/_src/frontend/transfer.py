@@ -1,0 +1,75 @@
+"""Copies between the host and the device. Neither direction compiles anything."""
+
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import sites
+from ..graph import Form, Storage, Value, access, form_of
+from ..graph.paths import memory_order
+from ..layout.layout import preserved
+from ..ops.dtypes import JAX_DTYPE
+from ..runtime import backend, stream
+from ..torch_internals import operators, tensors
+from .tensor import LimberTensor, form_of_host, settled_form, wrap
+
+
+def snapshot(source: torch.Tensor, form: Form) -> Value:
+    """A value that holds a copy of `source`, broadcast and converted to the dense form `form`."""
+    with operators.without_dispatch_modes(), tensors.without_torch_function(), torch.no_grad():
+        host = torch.empty(form.sizes, dtype=form.dtype, device="cpu").copy_(source)  # type: ignore[arg-type]
+        data = host.view(-1).view(torch.uint8).numpy().view(JAX_DTYPE[form.dtype]).reshape(form.sizes)
+    stream.current().tape.uploaded += data.nbytes + 1024
+    return Value(form, sites.here(), data=data)
+
+
+def upload(source: torch.Tensor) -> LimberTensor:
+    form = form_of(source.dtype, preserved(form_of_host(source).layout))
+    return wrap(form, Storage(snapshot(source, form)))
+
+
+def storage_bytes(storage: Storage, reason: str) -> torch.Tensor:
+    """A storage's contents as a CPU tensor of bytes. It may share memory with the device: never write to it."""
+    value = stream.finished(storage, reason)
+    base = value.form
+    if value.data is None or base.numel == 0:
+        return torch.zeros(base.nbytes, dtype=torch.uint8, device="cpu")  # type: ignore[arg-type]
+    order = memory_order(base.layout)
+    array = backend.fetch(value).transpose([axis for axis in range(base.ndim) if axis not in order] + order)
+    array = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    # PyTorch has no read-only tensors, and warns when it is given a read-only array.
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return torch.from_numpy(np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=array)))
+
+
+def over(data: torch.Tensor, form: Form) -> torch.Tensor:
+    """The CPU tensor with a given form over some bytes."""
+    layout = form.layout
+    view = torch.empty(0, dtype=form.dtype, device="cpu")
+    view.set_(data.untyped_storage(), layout.offset if form.numel else 0, layout.sizes, layout.strides)
+    tensors.set_signs(view, form.conj, form.neg)
+    return view
+
+
+def final_form(tensor: LimberTensor, reason: str) -> Form:
+    """A tensor's form once everything that it depends on has run."""
+    with stream.lock:
+        base = stream.finished(tensor._storage, reason).form
+        if tensor._scope is not None:
+            tensor._scope.runner.finish(tensor._scope, reason)
+        form = settled_form(tensor)
+        access.check_inside(base, form)
+        return form
+
+
+def peek(tensor: LimberTensor, reason: str = "a value was read") -> Any:
+    """A CPU tensor with the same form and values. It may share memory with the device: never write to it."""
+    with stream.lock, operators.without_dispatch_modes(), tensors.without_torch_function():
+        form = final_form(tensor, reason)
+        return over(storage_bytes(tensor._storage, reason), form)
+
+
+def download(tensor: LimberTensor) -> torch.Tensor:
+    return peek(tensor).resolve_conj().resolve_neg().clone()

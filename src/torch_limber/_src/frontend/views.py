@@ -1,0 +1,144 @@
+"""View operators. Each makes a new form over the same storage, and records nothing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..graph import Form, Tape, access, form_of
+from ..layout import views
+from ..runtime import stream
+from ..sizes import collecting
+from ..torch_internals import operators, tensors
+from .dispatch import HANDLERS, Handler
+from .record import plain_arguments
+from .resizing import change
+from .signature import recipes, remember, scan
+from .tensor import DynamicTensor, LimberTensor, wrap
+
+aten = torch.ops.aten
+_NEVER_LATE = itertools.repeat(False)
+
+
+def _of_layout(function: Callable[..., Any]) -> Callable[..., Any]:
+    def of_form(x: Form, *args: Any, **kwargs: Any) -> Form | list[Form]:
+        found = function(x.layout, *args, **kwargs)
+        return list(map(x.with_layout, found)) if isinstance(found, list) else x.with_layout(found)
+
+    return of_form
+
+
+def _view_dtype(x: Form, dtype: torch.dtype) -> Form:
+    if x.conj or x.neg:
+        raise RuntimeError("view(dtype) is not supported for conjugate or negative views: resolve them first")
+    return form_of(dtype, views.reinterpret(x.layout, x.dtype.itemsize, dtype.itemsize))
+
+
+def _view_as_real(x: Form) -> Form:
+    if not x.dtype.is_complex or x.conj:
+        raise RuntimeError("view_as_real is only supported for complex tensors whose conjugation is resolved")
+    return form_of(x.dtype.to_real(), views.view_as_real(x.layout), neg=x.neg)
+
+
+def _view_as_complex(x: Form) -> Form:
+    if x.dtype not in (torch.float16, torch.float32, torch.float64):
+        raise RuntimeError(f"view_as_complex is only supported for half, float and double tensors, got {x.dtype}")
+    return form_of(x.dtype.to_complex(), views.view_as_complex(x.layout), neg=x.neg)
+
+
+def _derive(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The view's form or forms, and the tape that they are bound to, if any."""
+    tape = stream.current().tape
+    tokens = [function, tuple(kwargs)]
+    scan((*args, *kwargs.values()) if kwargs else args, _NEVER_LATE, tape, tokens, [], [])
+    key = tuple(tokens)
+    found, is_bound, demands = recipes.get(key) or remember(key, _recipe(function, key[2:], key[1]))
+    for demand in demands:
+        tape.check(demand)
+    return found, tape if is_bound or args[0]._scope is not None or (tape.facts and _is_dynamic(args)) else None
+
+
+def _is_dynamic(args: tuple[Any, ...]) -> bool:
+    return any(isinstance(leaf, torch.SymInt) for leaf in tensors.tree_leaves(args))
+
+
+def _recipe(function: Callable[..., Any], tokens: tuple[Any, ...], keywords: tuple[str, ...]) -> Any:
+    arguments = plain_arguments(tokens)
+    count = len(arguments) - len(keywords)
+    with collecting() as demands:
+        found = function(*arguments[:count], **dict(zip(keywords, arguments[count:])))
+        if function is _as_strided:
+            access.require_inside(tokens[0][1], found)
+    is_symbolic = any(form.symbolic for form in (found if isinstance(found, list) else [found]))
+    return found, is_symbolic or bool(demands), tuple(demands)
+
+
+def alias(x: LimberTensor, form: Form, tape: Tape | None) -> LimberTensor:
+    if torch.is_inference_mode_enabled() == (is_inference := x.is_inference()):
+        return wrap(form, x._storage, tape, x)
+    with tensors.inference_mode(is_inference):  # a view is an inference tensor only if its base is
+        return wrap(form, x._storage, tape, x)
+
+
+def _viewer(op: Any, function: Callable[..., Any]) -> Handler:
+    in_place = operators.is_mutable(op)
+
+    def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        found, tape = _derive(function, args, kwargs)
+        if in_place:
+            return change(args[0], found, args[0], tape)
+        with tensors.without_subclass_function():
+            if type(found) is list:
+                return [alias(args[0], form, tape) for form in found]
+            return alias(args[0], found, tape)
+
+    return handler
+
+
+def _detach(args: tuple[Any, ...], kwargs: dict[str, Any]) -> LimberTensor:
+    """Autograd saves tensors through this, so it must neither wait for a size nor raise an old error."""
+    x = args[0]
+    with tensors.without_subclass_function():
+        result = alias(x, x._form, x._scope)
+    if x._scope is not None:
+        result._born = x._born
+    if isinstance(x, DynamicTensor):
+        result.__class__ = DynamicTensor
+    return result
+
+
+_as_strided = _of_layout(views.as_strided)
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    aten.view.dtype: _view_dtype,
+    aten.view_as_real.default: _view_as_real,
+    aten.view_as_complex.default: _view_as_complex,
+    aten._conj.default: lambda x: form_of(x.dtype, x.layout, not x.conj, x.neg),
+    aten._neg_view.default: lambda x: form_of(x.dtype, x.layout, x.conj, not x.neg),
+    aten.as_strided.default: _as_strided,
+    aten.as_strided_.default: _as_strided,
+}
+for _function, _ops in {
+    views.alias: [aten.alias, aten.lift_fresh],
+    views.view: [aten.view.default, aten._unsafe_view.default],
+    views.reshape_alias: [aten._reshape_alias],
+    views.permute: [aten.permute],
+    views.transpose: [aten.transpose.int, aten.transpose_],
+    views.t: [aten.t, aten.t_],
+    views.unsqueeze: [aten.unsqueeze, aten.unsqueeze_],
+    views.squeeze: [getattr(op, name) for op in (aten.squeeze, aten.squeeze_) for name in ("default", "dim", "dims")],
+    views.expand: [aten.expand],
+    views.select: [aten.select.int],
+    views.slice: [aten.slice.Tensor],
+    views.split: [aten.split.Tensor, aten.unsafe_split.Tensor],
+    views.split_with_sizes: [aten.split_with_sizes, aten.unsafe_split_with_sizes.default],
+    views.unbind: [aten.unbind.int],
+    views.diagonal: [aten.diagonal.default],
+    views.unfold: [aten.unfold],
+}.items():
+    _FUNCTIONS.update(dict.fromkeys((o for op in _ops for o in operators.overloads(op)), _of_layout(_function)))
+
+HANDLERS.update({op: _viewer(op, function) for op, function in _FUNCTIONS.items()})
+HANDLERS[aten.detach.default] = _detach

@@ -1,0 +1,76 @@
+"""All that is known about a tensor apart from its elements."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ..layout import Layout
+from ..layout.layout import extent
+from ..sizes import Expr, Size, substitute
+
+DTYPES = (
+    *(torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+)
+
+
+class Form:
+    """A dtype and a layout. Forms are shared and hash by identity, so a repeated call is cheap to recognise."""
+
+    def __init__(self, dtype: torch.dtype, layout: Layout, conj: bool, neg: bool) -> None:
+        if dtype not in DTYPES:
+            raise TypeError(f"limber does not support {dtype}: convert to another dtype, or keep the tensor on the CPU")
+        self.dtype, self.layout, self.conj, self.neg = dtype, layout, conj, neg
+        self.sizes: tuple[Size, ...] = layout.sizes
+        self.symbolic = Expr in map(type, (*layout.sizes, *layout.strides, layout.offset))
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.sizes)}"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.sizes)
+
+    @functools.cached_property
+    def numel(self) -> Size:
+        return self.layout.numel
+
+    @functools.cached_property
+    def nbytes(self) -> Size:
+        return self.numel * self.dtype.itemsize
+
+    @functools.cached_property
+    def is_dense(self) -> bool:
+        return self.layout.is_non_overlapping_and_dense()
+
+    @functools.cached_property
+    def base(self) -> Form:
+        """The form of the value in a fresh storage for this tensor: dense, and at offset 0."""
+        if self.is_dense and self.layout.offset == 0:
+            return form_of(self.dtype, self.layout)
+        return dense_form(self.dtype, [extent(self.layout)])
+
+    def with_layout(self, layout: Layout) -> Form:
+        return form_of(self.dtype, layout, self.conj, self.neg)
+
+    def substituted(self, facts: Mapping[int, Size]) -> Form:
+        sizes, strides = ([substitute(n, facts) for n in ns] for ns in (self.layout.sizes, self.layout.strides))
+        sizes = [max(size, 0) if isinstance(size, int) else size for size in sizes]
+        return self.with_layout(Layout(sizes, strides, substitute(self.layout.offset, facts)))
+
+
+_shared = functools.lru_cache(maxsize=1 << 14)(Form)
+
+
+def form_of(dtype: torch.dtype, layout: Layout, conj: bool = False, neg: bool = False) -> Form:
+    return _shared(dtype, layout, conj, neg)
+
+
+def dense_form(
+    dtype: torch.dtype, sizes: Sequence[Size], memory_format: torch.memory_format = torch.contiguous_format
+) -> Form:
+    return form_of(dtype, Layout.dense(sizes, memory_format))

@@ -1,0 +1,185 @@
+"""Storages, the values they hold, and the tape on which a thread's pending work is recorded."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from .. import sites
+from ..sites import Site
+from ..sizes import Demand, Scope, Size, symbol
+from . import access
+from .form import Form
+from .fragment import Builder, Fragment, Number
+
+#: A value's slot is its call's position on the tape, shifted by this, plus its position among that call's outputs.
+SLOT_BITS = 16
+
+
+class Value:
+    """The elements of a storage at one moment. They never change, though they may be pending, or lost to an error."""
+
+    __slots__ = ("counts", "data", "error", "form", "owner", "site", "slot", "tape")
+
+    def __init__(self, form: Form, site: Site, tape: Tape | None = None, slot: int = -1, data: Any = None) -> None:
+        #: Dense and at offset 0. If it is symbolic, its symbols are those of `tape`.
+        self.form = form
+        self.site = site
+        #: The tape that makes this value, until its run is known to have succeeded.
+        self.tape = tape
+        self.slot = slot
+        #: A NumPy array that is still to be uploaded, or a device array that may be padded.
+        self.data = data
+        self.error: Failure | None = None
+        #: For a mask, the number of elements that each view of it keeps.
+        self.counts: dict[Form, Any] | None = None
+        self.owner: Callable[[], Storage | None]
+
+    @property
+    def is_held(self) -> bool:
+        storage = self.owner()
+        return storage is not None and storage.value is self
+
+    @property
+    def is_unwritten(self) -> bool:
+        return self.data is None and self.tape is None and self.error is None
+
+
+class Storage:
+    """What aliases share. A write swaps in a new value."""
+
+    __slots__ = ("__weakref__", "value")
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+        value.owner = weakref.ref(self)
+
+
+class Failure(NamedTuple):
+    """An error that is raised anew each time, so that no traceback keeps tensors alive."""
+
+    kind: type[Exception]
+    message: str
+
+    def again(self) -> Exception:
+        return self.kind(f"{self.message}\nThis tensor was made after that error, so it has no value: compute it again.")
+
+
+class Call(NamedTuple):
+    fragment: Fragment
+    #: For each input its slot, or for a leaf the complement of its position among the leaves.
+    edges: tuple[int, ...]
+    late: Sequence[float]
+    site: Site
+    outputs: list[Value]
+
+
+class Runner(Protocol):
+    def finish(self, tape: Tape, reason: str) -> None: ...
+    def read_size(self, tape: Tape, size: Any) -> None: ...
+
+
+class Tape(Scope):
+    """The calls that one thread has recorded since its last cut, and how to undo its writes."""
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__()
+        self.runner = runner
+        self.calls: list[Call] = []
+        #: The inputs that earlier tapes or the host made, with their edges.
+        self.leaves: dict[Value, int] = {}
+        #: Each write: how many calls there were by then, and the old and the new value.
+        self.writes: list[tuple[int, Value, Value]] = []
+        #: Each change to a tensor's metadata: how many calls there were by then, and how to take it back.
+        self.undo: list[tuple[int, Callable[[], None]]] = []
+        self.checked: set[Size] = set()
+        #: What has been found out about each mask, by its recipe.
+        self.masks: dict[Hashable, Any] = {}
+        self.uploaded = 0
+        #: Open to new calls; then cut and on its way; then settled, when its outcome is known.
+        self.is_open = True
+        self.is_settled = False
+        self.failure: Failure | None = None
+        self.failed_at: float = math.inf
+
+    def record(self, fragment: Fragment, inputs: Sequence[Value], late: Sequence[float], site: Site) -> list[Value]:
+        edges = tuple([value.slot if value.tape is self else self._edge(value) for value in inputs])
+        slot = len(self.calls) << SLOT_BITS
+        outputs = [Value(form, site, self, slot + i) for i, form in enumerate(fragment.forms)]
+        self.calls.append(Call(fragment, edges, late, site, outputs))
+        return outputs
+
+    def write(self, storage: Storage, new: Value) -> None:
+        old = storage.value
+        new.owner = old.owner
+        self.writes.append((len(self.calls), old, new))
+        storage.value = new
+
+    def count(self, count: Value, high: float, operator: str) -> Size:
+        """A new symbol for the size that `count`, an integer scalar, will turn out to be."""
+        index, builder = len(self.origins), Builder([count.form])
+        bound = None if high == math.inf else Number(int(high), is_size=True)
+        builder.nodes("count", [], {"x": builder.inputs[0], "symbol": index, "bound": bound})
+        site = sites.here()
+        self.record(builder.finish(operator), [count], (), site)
+        self.origins.append((operator, site))
+        return symbol(index, 0, high)
+
+    def recipe_of(self, edge: int, depth: int = 6) -> Hashable:
+        """How a value is computed, a few calls deep. Two values with the same recipe are equal."""
+        if edge < 0 or depth == 0:
+            return edge
+        fragment, edges, late, _, _ = self.calls[edge >> SLOT_BITS]
+        inputs = tuple(self.recipe_of(edge, depth - 1 if len(edges) < 4 else 0) for edge in edges)
+        return fragment.pattern, fragment.numbers, repr(late), edge % (1 << SLOT_BITS), inputs
+
+    def check(self, demand: Demand) -> bool:
+        if self.is_open and demand.condition not in self.checked:
+            builder = Builder()
+            builder.nodes("require", [], {"condition": Number(demand.condition), "kind": demand.kind})
+            self.record(builder.finish(demand.message), (), (), sites.here())
+            self.checked.add(demand.condition)
+        return self.is_open
+
+    def read(self, size: Any = None) -> None:
+        if self.failure is not None and self.is_settled:
+            raise self.failure.again()
+        self.runner.read_size(self, size)
+
+    def roll_back(self, position: int, failure: Failure) -> None:
+        """Takes back the call at `position` and all that came later. With -1, the writes before any call go too."""
+        self.failure, self.failed_at = failure, position
+        self.learn({}, keep=False)
+        for call in self.calls[max(position, 0) :]:
+            for value in call.outputs:
+                value.error, value.tape, value.data = failure, None, None
+        while self.writes and self.writes[-1][0] > position:
+            _, old, new = self.writes.pop()
+            if new.is_held and not old.is_unwritten:
+                new.owner().value = old  # type: ignore[union-attr]
+        while self.undo and self.undo[-1][0] > position:
+            self.undo.pop()[1]()
+        del self.calls[max(position, 0) :]
+
+    def close(self) -> None:
+        """Lets go of the graph. Symbolic sizes keep the tape itself alive for its facts."""
+        self.is_open, self.is_settled = False, True
+        self.calls, self.leaves, self.writes, self.undo, self.masks = [], {}, [], [], {}
+
+    def _edge(self, value: Value) -> int:
+        edge = self.leaves.get(value)
+        if edge is not None:
+            return edge
+        if value.tape is not None and value.tape.runner is not self.runner:
+            value.tape.runner.finish(value.tape, "another thread used a tensor")
+        if value.error is not None:
+            raise value.error.again()
+        if value.is_unwritten:
+            builder = Builder()
+            zeros = access.full(builder, value.form.dtype, value.form.sizes)
+            value.tape, value.slot = self, len(self.calls) << SLOT_BITS
+            self.calls.append(Call(builder.finish("empty", [(zeros, value.form)]), (), (), value.site, [value]))
+            return value.slot
+        return self.leaves.setdefault(value, ~len(self.leaves))

@@ -1,0 +1,59 @@
+"""PyTorch's dtypes and conversions, in JAX's terms."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+
+from ..graph.form import DTYPES
+
+JAX_DTYPE: dict[torch.dtype, np.dtype] = {dtype: jnp.dtype(str(dtype).removeprefix("torch.")) for dtype in DTYPES}
+
+
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_complex(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.complexfloating)
+
+
+def is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def widened(dtype: Any) -> Any:
+    """The dtype that arithmetic runs in: float32 for the 16-bit floats."""
+    return np.dtype(np.float32) if is_float(dtype) and np.dtype(dtype).itemsize < 4 else np.dtype(dtype)
+
+
+def lowest(dtype: Any) -> Any:
+    return False if dtype == np.bool_ else -np.inf if is_inexact(dtype) else np.iinfo(dtype).min
+
+
+def highest(dtype: Any) -> Any:
+    return True if dtype == np.bool_ else np.inf if is_inexact(dtype) else np.iinfo(dtype).max
+
+
+def cast(x: Any, dtype: Any) -> jax.Array:
+    """Converts an array or a number as PyTorch's CPU does: integers wrap, and a complex number loses its imaginary part."""
+    if isinstance(x, int | float | complex):
+        x = np.asarray(x)
+        with np.errstate(all="ignore"):
+            if is_inexact(dtype) and (is_complex(dtype) or x.dtype.kind != "c"):
+                return jnp.asarray(x.astype(dtype))
+    if dtype == np.bool_ and x.dtype != np.bool_:
+        return jnp.not_equal(x, 0)
+    if is_complex(x.dtype) and not is_complex(dtype):
+        x = x.real
+    if is_float(x.dtype) and jnp.issubdtype(dtype, jnp.integer) and np.dtype(dtype).itemsize < 4:
+        x = lax.convert_element_type(x, jnp.int32)  # XLA would saturate
+    return lax.convert_element_type(x, dtype)
+
+
+def weakly_typed(scalar: jax.Array) -> jax.Array:
+    """A traced scalar that promotes as a Python number does."""
+    return lax.full_like(0.0 if is_float(scalar.dtype) else 0, scalar)

@@ -1,0 +1,138 @@
+"""How an operator gets its lowering: the `rule` decorator, and the annotations that it reads.
+
+A parameter's annotation says what the rule is handed, and what stays in a graph's key:
+
+    Padded          a tensor: its array, and its sizes
+    Array           a tensor's bare array; or, where PyTorch accepts a number for a tensor, a scalar
+    Scalar          a number that does not shape the result: a Python number, or a traced scalar once it has varied
+    Length(s)       the same for ints that may shape the result, such as a size, a start or a padding
+    Axis, Axes      dimensions of the first tensor, counted from the front. For Axes, None and [] become all of them.
+                    In a rule that has an Axis, a 0-dim tensor arrives with one axis.
+    anything else   a constant, which stays in the key
+
+`X | None` and `Sequence[X]` work as well. A keyword parameter `out` receives the result's `Extent`, and `outs` those
+of all results. What a rule returns is converted to the result's dtype and refitted to its capacities.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, Any, TypeAlias
+
+import jax
+import torch
+
+from ..torch_internals import operators
+from .padded import Padded
+
+aten = torch.ops.aten
+
+
+class Kind(enum.Enum):
+    PADDED = enum.auto()
+    ARRAY = enum.auto()
+    SCALAR = enum.auto()
+    LENGTH = enum.auto()
+    AXIS = enum.auto()
+    AXES = enum.auto()
+    CONSTANT = enum.auto()
+
+
+Array: TypeAlias = Annotated[jax.Array, Kind.ARRAY]
+Scalar: TypeAlias = Annotated[Any, Kind.SCALAR]
+Length: TypeAlias = Annotated[Any, Kind.LENGTH]
+Lengths: TypeAlias = Annotated[tuple[Any, ...], Kind.LENGTH]
+Axis: TypeAlias = Annotated[int, Kind.AXIS]
+Axes: TypeAlias = Annotated[tuple[int, ...], Kind.AXES]
+
+#: Arguments that a rule may leave out, because they act only through the result's form.
+_FORM_ONLY = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "half_to_float"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """A lowering, and what the recorder needs to know about it.
+
+    The hooks run when an operator is recorded. Each names the parameters that it wants, and gets a `Form` for a tensor.
+    With neither `sizes` nor `forms`, the results' forms come from PyTorch's meta function.
+    """
+
+    name: str
+    lower: Callable[..., Any]
+    kinds: Mapping[str, Kind]
+    #: Gives the result's sizes, or a list for several results, and checks that the inputs' sizes agree. The dtype, the
+    #: order of the strides and all other errors are then those of the CPU's own kernel, called in miniature.
+    sizes: Callable[..., Any] | None = None
+    #: Gives the result's `Form`, or a list for several results, and checks everything.
+    forms: Callable[..., Any] | None = None
+    #: Refuses what the meta function would wrongly accept.
+    check: Callable[..., None] | None = None
+    #: Corrects the meta function's strides: a memory format for every result whose rank allows it.
+    memory_format: Callable[..., torch.memory_format] | None = None
+    #: Gives further constant arguments. It may ask for `results`, their forms.
+    constants: Callable[..., dict[str, Any]] | None = None
+    #: The axes that cannot be padded, by parameter; True for all axes of all inputs and results. Their sizes go into
+    #: the key, and are read if only the device knows them.
+    exact: Callable[..., Mapping[str, Collection[int]]] | bool = False
+    #: The cost of touching one element, where an elementwise rule's is 1. It steers the choice of capacities.
+    weight: int = 1
+    #: What the miniature's tensors are filled with.
+    sample: int = 0
+    #: For the parameters that an overload does not have.
+    defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def wants(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.lower).parameters) & {"out", "outs"}
+
+
+RULES: dict[str, Rule] = {}
+#: For each overload: its rule, and the rule's name for each argument in its schema.
+BINDINGS: dict[Any, tuple[Rule, tuple[str, ...]]] = {}
+
+
+def kinds_of(function: Callable[..., Any], default: Kind = Kind.CONSTANT) -> dict[str, Kind]:
+    def kind(annotation: Any) -> Kind | None:
+        if annotation is Padded or isinstance(annotation, Kind):
+            return Kind.PADDED if annotation is Padded else annotation
+        return next(filter(None, map(kind, typing.get_args(annotation))), None)
+
+    hints = typing.get_type_hints(function, include_extras=True)
+    names = [name for name in inspect.signature(function).parameters if name not in ("out", "outs")]
+    return {name: (kind(hints[name]) or Kind.CONSTANT) if name in hints else default for name in names}
+
+
+def register(new: Rule, written: Callable[..., Any], ops: Collection[Any], unused: Collection[str] = ()) -> Rule:
+    """Binds a schema's arguments to the parameters of the function as `written`: by name, or else by position."""
+    for name, parameter in inspect.signature(written).parameters.items():
+        if name in new.kinds:
+            new.defaults[name] = None if parameter.default is parameter.empty else parameter.default
+    assert new.name not in RULES, f"two rules are named {new.name}"
+    RULES[new.name] = new
+    parameters = list(new.kinds)
+    for overload in (overload for op in ops for overload in operators.functional_overloads(op)):
+        names = operators.argument_names(overload)
+        spare = iter([parameter for parameter in parameters if parameter not in names])
+        bound = [name if name in (*parameters, *_FORM_ONLY, *unused) else next(spare, "") for name in names]
+        assert all(bound), f"the rule {new.name} has no parameter for an argument of {overload}: {names}"
+        assert overload not in BINDINGS, f"{overload} has two rules"
+        BINDINGS[overload] = new, tuple(bound)
+    return new
+
+
+def name_for(function: Callable[..., Any], ops: Collection[Any]) -> str:
+    return str(next(iter(ops))) if ops else function.__name__
+
+
+def rule(*ops: Any, unused: Collection[str] = (), **hooks: Any) -> Callable[[Callable[..., Any]], Rule]:
+    """Makes a function the lowering of `ops`: overloads, or packets for all of their functional overloads.
+
+    Without `ops` it is a primitive that the frontend records by name. `unused` names the schema's arguments that the
+    lowering has no use for, and `hooks` are the fields of `Rule`.
+    """
+    return lambda lower: register(Rule(name_for(lower, ops), lower, kinds_of(lower), **hooks), lower, ops, unused)

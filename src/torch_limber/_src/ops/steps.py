@@ -1,0 +1,96 @@
+"""The structural steps that views and writes are made of."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .dtypes import cast, is_complex
+from .padded import Extent, Padded, refit, regroup, shifted, take
+from .rule import Array, Length, Lengths, rule
+
+
+@rule(weight=0)
+def convert(x: Array) -> Array:
+    return x
+
+
+@rule(weight=0)
+def broadcast(x: Array, *, out: Extent) -> Array:
+    return jnp.broadcast_to(x, out.capacities)
+
+
+@rule(weight=0)
+def permute(x: Array, axes: Sequence[int]) -> Array:
+    return lax.transpose(x, axes)
+
+
+@rule(weight=0)
+def reshape(x: Padded, groups: Sequence[tuple[int, int]], *, out: Extent) -> Array:
+    return regroup(x, out, groups)
+
+
+@rule(weight=0)
+def extend(x: Padded) -> Array:
+    return x.filled(0)
+
+
+@rule(weight=0)
+def flip_signs(x: Array, conj: bool, neg: bool) -> Array:
+    x = jnp.conj(x) if conj else x
+    return -x if neg else x
+
+
+@rule(weight=0)
+def window(x: Array, starts: Lengths, steps: Lengths, *, out: Extent) -> Array:
+    for axis, (start, step) in enumerate(zip(starts, steps)):
+        if start is not None:
+            x = shifted(x, start, out.capacities[axis], axis, step)
+    return x
+
+
+@rule()
+def update_window(x: Padded, new: Padded, starts: Lengths, steps: Lengths) -> Array:
+    moved = [axis for axis, start in enumerate(starts) if start is not None]
+    if not any(new.is_padded(axis) or steps[axis] is not None for axis in moved):
+        fitted = refit(new.array, [new.capacities[a] if a in moved else n for a, n in enumerate(x.capacities)])
+        corner = [cast(0 if start is None else start, jnp.int64) for start in starts]
+        return lax.dynamic_update_slice(x.array, fitted, corner, allow_negative_indices=False)
+    spread, inside = new.array, jnp.asarray(True)
+    for axis in moved:
+        index = x.positions(axis) - starts[axis]
+        if steps[axis] is not None:
+            inside, index = inside & (index % steps[axis] == 0), index // steps[axis]
+        inside &= (index >= 0) & (index < new.sizes[axis])
+        spread = take(spread, index.ravel(), axis)
+    return jnp.where(inside, refit(spread, x.capacities), x.array)
+
+
+def _addresses(view: Extent, start: Any, steps: Sequence[Any]) -> jax.Array:
+    offsets = (cast(view.positions(axis), jnp.int64) * step for axis, step in enumerate(steps))
+    return jnp.broadcast_to(sum(offsets, start), view.capacities)
+
+
+@rule(weight=4)
+def gather_strided(x: Array, start: Length, steps: Lengths, *, out: Extent) -> Array:
+    return take(x, _addresses(out, start, steps), 0)
+
+
+@rule(weight=8)
+def scatter_strided(x: Array, new: Padded, start: Length, steps: Lengths) -> Array:
+    return x.at[new.where_real(_addresses(new, start, steps), len(x))].set(new.array, mode="drop")
+
+
+@rule(weight=0)
+def bitcast(x: Array, *, out: Extent) -> Array:
+    """A wider dtype consumes the last axis, and a narrower one adds an axis."""
+    shape = x.shape[:-1] if out.dtype.itemsize > x.dtype.itemsize else x.shape
+    added = (-1,) * (out.dtype.itemsize < x.dtype.itemsize)
+    parts = jnp.stack([x.real, x.imag], -1) if is_complex(x.dtype) else x.astype(jnp.uint8) if x.dtype == bool else x
+    target = jnp.finfo(out.dtype).dtype if is_complex(out.dtype) else jnp.uint8 if out.dtype == bool else out.dtype
+    parts = parts.reshape(*shape, -1).view(target)
+    if is_complex(out.dtype):
+        parts = lax.complex(parts[..., ::2], parts[..., 1::2])
+    return parts.reshape((*shape, *added))

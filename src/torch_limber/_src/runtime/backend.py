@@ -1,0 +1,60 @@
+"""The XLA device behind this process: starting it, compiling for it, and moving arrays to and from it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..graph import Value
+
+_COMPILE_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_experimental_ynn_fusion_type": ""},
+}
+
+_started_in: int | None = None
+
+
+def is_started() -> bool:
+    return _started_in is not None
+
+
+def is_in_bad_fork() -> bool:
+    return _started_in not in (None, os.getpid())
+
+
+@functools.cache
+def device() -> Any:
+    global _started_in
+    _started_in = os.getpid()
+    return jax.local_devices()[0]
+
+
+def compile_options() -> dict[str, Any]:
+    return _COMPILE_OPTIONS.get(device().platform, {})
+
+
+def put(array: np.ndarray) -> jax.Array:
+    with jax.enable_x64(True):
+        return jax.device_put(array, device())
+
+
+def fetch(value: Value) -> np.ndarray:
+    """A finished value's elements, without its padding. The array may share memory with the device: never write to it."""
+    return np.asarray(value.data)[(*(slice(size) for size in value.form.sizes), ...)]
+
+
+def staged(value: Value, capacities: Sequence[int]) -> jax.Array:
+    """A finished value as a device array of the given capacities. The host does any refitting, so nothing compiles."""
+    data = value.data
+    if data.shape != capacities:
+        real = fetch(value)
+        data = np.zeros(capacities, real.dtype)
+        data[tuple(map(slice, real.shape))] = real
+    if isinstance(data, np.ndarray):
+        data = value.data = put(data)
+    return data

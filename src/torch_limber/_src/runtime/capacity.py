@@ -1,0 +1,67 @@
+"""The policy: how much room to leave, so that compiles are few and little is wasted.
+
+Costs are in units of work: one element touched by one elementwise rule, about a third of a nanosecond on a CPU.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+from .plan import Capacities, Grouping
+
+#: Padding that costs no more than this, or than `FREE_SHARE` of a run, is not worth a thought.
+FREE = 1_000_000
+FREE_SHARE = 0.05
+#: A first run takes each bound for a capacity if that costs no more than this. Otherwise it finds the counts first.
+CHEAP_AT_THE_BOUND = 16 * FREE
+#: A capacity counts as nearly full from this share on.
+NEARLY_FULL = 0.85
+
+
+def compile_cost(nodes: int) -> int:
+    return 200 * FREE + 5 * FREE * nodes
+
+
+def rung(size: float, per_octave: int) -> int:
+    """`size` rounded up on a ladder that has a fixed number of rungs between each power of two and the next."""
+    whole = max(math.ceil(size), 2)
+    step = max((1 << (whole - 1).bit_length()) // (2 * per_octave), 1)
+    return -(-whole // step) * step
+
+
+def coarse(size: float) -> int:
+    """Lengths tend to stop at a power of two. Long axes get more rungs, since doubling them may not fit in memory."""
+    return rung(size, 1 if size <= 128 else 2)
+
+
+def fine(size: float) -> int:
+    return rung(size, 4)
+
+
+def for_count(count: int) -> int:
+    """Room for a count like this one: it may drift, and it scatters as a sum of coin tosses does."""
+    return rung(count * 1.15 + 3 * math.sqrt(count) + 2, 8)
+
+
+def for_sizes(wanted: Sequence[float], now: Sequence[int], first: Sequence[int], ladder: Callable[[float], int]) -> list[int]:
+    """Capacities for sizes that the host knows.
+
+    A size that has moved as a multiple of another, as `batch * length` does, gets that multiple of its capacity. The
+    two then overflow together, and a reshape between them loses nothing.
+    """
+    capacities = list(map(ladder, wanted))
+    smallest: dict[Fraction, int] = {}
+    for i in sorted(range(len(now)), key=now.__getitem__):
+        unit = smallest.setdefault(Fraction(now[i], max(first[i], 1)), i)
+        if now[i] != first[i] and now[i] % now[unit] == 0:
+            capacities[i] = capacities[unit] * (now[i] // now[unit])
+    return capacities
+
+
+def roomiest(grouping: Grouping, choices: Sequence[Capacities], shares: int = 1) -> Capacities:
+    """Of capacities in rising order, the last that costs next to nothing more than the first."""
+    least = choices[0].work(grouping)
+    allowed = least + max(FREE, FREE_SHARE * least) / shares
+    return next(choice for choice in reversed(choices) if choice.work(grouping) <= allowed)

@@ -1,0 +1,216 @@
+"""Turns a graph and a plan into a JAX function: it gives every axis its capacity, and calls the rules."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .. import debug
+from ..graph.fragment import EMPTY, Argument, Node, Spec, Term
+from ..graph.tape import SLOT_BITS
+from ..ops import RULES, checks
+from ..ops.dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
+from ..ops.padded import Extent, Padded, refit
+from ..ops.rule import Kind
+from ..sizes import reals
+from .plan import Plan
+
+#: Smaller buffers are not worth donating.
+LEAST_DONATION = 1 << 20
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "min": jnp.minimum,
+    "max": jnp.maximum,
+    "nonnegative": lambda a: jnp.where(a >= 0, 1, 0),
+    "zero": lambda a: jnp.where(a == 0, 1, 0),
+}
+
+
+class Fault(NamedTuple):
+    """What it means when a check fails."""
+
+    position: int
+    kind: type[Exception]
+    message: str
+
+
+class RuleFailed(Exception):
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+class _Held(NamedTuple):
+    array: jax.Array
+    terms: tuple[Term, ...]
+
+
+class Lowering:
+    """The program takes the int arguments, the float arguments and the leaves, and returns a status and the outputs.
+
+    The status holds the first check that failed, or -1, and then each count.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.grouping, self.graph = plan, plan.grouping, plan.grouping.graph
+        self.faults: list[Fault] = []
+        roots = [count.position for count in self.graph.counts]
+        self._positions = self.graph.ancestors(roots) if plan.is_probe else range(len(self.graph.structures))
+        leaves: dict[int, jax.ShapeDtypeStruct] = {}
+        for position in self._positions:
+            for edge, spec in zip(self.graph.key.edges[position], self.graph.structures[position].inputs):
+                if edge < 0 and ~edge not in leaves:
+                    leaves[~edge] = self._allocated(spec, position)
+        #: The leaves that the program takes, in order, and the arrays that it expects for them.
+        self.leaves = leaves
+        self.donations = {
+            leaf: slot
+            for leaf, slot in plan.replacements.items()
+            if leaf in leaves and leaves[leaf] == self._output(slot)
+            if leaves[leaf].size * leaves[leaf].dtype.itemsize >= LEAST_DONATION
+        }
+
+    def lower(self) -> jax.stages.Lowered:
+        count = len(self.grouping.leaders)
+        numbers = [jax.ShapeDtypeStruct((count,), dtype) for dtype in self.number_dtypes]
+        donated = [len(numbers) + i for i, leaf in enumerate(self.leaves) if leaf in self.donations]
+
+        def program(*arguments: jax.Array) -> list[jax.Array]:
+            return self._trace(arguments[: len(numbers)], arguments[len(numbers) :])
+
+        with jax.default_matmul_precision(self.graph.key.precision):
+            return jax.jit(program, donate_argnums=donated, keep_unused=True).lower(*numbers, *self.leaves.values())
+
+    @functools.cached_property
+    def number_dtypes(self) -> list[Any]:
+        is_float = self.grouping.is_float
+        return [np.int64] * (not is_float.all()) + [np.float64] * bool(is_float.any())
+
+    def _allocated(self, spec: Spec, position: int) -> jax.ShapeDtypeStruct:
+        terms = (self.grouping.resolve(size, position) for size in spec.sizes)
+        return jax.ShapeDtypeStruct(tuple(map(self.plan.capacities.of, terms)), JAX_DTYPE[spec.dtype])
+
+    def _output(self, slot: int) -> jax.ShapeDtypeStruct:
+        position, index = divmod(slot, 1 << SLOT_BITS)
+        structure = self.graph.structures[position]
+        specs = [*structure.inputs, *(spec for node in structure.nodes for spec in node.results)]
+        return self._allocated(specs[structure.outputs[index]], position)
+
+    def _trace(self, numbers: Sequence[jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
+        self._numbers = dict(zip(self.number_dtypes, numbers))
+        self._values: dict[Term, Any] = {}
+        self._sizes: dict[Term, Any] = {}
+        self._counts: list[jax.Array] = []
+        self._passed: list[jax.Array] = []
+        arrays = {~leaf: array for leaf, array in zip(self.leaves, leaves)}
+        for position in self._positions:
+            structure = self.graph.structures[position]
+            try:
+                inputs = zip(self.graph.key.edges[position], structure.inputs)
+                held = [self._hold(refit(arrays[e], self._allocated(s, position).shape), s, position, e < 0) for e, s in inputs]
+                for node in structure.nodes:
+                    held += self._node(node, held, position)
+            except Exception as error:
+                raise RuleFailed(position) from error
+            arrays.update({(position << SLOT_BITS) + i: held[place].array for i, place in enumerate(structure.outputs)})
+        failed = functools.reduce(
+            lambda later, check: jnp.where(check[1], later, check[0]), reversed(list(enumerate(self._passed))), -1
+        )
+        if self._passed or self._counts:  # a run that is thrown away must hand back the buffers that it was given
+            fits = (count <= room for count, room in zip(self._counts, self.plan.capacities.symbols))
+            ok = functools.reduce(operator.and_, fits, failed < 0)
+            arrays.update({slot: jnp.where(ok, arrays[slot], arrays[~leaf]) for leaf, slot in self.donations.items()})
+        status = jnp.stack([cast(number, np.int64) for number in (failed, *self._counts)])
+        return [status, *(arrays[slot] for slot in self.plan.outputs)]
+
+    def _node(self, node: Node, held: list[_Held], position: int) -> list[_Held]:
+        rule = RULES[node.rule]
+        arguments = {name: self._argument(a, rule.kinds.get(name), held, position) for name, a in node.arguments}
+        if node.rule == "count":
+            count, term = cast(arguments["x"], np.int64), ("symbol", arguments["symbol"])
+            self._counts.append(count)
+            self._values[term] = weakly_typed(jnp.clip(count, 0, self.plan.capacities.of(term)))
+            return []
+        outs = [self._extent(spec, position) for spec in node.results]
+        arguments.update({name: outs if name == "outs" else outs[0] for name in rule.wants})
+        with checks.collecting() as found:
+            results = rule.lower(**arguments)
+        for check in found if not self.plan.is_probe else ():
+            self._passed.append(check.holds)
+            self.faults.append(Fault(position, check.kind, check.message))
+        results = results if isinstance(results, list | tuple) else [] if results is None else [results]
+        fitted = (_fitted(result, out) for result, out in zip(results, outs, strict=True))
+        return [self._hold(array, spec, position, True) for array, spec in zip(fitted, node.results)]
+
+    def _argument(self, argument: Argument, kind: Kind | None, held: list[_Held], position: int) -> Any:
+        if argument.kind == "many":
+            return tuple(self._argument(item, kind, held, position) for item in argument.value)
+        if argument.kind == "number":
+            return self._value(self.grouping.resolve(argument.value, position))
+        if argument.kind == "static":
+            return argument.value
+        array, had = held[argument.value]
+        terms = [self.grouping.resolve(size, position) for size in argument.detail]
+        if [term == 1 for term in terms] != [term == 1 for term in had]:
+            lengths = iter([length for length, term in zip(array.shape, had) if term != 1])
+            array = array.reshape([1 if term == 1 else next(lengths) for term in terms])
+        array = refit(array, [self.plan.capacities.of(term) for term in terms])
+        return Padded(array, [self._size(term) for term in terms]) if kind is Kind.PADDED else array
+
+    def _extent(self, spec: Spec, position: int) -> Extent:
+        terms = [self.grouping.resolve(size, position) for size in spec.sizes]
+        return Extent(JAX_DTYPE[spec.dtype], tuple(map(self._size, terms)), tuple(map(self.plan.capacities.of, terms)))
+
+    def _hold(self, array: jax.Array, spec: Spec, position: int, is_new: bool) -> _Held:
+        if debug.mode == "poison" and is_new:
+            array = self._extent(spec, position).where_real(array, _poison(array.dtype))
+        return _Held(array, spec.sizes)
+
+    def _size(self, term: Term) -> Any:
+        if isinstance(term, int) or term == EMPTY:
+            return 0 if term == EMPTY else term
+        if term not in self._sizes:
+            size = self._value(term)
+            # After an overflow or a failed check a formula can give anything, and the rules must not see that.
+            inside = size if term[0] in ("argument", "symbol") else jnp.clip(size, 0, self.plan.capacities.of(term))
+            self._sizes[term] = weakly_typed(inside)
+        return self._sizes[term]
+
+    def _value(self, term: Term) -> Any:
+        if not isinstance(term, tuple):
+            return term
+        if term not in self._values:
+            if term[0] == "argument":
+                value = self._numbers[np.float64 if self.grouping.is_float[term[1]] else np.int64][term[1]]
+            elif term[0] == "real":
+                value = reals.OPERATIONS[term[1]](*(cast(self._value(part), np.float64) for part in term[2:]))
+            else:
+                value = _OPERATIONS[term[0]](*map(self._value, term[1:]))
+            self._values[term] = weakly_typed(value)
+        return self._values[term]
+
+
+def _fitted(result: Any, out: Extent) -> jax.Array:
+    """A rule's result with the dtype and the capacities that were planned for it."""
+    array = cast(result, out.dtype)
+    if array.ndim != out.ndim:
+        array = array.reshape(out.capacities) if array.ndim else lax.broadcast(array, out.capacities)
+    if array.shape != out.capacities:
+        array = jnp.broadcast_to(array, [want if have == 1 else have for have, want in zip(array.shape, out.capacities)])
+        short = [isinstance(size, int) and have < size for have, size in zip(array.shape, out.sizes)]
+        assert not any(short), f"a rule gave the shape {array.shape} for the sizes {out.sizes}"
+    return refit(array, out.capacities)
+
+
+def _poison(dtype: np.dtype) -> Any:
+    return np.nan if is_inexact(dtype) else True if dtype == np.bool_ else int(np.iinfo(dtype).max // 3)

@@ -1,0 +1,108 @@
+"""What a program assumes about a run's numbers, and the capacities that follow."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..graph.fragment import EMPTY, Term
+from ..ops import RULES
+from ..sizes import intervals
+from .graph import Graph, flat_arguments
+
+
+class Grouping:
+    """Which of a graph's numbers are constants, and which of the others move together as one run-time argument."""
+
+    def __init__(self, graph: Graph, numbers: np.ndarray, varies: np.ndarray, labels: np.ndarray) -> None:
+        self.graph = graph
+        self._fixed, self._moving = np.flatnonzero(~varies), np.flatnonzero(varies)
+        self._constants = numbers[self._fixed]
+        _, first, group = np.unique(labels[self._moving], return_index=True, return_inverse=True)
+        #: For each argument, the first number in its group.
+        self.leaders = np.sort(self._moving[first])
+        self._leader_of = self._moving[first][group]
+        argument = np.full(len(numbers), -1)
+        argument[self._moving] = np.searchsorted(self.leaders, self._leader_of)
+        kinds = np.frombuffer(graph.kinds.encode(), "S1")
+        self.is_float = (kinds == b"d")[self.leaders]
+        #: The arguments that are sizes, and so have capacities.
+        self.sized: list[int] = np.unique(argument[varies & (kinds == b"s")]).tolist()
+        values = zip(graph.kinds, numbers.tolist(), numbers.view(np.float64).tolist(), argument.tolist())
+        self._terms = [("argument", a) if a >= 0 else real if kind == "d" else whole for kind, whole, real, a in values]
+
+    def broken_by(self, numbers: np.ndarray) -> np.ndarray:
+        """The numbers that are not the constant, or not equal to the others, that they were taken to be."""
+        changed = self._fixed[numbers[self._fixed] != self._constants]
+        return changed if len(changed) else self._moving[numbers[self._moving] != numbers[self._leader_of]]
+
+    def sizes(self, numbers: np.ndarray) -> list[int]:
+        return numbers[self.leaders[self.sized]].tolist()
+
+    def resolve(self, term: Term, position: int) -> Term:
+        """A call's term in the whole graph's words: constants and `("argument", i)` in place of its own numbers."""
+        if not isinstance(term, tuple) or term[0] in ("empty", "symbol"):
+            return term
+        if term[0] in ("int", "float", "late"):
+            piece = position + len(self.graph.structures) * (term[0] == "late")
+            return self._terms[self.graph.starts[piece] + term[1]]
+        return (term[0], *(self.resolve(part, position) for part in term[1:]))
+
+    @functools.cached_property
+    def work(self) -> dict[tuple[Term, ...], int]:
+        """A polynomial in the varying sizes: about how many elements a run touches."""
+        total: dict[tuple[Term, ...], int] = collections.defaultdict(int)
+        for position, structure in enumerate(self.graph.structures):
+            for node in structure.nodes:
+                weight = RULES[node.rule].weight
+                operands = [a.detail for a in flat_arguments(node) if a.kind == "operand" and weight]
+                for shape in [spec.sizes for spec in node.results] + operands:
+                    sizes = [self.resolve(size, position) for size in shape]
+                    fixed = math.prod(size for size in sizes if isinstance(size, int))
+                    total[tuple(size for size in sizes if not isinstance(size, int))] += fixed * max(weight, 1)
+        return total
+
+
+class Capacities(NamedTuple):
+    #: For each argument that is a size, by its number.
+    arguments: dict[int, int]
+    symbols: Sequence[int]
+
+    def of(self, term: Term) -> int:
+        """The capacity of an axis whose size is a resolved term."""
+        return term if isinstance(term, int) else 1 if term == EMPTY else max(int(self._interval(term)[1]), 1)
+
+    def _interval(self, term: Term) -> intervals.Interval:
+        if isinstance(term, int):
+            return term, term
+        if term[0] == "argument":
+            return 2, self.arguments[term[1]]
+        if term[0] == "symbol":
+            return 0, self.symbols[term[1]]
+        return intervals.OPERATIONS[term[0]](*map(self._interval, term[1:]))
+
+    def work(self, grouping: Grouping) -> int:
+        return sum(factor * math.prod(map(self.of, sizes)) for sizes, factor in grouping.work.items())
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    grouping: Grouping
+    capacities: Capacities
+    #: The slots of the values that the program returns.
+    outputs: tuple[int, ...]
+    #: For a leaf whose buffer may be reused, the slot of the value that replaces it.
+    replacements: dict[int, int]
+    #: A probe only finds counts. It computes nothing else, and checks nothing.
+    is_probe: bool = False
+
+    def holds(self, sizes: Sequence[int], counts: Sequence[int]) -> bool:
+        """Whether the capacities suffice for the sizes of a run that does not break the grouping."""
+        arguments, symbols = self.capacities
+        return all(map(int.__le__, sizes, arguments.values())) and all(map(int.__le__, counts, symbols))

@@ -1,0 +1,171 @@
+"""One cut, from the closed tape to its outcome.
+
+A run can be interrupted anywhere, by Ctrl-C, and picks up where it was at the next call.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from .. import debug, sites
+from ..graph import Tape, Value
+from ..graph.tape import Call, Failure
+from ..graph.verify import verify
+from ..sizes import substitute, typical
+from ..torch_internals.profiling import span
+from . import report
+from .graph import Graph, Key
+from .lowering import RuleFailed
+from .planner import Planner, Wanted
+from .program import Program
+
+MOST_KEYS = 256
+_PRECISIONS = {"highest": "highest", "high": "tensorfloat32", "medium": "bfloat16"}
+
+
+@functools.lru_cache(maxsize=MOST_KEYS)
+def _planner(key: Key, is_probe: bool) -> Planner:
+    return Planner(Graph(key), is_probe)
+
+
+def forget_programs() -> None:
+    _planner.cache_clear()
+
+
+class Failed(Exception):
+    """The call at `position` cannot be carried out."""
+
+    def __init__(self, position: int, failure: Failure) -> None:
+        self.position, self.failure = position, failure
+
+
+class Run:
+    def __init__(self, tape: Tape, in_use: Sequence[Tape] = (), probe: Sequence[Call] = ()) -> None:
+        """`in_use` are other tapes, whose leaves must survive. With `probe`, runs those calls for their counts alone."""
+        self.tape, self.calls = tape, probe or tape.calls
+        patterns, edges = tuple([call[0][0] for call in self.calls]), tuple([call[1] for call in self.calls])
+        self.planner = _planner(Key(patterns, edges, _PRECISIONS[torch.get_float32_matmul_precision()]), bool(probe))
+        self.numbers = np.frombuffer(self.planner.graph.numbers(self.calls), np.int64)
+        self.leaves = list(tape.leaves)
+        self.outputs = {} if probe else {v.slot: v for call in self.calls for v in call[4] if v.is_held}
+        self.in_use = in_use
+        self.program: Program
+        self._results: list[list[Any]] = []
+
+    def launch(self) -> None:
+        """Starts the program, if it has not been started, and does not wait for it."""
+        if self._results:
+            return
+        try:
+            if debug.verify:
+                verify(self.tape)
+            released = {} if self.planner.is_probe else self._released()
+            self.program = self._program(released)
+            arguments = self.program.arguments(self.numbers, self.leaves, released)
+            with span("limber::run"):
+                # No bytecode runs between the call and the append, so Ctrl-C cannot lose the results.
+                self._results.extend(map(self.program.executable.execute, [arguments]))
+        except Failed:
+            raise
+        except Exception as error:
+            raise self._failed(error) from error
+        report.ran(self.program)
+
+    def settle(self) -> dict[int, int]:
+        """Waits, and runs again for as long as a count overflows. Gives the outputs their data; returns the counts."""
+        while True:
+            self.launch()
+            program, (status, *arrays) = self.program, self._results[0]
+            try:
+                with span("limber::wait"):
+                    failed, *found = np.asarray(status).tolist()
+            except Exception as error:
+                raise self._failed(error) from error
+            results = dict(zip(program.plan.outputs, arrays))
+            fault = program.faults[failed] if failed >= 0 else None
+            counts, overflowed = self._believed(found, fault.position if fault else len(self.calls))
+            self.planner.found(counts)
+            if self.planner.is_probe and len(counts) == len(found):
+                return counts
+            if not overflowed and fault is None:
+                for slot, value in self.outputs.items():
+                    value.data = results[slot]
+                return counts
+            for leaf, slot in program.donations.items():
+                self.leaves[leaf].data = results[slot]
+            self._results.clear()
+            if not overflowed and fault is not None:
+                raise self._at(fault.position, fault.kind, fault.message)
+
+    def _believed(self, found: list[int], end: int) -> tuple[dict[int, int], int]:
+        """The counts before `end` that owe nothing to an overflow, and which of them overflowed, as bits."""
+        counts, overflowed = {}, 0
+        rooms = self.program.plan.capacities.symbols
+        for index, (count, where) in enumerate(zip(found, self.planner.graph.counts)):
+            if where.position < end and not where.needs & overflowed:
+                counts[index] = max(count, 0)
+                overflowed |= (count > rooms[index]) << index
+        return counts, overflowed
+
+    def _released(self) -> dict[int, int]:
+        """The leaves that this tape overwrote and nothing else needs, each with the slot of what replaces it."""
+        released = {}
+        for _, old, _ in self.tape.writes:
+            edge, storage = self.tape.leaves.get(old), old.owner()
+            if edge is not None and storage is not None and storage.value.tape is self.tape:
+                if not any(old in other.leaves for other in self.in_use):
+                    released[~edge] = storage.value.slot
+        return released
+
+    def _program(self, released: dict[int, int]) -> Program:
+        planner, outputs = self.planner, set(self.outputs)
+        chosen = planner.choose(self.numbers, outputs)
+        if not isinstance(chosen, Wanted):
+            return chosen
+        planner.observe(self.numbers)
+        if planner.needs_probe(self.numbers):
+            planner.found(Run(self.tape, probe=self.calls[: planner.graph.counts[-1].position + 1]).settle())
+        with span("limber::compile"):
+            program = Program(planner.plan(self.numbers, chosen, outputs, released))
+        planner.add(program)
+        blamed = None if chosen.number is None else self.calls[planner.graph.position_of(chosen.number)]
+        report.compiled(program, "to find counts" if planner.is_probe else chosen.reason, blamed)
+        return program
+
+    def _at(self, position: int, kind: type[Exception], message: str) -> Failed:
+        call = self.calls[position]
+        what = f"{message}\nIt was raised by {call.fragment.label}" if message else f"{call.fragment.label}\nIt was raised"
+        return Failed(position, Failure(kind, f"{what} at {sites.describe(call.site)}, and arrived late."))
+
+    def _failed(self, error: Exception) -> Failed:
+        self._results.clear()
+        if isinstance(error, RuleFailed):
+            return self._at(error.position, RuntimeError, f"limber could not compile this call: {error.__cause__!r}")
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+            failed = self._out_of_memory()
+        else:
+            failed = Failed(0, Failure(RuntimeError, f"limber took back its pending work, which failed with {error!r}"))
+        for leaf in self.leaves:
+            if isinstance(leaf.data, jax.Array) and leaf.data.is_deleted():
+                leaf.data, leaf.error = None, failed.failure
+        return failed
+
+    def _out_of_memory(self) -> Failed:
+        counts = {index: count for index, count in enumerate(self.planner.counts) if count is not None}
+
+        def nbytes(value: Value) -> int:
+            return typical(substitute(value.form.nbytes, counts))
+
+        made = [max(map(nbytes, call.outputs), default=0) for call in self.calls]
+        values = sorted([*self.leaves, *(value for call in self.calls for value in call.outputs)], key=nbytes)
+        lines = [f"  {nbytes(v) / 2**20:,.1f} MiB: {v.form} at {sites.describe(v.site)}" for v in values[:-6:-1]]
+        message = "\n".join(["limber ran out of memory. The largest tensors in the graph:", *lines])
+        # What came before the first really large tensor may well fit, so it is kept and tried again.
+        position = next(i for i, size in enumerate(made) if 2 * size >= max(made))
+        return Failed(position if self.tape.failure is None else 0, Failure(torch.OutOfMemoryError, message))

@@ -1,0 +1,56 @@
+"""Symbolic integers, their bounds, and the SymNode face that PyTorch calls."""
+
+from .expr import (
+    Expr,
+    Size,
+    Undecided,
+    both,
+    divide,
+    either,
+    equal,
+    exact_quotient,
+    maximum,
+    minimum,
+    product,
+    provably,
+    substitute,
+    symbol,
+    typical,
+)
+from .reals import Real
+from .scope import Demand, DynamicShapeError, Scope, Unproved, collecting, require, require_equal
+from .symnode import FACES, SYMBOLIC, SizeNode, bounds, concrete, face, node_of, unwrapped
+
+__all__ = [
+    "FACES",
+    "SYMBOLIC",
+    "Demand",
+    "DynamicShapeError",
+    "Expr",
+    "Real",
+    "Scope",
+    "Size",
+    "SizeNode",
+    "Undecided",
+    "Unproved",
+    "both",
+    "bounds",
+    "collecting",
+    "concrete",
+    "divide",
+    "either",
+    "equal",
+    "exact_quotient",
+    "face",
+    "maximum",
+    "minimum",
+    "node_of",
+    "product",
+    "provably",
+    "require",
+    "require_equal",
+    "substitute",
+    "symbol",
+    "typical",
+    "unwrapped",
+]

@@ -1,0 +1,293 @@
+"""The face that PyTorch calls: the node inside our `SymInt`, `SymBool` and `SymFloat`."""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..torch_internals import symbolic as torch_symbolic
+from . import reals
+from .expr import Atom, Expr, Undecided, both, either, equal, lone_atom, maximum, minimum, product, provably, provably_nonnegative
+from .reals import Real
+from .scope import Demand, Scope, defer
+
+SYMBOLIC = (Expr, Real)
+FACES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_FACE_OF: dict[type, Any] = dict(zip((int, float, bool), FACES))
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+
+
+class _Doubts(threading.local):
+    #: The last questions that were answered with a default.
+    recent: tuple[Any, ...] = ()
+
+
+doubts = _Doubts()
+
+
+def _read_and_apply(function: Callable[..., Any], *nodes: SizeNode) -> SizeNode:
+    value = function(*(node.read() for node in nodes))
+    return SizeNode(value, None, type(value))
+
+
+def _binary(name: str, on_sizes: Callable[..., Any] | None, on_values: Callable[..., Any] | None = None) -> Any:
+    """A method that stays symbolic where it can, and otherwise reads its operands."""
+    on_values = on_values or getattr(operator, name)
+
+    def method(self: SizeNode, other: SizeNode) -> SizeNode:
+        a, b = self.expr, other.expr
+        scope = self.home if isinstance(a, SYMBOLIC) else other.scope
+        if scope is None or (other.home is not scope and isinstance(b, SYMBOLIC)):
+            return _read_and_apply(on_values, self, other)
+        try:
+            if on_sizes is not None and self.pytype is not float and other.pytype is not float:
+                return SizeNode(on_sizes(a, b), scope, bool if name in _COMPARISONS else self.pytype)
+            if name in reals.OPERATIONS:
+                return SizeNode(reals.apply(name, a, b), scope, float)
+        except Undecided:
+            pass
+        return _read_and_apply(on_values, self, other)
+
+    return method
+
+
+def _by_value(function: Callable[..., Any]) -> Any:
+    return lambda *nodes: _read_and_apply(function, *nodes)
+
+
+class _ShapeEnv:
+    """The two questions that PyTorch's Python helpers put to a node's `shape_env`."""
+
+    def evaluate_sym_node(self, node: SizeNode, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+        return node.read() if fallback_value is None else node.guard_or(fallback_value)
+
+    def _maybe_evaluate_static(self, number: Any, **_: Any) -> Any:
+        return None if isinstance(number, SYMBOLIC) else number
+
+
+class SizeNode:
+    """A number together with the scope that its symbols belong to."""
+
+    __slots__ = ("_expr", "_facts", "_number", "home", "pytype")
+    shape_env = _ShapeEnv()
+    hint = _hint = None
+
+    def __init__(self, number: Any, scope: Scope | None, pytype: type = int) -> None:
+        self._number = self._expr = number
+        self._facts: Any = None
+        self.pytype = pytype
+        self.home = scope if isinstance(number, SYMBOLIC) else None
+
+    @property
+    def expr(self) -> Any:
+        """The number in its simplest known form. A fact is never put in for good, since its check may yet fail."""
+        home = self.home
+        if home is not None and home.facts is not self._facts:
+            self._expr = reals.substituted(self._number, home.facts) if home.facts else self._number
+            self._facts = home.facts
+        return self._expr
+
+    @property
+    def scope(self) -> Scope | None:
+        """Where the symbols that are still unknown belong."""
+        return self.home if isinstance(self.expr, SYMBOLIC) else None
+
+    def read(self, *_where: Any) -> Any:
+        number = self.expr
+        if self.scope is not None:
+            self.scope.read(number)
+        return self.pytype(self.expr)
+
+    int_ = bool_ = guard_int = guard_bool = guard_float = guard_size_oblivious = evaluate = read
+
+    def guard_or(self, default: bool) -> bool:
+        condition = self.expr
+        if isinstance(condition, Expr):
+            doubts.recent = (condition, *doubts.recent[:3])
+            return default
+        return bool(condition)
+
+    def guard_or_false(self, *_where: Any) -> bool:
+        return self.guard_or(False)
+
+    def guard_or_true(self, *_where: Any) -> bool:
+        return self.guard_or(True)
+
+    def statically_known_true(self, *_where: Any) -> bool:
+        return provably(self.expr)
+
+    def expect_true(self, *_where: Any) -> bool:
+        """Leaves the condition to the device to check, where that is safe."""
+        condition, scope = self.expr, self.scope
+        if scope is None:
+            return bool(condition)
+        demand = Demand(condition, *torch_symbolic.pending_check_error())
+        atom = lone_atom(condition)
+        if atom is None or not any(a.op == "zero" for a in (atom, *_conjuncts(atom))):
+            return defer(demand) or scope.check(demand) or self.read()
+        # Code that broadcasts assumes that neither size is 1 and then expects them to be equal. That is a guess.
+        guessed = any(_asks_if_one(doubt, atom.symbols) for doubt in doubts.recent)
+        return (atom.op == "zero" and not guessed and scope.unify(atom.args[0], demand)) or self.read()
+
+    add = _binary("add", operator.add)
+    sub = _binary("sub", operator.sub)
+    mul = _binary("mul", operator.mul)
+    mod = _binary("mod", operator.mod)
+    floordiv = int_floordiv = _binary("floordiv", operator.floordiv)
+    truediv = int_truediv = float_truediv = _binary("truediv", None)
+    pow = float_pow = _binary("pow", None)
+    pow_by_natural = _binary("natural_pow", lambda a, b: product([a] * operator.index(b)), operator.pow)
+    sym_min = _binary("min", minimum, min)
+    sym_max = _binary("max", maximum, max)
+    sym_and = and_ = _binary("and_", both)
+    sym_or = or_ = _binary("or_", either)
+    eq = _binary("eq", equal)
+    ne = _binary("ne", lambda a, b: 1 - equal(a, b))
+    lt = _binary("lt", operator.lt)
+    le = _binary("le", operator.le)
+    gt = _binary("gt", operator.gt)
+    ge = _binary("ge", operator.ge)
+
+    bitwise_and, bitwise_or, bitwise_xor = map(_by_value, (operator.and_, operator.or_, operator.xor))
+    lshift, rshift, is_integer = map(_by_value, (operator.lshift, operator.rshift, float.is_integer))
+    sym_cos, sym_cosh, sym_sin, sym_sinh = map(_by_value, (math.cos, math.cosh, math.sin, math.sinh))
+    sym_tan, sym_tanh, sym_log2 = map(_by_value, (math.tan, math.tanh, math.log2))
+    sym_asin, sym_acos, sym_atan = map(_by_value, (math.asin, math.acos, math.atan))
+
+    def neg(self) -> SizeNode:
+        return self.mul(self.wrap_int(-1))
+
+    def abs(self) -> SizeNode:
+        return self.sym_max(self.neg())
+
+    def sym_not(self) -> SizeNode:
+        return SizeNode(1 - self.expr, self.scope, bool)
+
+    def sym_float(self) -> SizeNode:
+        return self if self.pytype is float else self.mul(self.wrap_float(1.0))
+
+    def sym_sqrt(self) -> SizeNode:
+        return self.pow(self.wrap_float(0.5))
+
+    def sym_ite(self, then: SizeNode, otherwise: SizeNode) -> SizeNode:
+        return then if self.read() else otherwise
+
+    def sym_sum(self, nodes: Sequence[SizeNode]) -> SizeNode:
+        total = self.wrap_int(0)
+        for node in nodes:
+            total = total.add(node)
+        return total
+
+    def floor(self) -> SizeNode:
+        return _read_and_apply(math.floor, self) if self.pytype is float else self
+
+    def ceil(self) -> SizeNode:
+        return _read_and_apply(math.ceil, self) if self.pytype is float else self
+
+    def trunc(self) -> SizeNode:
+        return _read_and_apply(math.trunc, self) if self.pytype is float else self
+
+    def round(self, ndigits: int | None = None) -> SizeNode:
+        return _read_and_apply(lambda value: round(value, ndigits), self)
+
+    def clone(self) -> SizeNode:
+        return self
+
+    pos = clone
+
+    def wrap_int(self, number: int) -> SizeNode:
+        return SizeNode(number, None, int)
+
+    def wrap_float(self, number: float) -> SizeNode:
+        return SizeNode(number, None, float)
+
+    def wrap_bool(self, number: bool) -> SizeNode:
+        return SizeNode(number, None, bool)
+
+    def is_int(self) -> bool:
+        return self.pytype is int
+
+    def is_float(self) -> bool:
+        return self.pytype is float
+
+    def is_bool(self) -> bool:
+        return self.pytype is bool
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def is_symbolic(self) -> bool:
+        return isinstance(self.expr, SYMBOLIC)
+
+    def has_hint(self) -> bool:
+        return not self.is_symbolic()
+
+    def is_constant(self) -> bool:
+        return self.pytype is not float and not self.is_symbolic()
+
+    def maybe_as_int(self) -> int | None:
+        number = self.expr
+        return number if self.pytype is int and self.scope is None else None
+
+    def str(self) -> Any:
+        number = self.expr
+        if self.scope is None:
+            return repr(self.pytype(number))
+        return f"<={number.high}" if self.pytype is int and number.high < math.inf else "?"
+
+    _graph_repr = str
+
+    # C++ asks these of the first symbolic size, about a whole layout. The layout package fills them in.
+    is_contiguous: Any
+    is_channels_last_contiguous_2d: Any
+    is_channels_last_contiguous_3d: Any
+    is_channels_last_strides_2d: Any
+    is_channels_last_strides_3d: Any
+    is_non_overlapping_and_dense: Any
+
+
+def _conjuncts(atom: Atom) -> list[Atom]:
+    inner = [found for arg in atom.args if (found := lone_atom(arg))] if atom.op == "min" else []
+    return inner + [deeper for found in inner for deeper in _conjuncts(found)]
+
+
+def _asks_if_one(condition: Expr, symbols: frozenset[int]) -> bool:
+    atom = lone_atom(condition) or lone_atom(1 - condition)
+    return atom is not None and atom.op == "zero" and atom.args[0].low < 0 and not atom.symbols.isdisjoint(symbols)
+
+
+def face(number: Any, scope: Scope | None) -> Any:
+    """`number` as PyTorch wants it: itself if it is plain, and otherwise a `SymInt` or `SymFloat`."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    assert scope is not None
+    pytype = int if isinstance(number, Expr) else float
+    return _FACE_OF[pytype](SizeNode(number, scope, pytype))
+
+
+def node_of(number: Any) -> SizeNode | None:
+    return number.node if isinstance(number, FACES) and isinstance(number.node, SizeNode) else None
+
+
+def unwrapped(number: Any) -> Any:
+    """The plain number or the expression behind `number`, whichever scope it is from."""
+    return node.expr if (node := node_of(number)) else number
+
+
+def concrete(number: Any) -> Any:
+    """The plain number behind `number`, read from the device if need be."""
+    return node.read() if (node := node_of(number)) else number
+
+
+def bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
+    """The least and the greatest value that `size` can have. The greatest is None where there is no bound."""
+    number = unwrapped(size)
+    if not isinstance(number, Expr):
+        return operator.index(number), operator.index(number)
+    low = max(number.low, 0) if provably_nonnegative(number) else number.low
+    return low, None if number.high == math.inf else number.high  # type: ignore[return-value]

@@ -1,0 +1,107 @@
+"""Operator schemas, and the kernels and decompositions that PyTorch has for them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch._decomp
+import torch._dispatch.python
+import torch._refs
+import torch.utils._python_dispatch
+
+_Key = torch._C.DispatchKey
+
+python_dispatcher = torch._dispatch.python.enable_python_dispatcher
+without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str
+    default: Any
+    is_keyword: bool
+    is_written: bool
+
+
+@functools.cache
+def parameters(op: Any) -> tuple[Parameter, ...]:
+    def default(argument: Any) -> Any:
+        value = argument.default_value
+        enums = {"ScalarType": _DTYPE_CODES, "MemoryFormat": _FORMAT_CODES}
+        return next((codes[value] for name, codes in enums.items() if name in str(argument.real_type)), value)
+
+    return tuple(
+        Parameter(
+            a.name,
+            str(a.type),
+            None if a.default_value is None else default(a),
+            a.kwarg_only,
+            a.alias_info is not None and a.alias_info.is_write,
+        )
+        for a in op._schema.arguments
+    )
+
+
+_DTYPE_CODES = {3: torch.int32, 4: torch.int64, 6: torch.float32}
+_FORMAT_CODES = {0: torch.contiguous_format, 1: torch.preserve_format}
+
+
+def argument_names(op: Any) -> list[str]:
+    return [parameter.name for parameter in parameters(op)]
+
+
+def return_types(op: Any) -> list[str]:
+    return [str(result.type) for result in op._schema.returns]
+
+
+def base_name(op: Any) -> str:
+    return op._schema.name.split("::")[1]
+
+
+def is_mutable(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def overloads(op: Any) -> list[Any]:
+    """The overloads that can reach a device, of a packet or of just one overload."""
+    if isinstance(op, torch._ops.OpOverload):
+        return [op]
+    return [found for name in op.overloads() if torch._C._dispatch_has_kernel((found := getattr(op, name)).name())]
+
+
+def functional_overloads(op: Any) -> list[Any]:
+    """Of a packet, the overloads that write to no argument and that PyTorch does not break up itself."""
+    if isinstance(op, torch._ops.OpOverload):
+        return [op]
+    return [found for found in overloads(op) if not is_mutable(found) and not implicit_kernel(found)]
+
+
+def _kernel(op: Any, key: Any) -> Callable[..., Any] | None:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return functools.partial(op._op_dk, key) if has_kernel else None
+
+
+def implicit_kernel(op: Any) -> Callable[..., Any] | None:
+    """The C++ kernel that autograd normally runs in place of `op`, so that a device sees only its parts."""
+    return _kernel(op, _Key.CompositeImplicitAutograd) if torch._C._dispatch_has_kernel(op.name()) else None
+
+
+def explicit_kernel(op: Any) -> Callable[..., Any] | None:
+    """The C++ kernel that serves every device by calling other operators."""
+    return _kernel(op, _Key.CompositeExplicitAutograd)
+
+
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    return torch._decomp.decomposition_table.get(op)
+
+
+def call_on_cpu(op: Any, args: Any, kwargs: Any) -> Any:
+    """Calls a kernel as it is, whatever modes the caller has turned on."""
+    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), without_dispatch_modes():
+        return op(*args, **kwargs)
+
+
+def may_write(op: Any, parameter: Parameter) -> bool:
+    """Whether a kernel may write to an argument. The schemas of the batch norms do not own up to it."""
+    return parameter.is_written or ("norm" in base_name(op) and parameter.name in ("running_mean", "running_var"))

@@ -1,0 +1,81 @@
+"""Making PyTorch accept a device that is written in Python."""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+_aten = torch.library.Library("aten", "IMPL")
+_everything = torch.library.Library("_", "IMPL")
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+
+
+class _Swallowed(threading.local):
+    error: BaseException | None = None
+
+
+_swallowed = _Swallowed()
+
+
+class _Guard(torch._C._acc.DeviceGuard):
+    def type_(self) -> Any:
+        # C++ asks this while it unwinds from an exception in backward, and aborts if that exception is still pending.
+        try:
+            sys.getrecursionlimit()
+        except SystemError as complaint:
+            _swallowed.error = complaint.__cause__
+        return _DEVICE_TYPE
+
+
+class _Engine:
+    """PyTorch's autograd engine, run on the calling thread, so that backward records on that thread's tape."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        _swallowed.error = None
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return self._engine.run_backward(*args, **kwargs)
+        except Exception:
+            if _swallowed.error is None:
+                raise
+        try:
+            raise _swallowed.error
+        finally:
+            _swallowed.error = None
+
+
+def register_device(name: str, module: ModuleType) -> None:
+    _setup_privateuseone_for_python_backend(name, module, device_guard=_Guard())
+    variable = torch.autograd.Variable
+    variable._execution_engine = _Engine(variable._execution_engine)  # type: ignore[assignment]
+    # Ours is now the accelerator, which PyTorch asks for pinned memory. It has none, and needs none.
+    register_kernel(torch.ops.aten.is_pinned.default, "CPU", lambda *_: False)
+    register_kernel(torch.ops.aten._pin_memory.default, "CPU", lambda tensor, *_: tensor.clone())
+
+
+def register_kernel(op: Any, key: str, kernel: Callable[..., Any]) -> None:
+    _aten.impl(op, kernel, key)
+
+
+def fall_through(key: str) -> None:
+    _everything.fallback(torch.library.fallthrough_kernel, key)
+
+
+def operators_with_kernel(key: str) -> list[Any]:
+    names = (name.removeprefix("aten::") for name in torch._C._dispatch_get_registrations_for_dispatch_key(key))
+    parts = (name.partition(".") for name in names if "::" not in name)
+    return [getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in parts]
+
+
+def without_key(key: str) -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)))

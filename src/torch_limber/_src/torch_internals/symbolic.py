@@ -1,0 +1,64 @@
+"""PyTorch's symbolic numbers."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_CHECK = torch._check_with.__code__
+
+
+def pending_check_error() -> tuple[type[Exception], str]:
+    """The exception type and message of the `torch._check` that is asking, if one is."""
+    frame: Any = sys._getframe(2)
+    for _ in range(3):
+        if frame is not None and frame.f_code is _CHECK:
+            message = frame.f_locals["message"]
+            return frame.f_locals["error_type"], str(message()) if callable(message) else "a size check failed"
+        frame = frame and frame.f_back
+    return RuntimeError, "the sizes of the tensors do not fit this operator"
+
+
+def extend_symbolic_numbers(name: str, ours: Callable[[Any], Any], method: Callable[..., Any]) -> None:
+    """Gives `SymInt` and `SymFloat` a method that applies only where `ours(number)` holds."""
+
+    def install(face: type) -> None:
+        original = getattr(face, name)
+        setattr(face, name, lambda self, *args: (method if ours(self) else original)(self, *args))
+
+    install(torch.SymInt)
+    install(torch.SymFloat)
+
+
+def on_wrapped_number(callback: Callable[[torch.Tensor, Any], None]) -> None:
+    """Calls back when a symbolic number is passed for a tensor, with the placeholder that PyTorch made for it."""
+
+    def remember(placeholder: torch.Tensor, number: Any) -> None:
+        placeholder.__dict__["_wrapped_number"] = number
+        callback(placeholder, number)
+
+    def recall(placeholder: torch.Tensor) -> Any:
+        try:
+            return placeholder.__dict__["_wrapped_number"]
+        except KeyError:
+            raise AttributeError("_wrapped_number") from None
+
+    torch.Tensor._wrapped_number = property(recall, remember)  # type: ignore[attr-defined]
+
+
+def function_modes() -> list[Any]:
+    return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def check(condition: Any, kind: type[Exception], message: str) -> None:
+    """Raises now if the condition is false, and on the device if only the device can tell."""
+    if condition is not True:
+        torch._check_with(kind, condition, lambda: message)

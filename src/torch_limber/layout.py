@@ -1,0 +1,5 @@
+"""Sizes, strides and the facts that follow from them."""
+
+from ._src.layout import Layout
+
+__all__ = ["Layout"]
