@@ -104,4 +104,6 @@ def register_factories() -> None:
         parameters = operators.parameters(op)
         if any(p.name == "device" for p in parameters) and not any("Tensor" in p.type for p in parameters):
             register_factory(op)
-    registration.register_kernel(aten._copy_from.default, "PrivateUse1", lambda a, b, *_: call(aten.copy_.default, b, a))
+    registration.register_kernel(
+        aten._copy_from.default, "PrivateUse1", lambda a, b, *_: call(aten.copy_.default, b, a)
+    )

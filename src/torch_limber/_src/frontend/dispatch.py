@@ -81,7 +81,7 @@ def composite(*ops: Any) -> Callable[[Function], Function]:
     return register
 
 
-class lazily:  # noqa: N801
+class lazily:
     """While it is open, a symbolic number that is passed for a tensor is known to be bound for this device."""
 
     calls = _Depth()

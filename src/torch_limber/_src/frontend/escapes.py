@@ -23,7 +23,15 @@ from .tensor import DynamicTensor, LimberTensor, is_ours, make_static
 
 aten = torch.ops.aten
 _INSISTS = ("only concrete integers", "symbolic sizes/strides", "when unpacking SymInt", "is_symbolic()")
-_KEEP_SYMBOLIC = {torch.sym_max, torch.sym_min, torch.sym_int, torch.sym_float, torch.sym_not, torch.sym_ite, torch.sym_sum}
+_KEEP_SYMBOLIC = {
+    torch.sym_max,
+    torch.sym_min,
+    torch.sym_int,
+    torch.sym_float,
+    torch.sym_not,
+    torch.sym_ite,
+    torch.sym_sum,
+}
 _NOT_REPEATABLE = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _escaped: weakref.WeakSet[Scope] = weakref.WeakSet()
 

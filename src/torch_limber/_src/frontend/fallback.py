@@ -35,7 +35,9 @@ def on_cpu(op: Any) -> Handler:
             report.fell_back(name, sites.here())
             if name not in _announced:
                 _announced.add(name)
-                warnings.warn(f"limber has no rule for {name}, so it runs on the CPU, which cuts the graph", stacklevel=1)
+                warnings.warn(
+                    f"limber has no rule for {name}, so it runs on the CPU, which cuts the graph", stacklevel=1
+                )
             written = [p.name for p in parameters if p.name in given and operators.may_write(op, p)]
             pairs = zip(*(tensors.tree_leaves([side[key] for key in written]) for side in (hosts, given)))
             originals = {id(host): _write_back(ours, host) for host, ours in pairs if isinstance(ours, LimberTensor)}

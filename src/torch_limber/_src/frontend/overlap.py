@@ -18,7 +18,9 @@ _ADVICE = "single memory location. Please clone() the tensor before performing t
 
 def check_device(target: torch.Tensor) -> None:
     if not isinstance(target, LimberTensor):
-        raise RuntimeError(f"Expected all tensors to be on the same device, but the one written to is on {target.device}")
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but the one written to is on {target.device}"
+        )
 
 
 def check_target(op: Any, form: Form, result: Form) -> None:

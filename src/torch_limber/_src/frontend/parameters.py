@@ -7,12 +7,15 @@ import torch
 
 from ..runtime import stream
 from ..torch_internals import tensors
+from .dispatch import composite
 from .tensor import STATE, DynamicTensor, LimberTensor, adopt
 
 
 def _crosses(old: torch.Tensor, new: Any) -> bool:
     is_plain = type(new) in (torch.Tensor, torch.nn.Parameter) and not new.is_meta
-    return isinstance(new, LimberTensor) != isinstance(old, LimberTensor) and (isinstance(new, LimberTensor) or is_plain)
+    return isinstance(new, LimberTensor) != isinstance(old, LimberTensor) and (
+        isinstance(new, LimberTensor) or is_plain
+    )
 
 
 @functools.cache
@@ -40,6 +43,12 @@ def _move(old: Any, new: torch.Tensor) -> None:
     tensors.swap_impl(old, stand_in)
     if grad is not None and grad.shape == old.shape:
         old.grad = grad.to(old.device, old.dtype)
+
+
+@composite(torch.ops.aten._has_compatible_shallow_copy_type.default)
+def _can_assign(old: torch.Tensor, new: torch.Tensor) -> Any:
+    """`Module.to` asks this, and if the answer is no it replaces the parameter with another object."""
+    return isinstance(old, torch.nn.Parameter) if _crosses(old, new) else NotImplemented
 
 
 def _assign(old: LimberTensor, new: torch.Tensor) -> None:

@@ -126,7 +126,9 @@ class Recorder:
             if type(argument) is _Operand:
                 ref = access.read(builder, stored[argument], argument.base, argument.form)
                 sizes = ref.sizes or (1,) * needs_an_axis
-                axes = range(len(sizes)) if rule.exact is True else [a % len(sizes) for a in exact.get(name, ()) if sizes]
+                axes = (
+                    range(len(sizes)) if rule.exact is True else [a % len(sizes) for a in exact.get(name, ()) if sizes]
+                )
                 return Ref(ref.place, ref.dtype, sizes, axes)
             if type(argument) is _Scalar:
                 return argument.late

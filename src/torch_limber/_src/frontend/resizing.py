@@ -92,5 +92,7 @@ def _set_empty(x: LimberTensor) -> LimberTensor:
 @handles(aten.set_.source_Tensor)
 def _set_tensor(x: LimberTensor, source: torch.Tensor) -> LimberTensor:
     if not (isinstance(x, LimberTensor) and isinstance(source, LimberTensor)) or x.dtype != source.dtype:
-        raise RuntimeError(f"set_() cannot give a {x.dtype} tensor on {x.device} a {source.dtype} one on {source.device}")
+        raise RuntimeError(
+            f"set_() cannot give a {x.dtype} tensor on {x.device} a {source.dtype} one on {source.device}"
+        )
     return change(x, forms(source, stream.current().tape)[0], source, source._scope)

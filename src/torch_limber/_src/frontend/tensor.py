@@ -57,7 +57,9 @@ def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch
     if form.symbolic:
         assert tape is not None
         sizes, strides, offset = tape.memo.get(form) or tape.memo.setdefault(form, _faces(layout, tape))
-        tensor = tensors.make_wrapper(DynamicTensor, sizes, strides, offset, None, form.dtype, device=device(), storage_size=0)
+        tensor = tensors.make_wrapper(
+            DynamicTensor, sizes, strides, offset, None, form.dtype, device=device(), storage_size=0
+        )
     else:
         tensor = tensors.make_wrapper(
             LimberTensor, layout.sizes, layout.strides, layout.offset, None, form.dtype, torch.strided, device()

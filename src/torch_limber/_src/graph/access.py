@@ -154,7 +154,9 @@ def _addressing(view: Form) -> dict[str, object]:
 
 def _signed(builder: Builder, x: Ref, view: Form) -> Ref:
     """Applies a view's conjugate and negative bits, each of which is its own inverse."""
-    return builder.node("flip_signs", x.dtype, x.sizes, x=x, conj=view.conj, neg=view.neg) if view.conj or view.neg else x
+    return (
+        builder.node("flip_signs", x.dtype, x.sizes, x=x, conj=view.conj, neg=view.neg) if view.conj or view.neg else x
+    )
 
 
 def _reinterpreted(builder: Builder, value: Ref, base: Form, dtype: torch.dtype) -> tuple[Ref, Form]:

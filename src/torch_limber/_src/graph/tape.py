@@ -64,7 +64,9 @@ class Failure(NamedTuple):
     message: str
 
     def again(self) -> Exception:
-        return self.kind(f"{self.message}\nThis tensor was made after that error, so it has no value: compute it again.")
+        return self.kind(
+            f"{self.message}\nThis tensor was made after that error, so it has no value: compute it again."
+        )
 
 
 class Call(NamedTuple):

@@ -28,7 +28,9 @@ def like(self: Form, dtype: torch.dtype | None = None, memory_format: Format = N
 
 
 def _strided(size: Sequence[Size], stride: Sequence[Size], dtype: torch.dtype | None, self: Any = None) -> Form:
-    require(len(size) == len(stride), f"dimensionality of sizes ({len(size)}) must match that of strides ({len(stride)})")
+    require(
+        len(size) == len(stride), f"dimensionality of sizes ({len(size)}) must match that of strides ({len(stride)})"
+    )
     for step in stride:
         require(step >= 0, f"negative strides are not supported, got {list(stride)}")
     return new(size, dtype, None, self).with_layout(simplified(Layout(size, stride)))
@@ -37,7 +39,9 @@ def _strided(size: Sequence[Size], stride: Sequence[Size], dtype: torch.dtype | 
 def _holding(form: Form, value: Any) -> Form:
     """Refuses a value that the dtype cannot hold, as the CPU does."""
     if isinstance(value, Form):
-        require(not value.ndim, f"fill_ only supports 0-dimension value tensor but got tensor with {value.ndim} dimensions")
+        require(
+            not value.ndim, f"fill_ only supports 0-dimension value tensor but got tensor with {value.ndim} dimensions"
+        )
     elif not isinstance(value, SYMBOLIC):
         torch.empty(2, dtype=form.dtype, device="cpu").fill_(value)
     return form

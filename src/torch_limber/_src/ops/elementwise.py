@@ -39,7 +39,10 @@ def pointwise(
         wants_out = "out" in inspect.signature(function).parameters
 
         def constants(results: list[Form], **arguments: Any) -> dict[str, Any]:
-            dtype, operands = results[0].dtype, [arguments[name] for name in promoted if arguments.get(name) is not None]
+            dtype, operands = (
+                results[0].dtype,
+                [arguments[name] for name in promoted if arguments.get(name) is not None],
+            )
             complex_inputs = any(isinstance(x, Form) and x.dtype.is_complex for x in operands)
             if operands and (dtype == torch.bool or (complex_inputs and not dtype.is_complex)):
                 return {"common": torch.result_type(_stand_in(operands[0]), _stand_in(operands[-1])), "widen": False}

@@ -52,7 +52,9 @@ def _indexed_sizes(x: Form, indices: Sequence[Form | None]) -> Shape:
         common = broadcast(*(index.sizes for index in indices if index is not None))
     except RuntimeError:
         shapes = ", ".join(str(list(index.sizes)) for index in indices if index is not None)
-        raise IndexError(f"shape mismatch: indexing tensors could not be broadcast together with shapes {shapes}") from None
+        raise IndexError(
+            f"shape mismatch: indexing tensors could not be broadcast together with shapes {shapes}"
+        ) from None
     rest = [size for axis, size in enumerate(x.sizes) if axis >= len(indices) or indices[axis] is None]
     first = _first_result_axis(indices)
     return (*rest[:first], *common, *rest[first:])

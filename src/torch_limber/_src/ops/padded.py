@@ -155,5 +155,9 @@ def _padded_index(x: Extent, axes: range, index: jax.Array) -> jax.Array:
     if any(map(x.is_padded, axes[1:])):
         for axis in reversed(axes[1:]):
             size = cast(jnp.maximum(x.sizes[axis], 1), index.dtype)
-            place, index, stride = place + lax.rem(index, size) * stride, lax.div(index, size), stride * x.capacities[axis]
+            place, index, stride = (
+                place + lax.rem(index, size) * stride,
+                lax.div(index, size),
+                stride * x.capacities[axis],
+            )
     return place + index * stride

@@ -33,8 +33,8 @@ def reshape(x: Padded, groups: Sequence[tuple[int, int]], *, out: Extent) -> Arr
 
 
 @rule(weight=0)
-def extend(x: Padded) -> Array:
-    return x.filled(0)
+def extend(x: Padded, *, out: Extent) -> Array:
+    return refit(x.filled(0), out.capacities)
 
 
 @rule(weight=0)

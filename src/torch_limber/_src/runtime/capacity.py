@@ -45,7 +45,9 @@ def for_count(count: int) -> int:
     return rung(count * 1.15 + 3 * math.sqrt(count) + 2, 8)
 
 
-def for_sizes(wanted: Sequence[float], now: Sequence[int], first: Sequence[int], ladder: Callable[[float], int]) -> list[int]:
+def for_sizes(
+    wanted: Sequence[float], now: Sequence[int], first: Sequence[int], ladder: Callable[[float], int]
+) -> list[int]:
     """Capacities for sizes that the host knows.
 
     A size that has moved as a multiple of another, as `batch * length` does, gets that multiple of its capacity. The

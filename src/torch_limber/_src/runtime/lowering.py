@@ -117,7 +117,10 @@ class Lowering:
             structure = self.graph.structures[position]
             try:
                 inputs = zip(self.graph.key.edges[position], structure.inputs)
-                held = [self._hold(refit(arrays[e], self._allocated(s, position).shape), s, position, e < 0) for e, s in inputs]
+                held = [
+                    self._hold(refit(arrays[e], self._allocated(s, position).shape), s, position, e < 0)
+                    for e, s in inputs
+                ]
                 for node in structure.nodes:
                     held += self._node(node, held, position)
             except Exception as error:
@@ -206,7 +209,9 @@ def _fitted(result: Any, out: Extent) -> jax.Array:
     if array.ndim != out.ndim:
         array = array.reshape(out.capacities) if array.ndim else lax.broadcast(array, out.capacities)
     if array.shape != out.capacities:
-        array = jnp.broadcast_to(array, [want if have == 1 else have for have, want in zip(array.shape, out.capacities)])
+        array = jnp.broadcast_to(
+            array, [want if have == 1 else have for have, want in zip(array.shape, out.capacities)]
+        )
         short = [isinstance(size, int) and have < size for have, size in zip(array.shape, out.sizes)]
         assert not any(short), f"a rule gave the shape {array.shape} for the sizes {out.sizes}"
     return refit(array, out.capacities)

@@ -149,7 +149,9 @@ class Planner:
         for i, bound in enumerate(bounds):
             roomier = [max(int(min(rooms[i] * factor, bound)), 1) for factor in (1, 1.25, 1.5, 2, 4, 16)]
             choices = [Capacities(arguments, [*rooms[:i], room, *rooms[i + 1 :]]) for room in roomier]
-            chosen[i] = capacity.roomiest(self.grouping, choices, len(rooms)).symbols[i] if len(rooms) <= 64 else rooms[i]
+            chosen[i] = (
+                capacity.roomiest(self.grouping, choices, len(rooms)).symbols[i] if len(rooms) <= 64 else rooms[i]
+            )
         return Capacities(arguments, chosen)
 
     def _bounds(self, grouping: Grouping, arguments: dict[int, int]) -> list[float]:
@@ -189,7 +191,9 @@ class Planner:
         if len(broken := self.grouping.broken_by(numbers)):
             number = int(broken[0])
             kind = np.float64 if self.graph.kinds[number] == "d" else np.int64
-            return Wanted(f"a number changed from {self._first.view(kind)[number]} to {numbers.view(kind)[number]}", number)
+            return Wanted(
+                f"a number changed from {self._first.view(kind)[number]} to {numbers.view(kind)[number]}", number
+            )
         for number in self.grouping.leaders[self.grouping.sized].tolist():
             if 0 < self._room[number] < numbers[number]:
                 return Wanted(f"the size {numbers[number]} outgrew the capacity {self._room[number]}", number)

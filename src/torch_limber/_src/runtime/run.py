@@ -140,7 +140,9 @@ class Run:
 
     def _at(self, position: int, kind: type[Exception], message: str) -> Failed:
         call = self.calls[position]
-        what = f"{message}\nIt was raised by {call.fragment.label}" if message else f"{call.fragment.label}\nIt was raised"
+        what = (
+            f"{message}\nIt was raised by {call.fragment.label}" if message else f"{call.fragment.label}\nIt was raised"
+        )
         return Failed(position, Failure(kind, f"{what} at {sites.describe(call.site)}, and arrived late."))
 
     def _failed(self, error: Exception) -> Failed:

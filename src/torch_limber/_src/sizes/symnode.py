@@ -12,7 +12,20 @@ import torch
 
 from ..torch_internals import symbolic as torch_symbolic
 from . import reals
-from .expr import Atom, Expr, Undecided, both, either, equal, lone_atom, maximum, minimum, product, provably, provably_nonnegative
+from .expr import (
+    Atom,
+    Expr,
+    Undecided,
+    both,
+    either,
+    equal,
+    lone_atom,
+    maximum,
+    minimum,
+    product,
+    provably,
+    provably_nonnegative,
+)
 from .reals import Real
 from .scope import Demand, Scope, defer
 

@@ -41,14 +41,9 @@ def prefer_foreach(classes: Sequence[type]) -> None:
 
 
 def extend_parameter_data(applies: Callable[[Any, Any], bool], assign: Callable[[Any, Any], None]) -> None:
-    """Lets `parameter.data = tensor` do more, and has `Module.to` use it, so that a parameter keeps its identity."""
-    compatible = torch._has_compatible_shallow_copy_type
-
-    def can_assign(old: torch.Tensor, new: torch.Tensor) -> bool:
-        return isinstance(old, torch.nn.Parameter) if applies(old, new) else compatible(old, new)
+    """Lets `parameter.data = tensor` do more than PyTorch allows, where `applies` says so."""
 
     def setter(old: torch.Tensor, new: torch.Tensor) -> None:
         (assign if applies(old, new) else set_data)(old, new)
 
-    torch._has_compatible_shallow_copy_type = can_assign  # type: ignore[assignment]
     torch.nn.Parameter.data = property(get_data, setter)  # type: ignore[assignment]

@@ -68,7 +68,9 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 
 @decomposes(aten.index_put, aten._index_put_impl, aten._unsafe_index_put)
-def index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Tensor:
+def index_put(
+    x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, unsafe: bool = False
+) -> Tensor:
     indices = _on_device(x, indices)
     *skipped, last = indices or [None]
     if _is_mask(last) and not any(index is not None for index in skipped) and values.dim() == 0 and not accumulate:

@@ -28,7 +28,11 @@ def arange(start: Any, end: Any, step: Any = 1, dtype: torch.dtype | None = None
         raise RuntimeError("step must be nonzero")
     if not is_whole and not (math.isfinite(start) and math.isfinite(end)):
         raise RuntimeError(f"unsupported range: {start} -> {end}")
-    check(end >= start if step > 0 else end <= start, RuntimeError, "upper bound and lower bound inconsistent with step sign")
+    check(
+        end >= start if step > 0 else end <= start,
+        RuntimeError,
+        "upper bound and lower bound inconsistent with step sign",
+    )
     if is_whole:
         size = torch.sym_max((end - start + step - (1 if step > 0 else -1)) // step, 0)
     else:
