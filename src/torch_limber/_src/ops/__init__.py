@@ -8,4 +8,7 @@ from .rule import BINDINGS, RULES, Rule
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")
 
-__all__ = ["BINDINGS", "RULES", "Rule"]
+#: The rules that come with limber, as opposed to a user's own kernels.
+BUILT_IN = frozenset(RULES)
+
+__all__ = ["BINDINGS", "BUILT_IN", "RULES", "Rule"]

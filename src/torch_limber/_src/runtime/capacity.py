@@ -16,6 +16,8 @@ FREE = 1_000_000
 FREE_SHARE = 0.05
 #: A first run takes each bound for a capacity if that costs no more than this. Otherwise it finds the counts first.
 CHEAP_AT_THE_BOUND = 16 * FREE
+#: The share of its work that a program would save if its sizes were constants, padding apart.
+MASKING = 0.05
 #: A capacity counts as nearly full from this share on.
 NEARLY_FULL = 0.85
 
@@ -43,6 +45,11 @@ def fine(size: float) -> int:
 def for_count(count: int) -> int:
     """Room for a count like this one: it may drift, and it scatters as a sum of coin tosses does."""
     return rung(count * 1.15 + 3 * math.sqrt(count) + 2, 8)
+
+
+def after_count(count: int, room: int) -> int:
+    """The next capacity for a symbol that has had `room`. One that is nearly full grows geometrically."""
+    return max(for_count(count), rung(room * 1.25, 8) if count > NEARLY_FULL * room else room)
 
 
 def for_sizes(

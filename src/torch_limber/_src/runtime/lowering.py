@@ -82,7 +82,7 @@ class Lowering:
 
     def lower(self) -> jax.stages.Lowered:
         count = len(self.grouping.leaders)
-        numbers = [jax.ShapeDtypeStruct((count,), dtype) for dtype in self.number_dtypes]
+        numbers = [jax.ShapeDtypeStruct((count,), dtype) for dtype in self.grouping.dtypes]
         donated = [len(numbers) + i for i, leaf in enumerate(self.leaves) if leaf in self.donations]
 
         def program(*arguments: jax.Array) -> list[jax.Array]:
@@ -90,11 +90,6 @@ class Lowering:
 
         with jax.default_matmul_precision(self.graph.key.precision):
             return jax.jit(program, donate_argnums=donated, keep_unused=True).lower(*numbers, *self.leaves.values())
-
-    @functools.cached_property
-    def number_dtypes(self) -> list[Any]:
-        is_float = self.grouping.is_float
-        return [np.int64] * (not is_float.all()) + [np.float64] * bool(is_float.any())
 
     def _allocated(self, spec: Spec, position: int) -> jax.ShapeDtypeStruct:
         terms = (self.grouping.resolve(size, position) for size in spec.sizes)
@@ -107,7 +102,7 @@ class Lowering:
         return self._allocated(specs[structure.outputs[index]], position)
 
     def _trace(self, numbers: Sequence[jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
-        self._numbers = dict(zip(self.number_dtypes, numbers))
+        self._numbers = dict(zip(self.grouping.dtypes, numbers))
         self._values: dict[Term, Any] = {}
         self._sizes: dict[Term, Any] = {}
         self._counts: list[jax.Array] = []

@@ -21,7 +21,7 @@ class Grouping:
     """Which of a graph's numbers are constants, and which of the others move together as one run-time argument."""
 
     def __init__(self, graph: Graph, numbers: np.ndarray, varies: np.ndarray, labels: np.ndarray) -> None:
-        self.graph = graph
+        self.graph, self.numbers, self.varies, self.labels = graph, numbers, varies, labels
         self._fixed, self._moving = np.flatnonzero(~varies), np.flatnonzero(varies)
         self._constants = numbers[self._fixed]
         _, first, group = np.unique(labels[self._moving], return_index=True, return_inverse=True)
@@ -32,8 +32,11 @@ class Grouping:
         argument[self._moving] = np.searchsorted(self.leaders, self._leader_of)
         kinds = np.frombuffer(graph.kinds.encode(), "S1")
         self.is_float = (kinds == b"d")[self.leaders]
+        #: The arguments reach a program as one array for each of these.
+        self.dtypes = [np.int64] * (not self.is_float.all()) + [np.float64] * bool(self.is_float.any())
         #: The arguments that are sizes, and so have capacities.
         self.sized: list[int] = np.unique(argument[varies & (kinds == b"s")]).tolist()
+        self.size_leaders = self.leaders[self.sized]
         values = zip(graph.kinds, numbers.tolist(), numbers.view(np.float64).tolist(), argument.tolist())
         self._terms = [("argument", a) if a >= 0 else real if kind == "d" else whole for kind, whole, real, a in values]
 
@@ -43,7 +46,13 @@ class Grouping:
         return changed if len(changed) else self._moving[numbers[self._moving] != numbers[self._leader_of]]
 
     def sizes(self, numbers: np.ndarray) -> list[int]:
-        return numbers[self.leaders[self.sized]].tolist()
+        return numbers[self.size_leaders].tolist()
+
+    def bounds(self, arguments: dict[int, int]) -> list[float]:
+        """What each symbol cannot pass, if the sizes do not pass `arguments`."""
+        known = Capacities(arguments, ())
+        terms = ((count.bound, count.position) for count in self.graph.counts)
+        return [math.inf if term is None else known.of(self.resolve(term, position)) for term, position in terms]
 
     def resolve(self, term: Term, position: int) -> Term:
         """A call's term in the whole graph's words: constants and `("argument", i)` in place of its own numbers."""

@@ -2,42 +2,73 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
-import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ..graph import Value
-from . import backend
-from .lowering import Lowering
-from .plan import Plan
+from . import backend, executables
+from .lowering import Fault, Lowering
+from .plan import Capacities, Plan
 
 _clock = itertools.count()
 
 
+class Interface(NamedTuple):
+    """What a caller has to know about an executable. It is plain data, and is stored beside it."""
+
+    #: The executable's name on disk.
+    name: str
+    #: The leaves that it takes, each with its capacities.
+    leaves: list[tuple[int, tuple[int, ...]]]
+    #: For each leaf that it consumes, the output that takes over the buffer.
+    donations: dict[int, int]
+    faults: list[Fault]
+
+
 class Program:
-    def __init__(self, plan: Plan) -> None:
-        start = time.perf_counter()
-        lowering = Lowering(plan)
-        with jax.enable_x64(True), jax.default_device(backend.device()):
-            self.executable: Any = lowering.lower().compile(backend.compile_options()).runtime_executable()
-        self.seconds = time.perf_counter() - start
-        self.plan, self.faults, self.donations = plan, lowering.faults, lowering.donations
+    def __init__(self, plan: Plan, executable: Any, interface: Interface, was_compiled: bool) -> None:
+        self.plan, self.executable, self.interface, self.was_compiled = plan, executable, interface, was_compiled
         self.outputs = frozenset(plan.outputs)
         self.work = plan.capacities.work(plan.grouping)
         self.last_used = next(_clock)
-        self._leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
-        self._number_dtypes = lowering.number_dtypes
+        #: The arguments and the counts of the last few runs.
+        self.recent: collections.deque[tuple[np.ndarray, Sequence[int]]] = collections.deque(maxlen=64)
+        self._staged: dict[Any, tuple[bytes, jax.Array]] = {}
+
+    @classmethod
+    def build(cls, plan: Plan) -> Program:
+        lowering = Lowering(plan)
+        with jax.enable_x64(True), jax.default_device(backend.device()):
+            executable, name, was_compiled = executables.build(lowering.lower(), backend.compile_options())
+        leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
+        return cls(plan, executable, Interface(name, leaves, lowering.donations, lowering.faults), was_compiled)
 
     def arguments(self, numbers: np.ndarray, leaves: Sequence[Value], released: dict[int, int]) -> list[jax.Array]:
         """A buffer that the program will consume is copied first, unless it is among the `released`."""
         self.last_used = next(_clock)
-        chosen = numbers[self.plan.grouping.leaders]
-        arrays = [backend.put(chosen.view(dtype)) for dtype in self._number_dtypes]
-        for leaf, shape in self._leaves:
+        grouping, donations = self.plan.grouping, self.interface.donations
+        arrays = [self._numbers(numbers[grouping.leaders].view(dtype)) for dtype in grouping.dtypes]
+        for leaf, shape in self.interface.leaves:
             array = backend.staged(leaves[leaf], shape)
-            arrays.append(backend.put(np.array(array)) if leaf in self.donations and leaf not in released else array)
+            arrays.append(backend.put(np.array(array)) if leaf in donations and leaf not in released else array)
         return arrays
+
+    def _numbers(self, numbers: np.ndarray) -> jax.Array:
+        last = self._staged.get(numbers.dtype)
+        if last is None or last[0] != numbers.tobytes():
+            last = self._staged[numbers.dtype] = numbers.tobytes(), backend.put(numbers)
+        return last[1]
+
+    def padding_waste(self) -> float:
+        """The share of its recent runs' work that went on padding."""
+        grouping = self.plan.grouping
+        needed = [
+            Capacities(dict(zip(grouping.sized, grouping.sizes(numbers))), counts).work(grouping)
+            for numbers, counts in self.recent
+        ]
+        return max(1 - sum(needed) / (len(needed) * self.work), 0.0) if needed and self.work else 0.0

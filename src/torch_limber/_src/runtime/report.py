@@ -6,15 +6,20 @@ import collections
 import contextlib
 import dataclasses
 import threading
+import time
 import types
+import warnings
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
+from .. import debug
 from ..graph.tape import Call
-from ..sites import Site
+from ..sites import Site, describe
+from ..torch_internals.profiling import span
 from .program import Program
 
 _MOST_ROWS = 512
+_MOST_PROGRAMS = 64
+_TOO_MANY_COMPILES = 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +34,13 @@ class Metrics:
     fallbacks: Mapping[str, int]
 
 
-class Compile(NamedTuple):
-    program: Program
-    reason: str
-    #: The operator and the line whose number was to blame, if one was.
-    blamed: tuple[str, Site] | None
-    cut: tuple[str, Site]
+@dataclasses.dataclass
+class Use:
+    """How a program came to be, and how often it has run."""
+
+    why: str = "made earlier"
+    seconds: float = 0.0
+    runs: int = 0
 
 
 class Log:
@@ -43,7 +49,13 @@ class Log:
         self.fallbacks: collections.Counter[str] = collections.Counter()
         #: How often each thing happened: (what, why, where).
         self.events: collections.Counter[tuple[str, str, Site]] = collections.Counter()
-        self.compiles: collections.deque[Compile] = collections.deque(maxlen=64)
+        self.programs: dict[Program, Use] = {}
+        self.seconds = {"keying": 0.0, "compiling": 0.0, "waiting": 0.0}
+
+    def use(self, program: Program) -> Use:
+        if program not in self.programs and len(self.programs) >= _MOST_PROGRAMS:
+            del self.programs[min(self.programs, key=lambda other: other.last_used)]
+        return self.programs.get(program) or self.programs.setdefault(program, Use())
 
     def note(self, what: str, why: str, site: Site) -> None:
         self.totals[what] += 1
@@ -53,6 +65,7 @@ class Log:
 
 log = Log()
 _last_cut: tuple[str, Site]
+_has_warned = False
 _strict_depth = 0
 _strict_lock = threading.Lock()
 
@@ -72,13 +85,53 @@ def fell_back(operator: str, site: Site) -> None:
     log.note("fallback", operator, site)
 
 
-def compiled(program: Program, reason: str, blamed: Call | None) -> None:
-    log.totals["compile"] += 1
-    log.compiles.append(Compile(program, reason, blamed and (blamed.fragment.label, blamed.site), _last_cut))
+def made(program: Program, reason: str, blamed: Call | None, seconds: float) -> None:
+    cut_reason, site = _last_cut
+    if blamed is not None:
+        reason += f" in {blamed.fragment.label} at {describe(blamed.site)}"
+    use = log.use(program)
+    use.why = f"{reason if program.was_compiled else 'loaded from the cache'}; cut at {describe(site)}"
+    use.seconds = seconds
+    if program.was_compiled:
+        log.note("compile", cut_reason, site)
+        _warn_if_endless(cut_reason, site, reason)
+
+
+def _warn_if_endless(cut_reason: str, site: Site, reason: str) -> None:
+    global _has_warned
+    compiles, cuts = (log.events[what, cut_reason, site] for what in ("compile", "cut"))
+    if compiles >= _TOO_MANY_COMPILES and 2 * compiles >= cuts and not (_has_warned or debug.mode):
+        _has_warned = True
+        warnings.warn(
+            f"limber has compiled {compiles} programs in {cuts} cuts at {describe(site)}, the last because of {reason}. "
+            "The operators there may differ from step to step: print(torch_limber.explain()) tells more.",
+            stacklevel=1,
+        )
 
 
 def ran(program: Program) -> None:
     log.totals["run"] += 1
+    log.use(program).runs += 1
+
+
+class timed:  # noqa: N801
+    """Books the time of a block, less that of the blocks inside it, and shows it as a span in `torch.profiler`."""
+
+    _inner = 0.0
+
+    def __init__(self, what: str, name: str) -> None:
+        self._what, self._span = what, span(f"limber::{name}")
+
+    def __enter__(self) -> timed:
+        self._span.__enter__()
+        self._start, self._outer, timed._inner = time.perf_counter(), timed._inner, 0.0
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds = time.perf_counter() - self._start
+        log.seconds[self._what] += self.seconds - timed._inner
+        timed._inner = self._outer + self.seconds
+        self._span.__exit__(None, None, None)
 
 
 def metrics() -> Metrics:

@@ -18,7 +18,6 @@ from ..graph import Tape, Value
 from ..graph.tape import Call, Failure
 from ..graph.verify import verify
 from ..sizes import substitute, typical
-from ..torch_internals.profiling import span
 from . import report
 from .graph import Graph, Key
 from .lowering import RuleFailed
@@ -63,12 +62,13 @@ class Run:
         if self._results:
             return
         try:
-            if debug.verify:
-                verify(self.tape)
-            released = {} if self.planner.is_probe else self._released()
-            self.program = self._program(released)
-            arguments = self.program.arguments(self.numbers, self.leaves, released)
-            with span("limber::run"):
+            with report.timed("keying", "key"):
+                if debug.verify:
+                    verify(self.tape)
+                released = {} if self.planner.is_probe else self._released()
+                self.program = self._program(released)
+                arguments = self.program.arguments(self.numbers, self.leaves, released)
+            with report.timed("waiting", "run"):
                 # No bytecode runs between the call and the append, so Ctrl-C cannot lose the results.
                 self._results.extend(map(self.program.executable.execute, [arguments]))
         except Failed:
@@ -83,21 +83,22 @@ class Run:
             self.launch()
             program, (status, *arrays) = self.program, self._results[0]
             try:
-                with span("limber::wait"):
+                with report.timed("waiting", "wait"):
                     failed, *found = np.asarray(status).tolist()
             except Exception as error:
                 raise self._failed(error) from error
             results = dict(zip(program.plan.outputs, arrays))
-            fault = program.faults[failed] if failed >= 0 else None
+            fault = program.interface.faults[failed] if failed >= 0 else None
             counts, overflowed = self._believed(found, fault.position if fault else len(self.calls))
-            self.planner.found(counts)
+            self.planner.counts.observe(counts)
             if self.planner.is_probe and len(counts) == len(found):
                 return counts
             if not overflowed and fault is None:
+                program.recent.append((self.numbers, found))
                 for slot, value in self.outputs.items():
                     value.data = results[slot]
                 return counts
-            for leaf, slot in program.donations.items():
+            for leaf, slot in program.interface.donations.items():
                 self.leaves[leaf].data = results[slot]
             self._results.clear()
             if not overflowed and fault is not None:
@@ -124,18 +125,20 @@ class Run:
         return released
 
     def _program(self, released: dict[int, int]) -> Program:
-        planner, outputs = self.planner, set(self.outputs)
-        chosen = planner.choose(self.numbers, outputs)
-        if not isinstance(chosen, Wanted):
-            return chosen
-        planner.observe(self.numbers)
-        if planner.needs_probe(self.numbers):
-            planner.found(Run(self.tape, probe=self.calls[: planner.graph.counts[-1].position + 1]).settle())
-        with span("limber::compile"):
-            program = Program(planner.plan(self.numbers, chosen, outputs, released))
-        planner.add(program)
-        blamed = None if chosen.number is None else self.calls[planner.graph.position_of(chosen.number)]
-        report.compiled(program, "to find counts" if planner.is_probe else chosen.reason, blamed)
+        planner, numbers, outputs = self.planner, self.numbers, set(self.outputs)
+        wanted = planner.choose(numbers, outputs)
+        if not isinstance(wanted, Wanted):
+            return wanted
+        with report.timed("compiling", "compile") as timer:
+            program = None if wanted.tighter else planner.recall(numbers, outputs)
+            if program is None:
+                planner.observe(numbers)
+                if planner.needs_probe(numbers):
+                    probe = Run(self.tape, probe=self.calls[: planner.graph.counts[-1].position + 1])
+                    planner.counts.observe(probe.settle())
+                program = planner.build(numbers, wanted, outputs, released)
+        blamed = None if wanted.number is None else self.calls[planner.graph.position_of(wanted.number)]
+        report.made(program, "counts to find first" if planner.is_probe else wanted.reason, blamed, timer.seconds)
         return program
 
     def _at(self, position: int, kind: type[Exception], message: str) -> Failed:
@@ -159,7 +162,7 @@ class Run:
         return failed
 
     def _out_of_memory(self) -> Failed:
-        counts = {index: count for index, count in enumerate(self.planner.counts) if count is not None}
+        counts = dict(enumerate(self.planner.counts.peak))
 
         def nbytes(value: Value) -> int:
             return typical(substitute(value.form.nbytes, counts))

@@ -106,7 +106,8 @@ class Stream:
 
     def _run_of(self, tape: Tape) -> Run:
         others = [t for stream in _streams for t in (stream.tape, stream._flying) if t and stream is not self]
-        return Run(tape, others)
+        with report.timed("keying", "key"):
+            return Run(tape, others)
 
     def _roll_back(self, tape: Tape, failed: Failed) -> None:
         """Leaves on `tape` only what came before the failure. That part is then run by itself."""

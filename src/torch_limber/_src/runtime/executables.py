@@ -1,0 +1,54 @@
+"""Compiles for the device, unless the disk has the executable already."""
+
+import contextlib
+import functools
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+import jaxlib.lapack
+import numpy as np
+from jaxlib import xla_client
+
+from . import backend, disk
+
+
+@functools.cache
+def environment() -> str:
+    """All that machine code depends on, apart from the program."""
+    device, cpu = backend.device(), Path("/proc/cpuinfo")
+    features = (
+        {line for line in cpu.read_text().splitlines() if line.startswith(("flags", "Features"))}
+        if cpu.exists()
+        else ()
+    )
+    software = jax.__version__, jaxlib.__version__, device.client.platform_version, os.environ.get("XLA_FLAGS")
+    hardware = device.platform, device.device_kind, device.id, platform.machine(), os.cpu_count(), sorted(features)
+    return repr((software, hardware))
+
+
+def load(name: str) -> Any:
+    """The stored executable, or None."""
+    code = disk.load(name)
+    if code is None:
+        return None
+    if b"lapack_" in code:  # lowering binds LAPACK's functions, and without that a call to one is a segfault
+        jaxlib.lapack.prepare_lapack_call("getrf_ffi", np.float32)
+    device = backend.device()
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        return device.client.deserialize_executable(code, xla_client.DeviceList((device,)), None)
+    return None
+
+
+def build(lowered: jax.stages.Lowered, options: dict[str, Any]) -> tuple[Any, str, bool]:
+    """The executable, its name on disk, and whether it had to be compiled."""
+    name = disk.digest(environment(), repr(options), lowered.as_text())
+    if (executable := load(name)) is not None:
+        return executable, name, False
+    executable = lowered.compile(options).runtime_executable()
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # one that calls back into Python cannot be stored
+        disk.store(name, backend.device().client.serialize_executable(executable))
+    return executable, name, True

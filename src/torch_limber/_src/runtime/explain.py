@@ -1,0 +1,78 @@
+"""`explain()`: what was cut and compiled, why, and at what cost."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections.abc import Mapping, Sequence
+
+from .. import sites
+from . import report, stream
+from .program import Program
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """Print it for the tables."""
+
+    #: The time spent "keying" graphs and staging their inputs, "compiling" or loading programs, and "waiting" for them.
+    seconds: Mapping[str, float]
+    #: The share of the device's work that went on padding, from 0 to 1.
+    padding_waste: float
+    _text: str
+    _programs: tuple[Program, ...]
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def hlo(self) -> list[str]:
+        """Each program's optimised HLO, in the order of the table."""
+        return [program.executable.hlo_modules()[0].to_string() for program in self._programs]
+
+
+def explain() -> Explanation:
+    """Reports on all that has happened since `reset_metrics`. It runs nothing."""
+    with stream.lock:
+        log = report.log
+        programs = list(log.programs)
+        wastes = [program.padding_waste() for program in programs]
+        loads = [program.work * log.programs[program].runs for program in programs]
+        waste = sum(map(float.__mul__, wastes, loads)) / max(sum(loads), 1)
+        counts = report.metrics()
+        times = ", ".join(f"{seconds:.3f} s {what}" for what, seconds in log.seconds.items())
+        summary = (
+            f"{counts.compiles} compiles, {counts.executions} executions, {counts.size_reads} size reads, "
+            f"{sum(counts.fallbacks.values())} fallbacks; {times}; {waste:.0%} of the work was padding"
+        )
+        events = [
+            (what, str(count), why, sites.describe(site))
+            for (what, why, site), count in sorted(log.events.items(), key=lambda item: (item[0][0], -item[1]))
+        ]
+        rows = [(str(i), *_row(p, log.programs[p], share)) for i, (p, share) in enumerate(zip(programs, wastes))]
+        tables = (
+            _table(("event", "times", "why", "where"), events),
+            _table(("program", "runs", "nodes", "seconds", "memory", "padding", "capacities", "why"), rows),
+        )
+        text = "\n\n".join(filter(None, (summary, *tables)))
+        return Explanation(types.MappingProxyType(dict(log.seconds)), waste, text, tuple(programs))
+
+
+def _row(program: Program, use: report.Use, waste: float) -> tuple[str, ...]:
+    memory = program.executable.get_compiled_memory_stats()
+    peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    arguments, symbols = program.plan.capacities
+    rooms = [*map(str, sorted(set(arguments.values()))), *(f"<={room}" for room in symbols)]
+    return (
+        str(use.runs),
+        str(program.plan.grouping.graph.node_count),
+        f"{use.seconds:.2f}",
+        f"{(peak - memory.alias_size_in_bytes) / 2**20:.1f} MiB",
+        f"{waste:.0%}",
+        " ".join(rooms[:8]) + " ..." * (len(rooms) > 8) or "static",
+        use.why,
+    )
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)) if rows else ""
