@@ -10,7 +10,7 @@ from .dispatch import Handler, call
 
 aten = torch.ops.aten
 _PREFIX = "_foreach_"
-_RENAMED = {"norm": "linalg_vector_norm"}
+_RENAMED = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
 
 
 def handler(op: Any) -> Handler | None:
@@ -19,12 +19,11 @@ def handler(op: Any) -> Handler | None:
     if not name.startswith(_PREFIX) or any(p.is_written and p.is_keyword for p in parameters):
         return None
     name = name.removeprefix(_PREFIX)
-    single = _single(_RENAMED.get(name, name), [p for p in parameters if not p.is_keyword])
+    stem = name.removesuffix("_")
+    single = _single(_RENAMED.get(stem, stem) + name[len(stem) :], [p for p in parameters if not p.is_keyword])
     if single is None:
         return None
-    positional = sum(not p.is_keyword for p in operators.parameters(single))
-    if name == "norm":
-        positional = 2
+    positional = 2 if name == "norm" else sum(not p.is_keyword for p in operators.parameters(single))
     # An argument such as `value` may be positional here and a keyword there.
     keywords = [{"scalars": "value"}.get(p.name, p.name) for p in parameters[positional:] if not p.is_keyword]
 

@@ -1,17 +1,18 @@
 """Operators that move elements about: joining, repeating, flipping and rolling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
-from ..graph import Form
-from ..layout.shapes import Shape, require_same, wrap_dim
+from ..graph import Form, form_of
+from ..layout import Layout, views
+from ..layout.shapes import Shape, checked_dense, require_same, wrap_dim
 from ..sizes import Size
 from .dtypes import cast
 from .padded import Extent, Padded, refit, take
-from .rule import Array, Length, Lengths, aten, rule
+from .rule import Array, Axis, Length, Lengths, aten, rule
 from .softmax import same_sizes
 
 
@@ -42,6 +43,54 @@ def join(parts: Sequence[Padded], axis: int) -> Array:
 def cat(tensors: Sequence[Padded], dim: int, *, out: Extent) -> Array:
     parts = [x.astype(out.dtype) for x in tensors if x.ndim == out.ndim]
     return join(parts, dim % out.ndim)
+
+
+def _stacked_sizes(tensors: Sequence[Form], dim: int) -> Shape:
+    first, *others = tensors
+    for other in others:
+        require_same(first.sizes, other.sizes, f"stack expects each tensor to be equal size, got {first} and {other}")
+    dim = wrap_dim(dim, first.ndim + 1)
+    return (*first.sizes[:dim], len(tensors), *first.sizes[dim:])
+
+
+@rule(aten.stack.default, sizes=_stacked_sizes)
+def stack(tensors: Sequence[Array], dim: int, *, out: Extent) -> Array:
+    return jnp.stack([cast(x, out.dtype) for x in tensors], dim)
+
+
+def _form_around(view: Callable[..., Layout], grad: Form, sizes: Sequence[Size], *arguments: Any) -> Form:
+    layout = checked_dense(sizes)
+    wanted = view(layout, *arguments).sizes
+    require_same(grad.sizes, wanted, f"expected a gradient of shape {list(wanted)}, got {list(grad.sizes)}")
+    return form_of(grad.dtype, layout)
+
+
+@rule(
+    aten.select_backward,
+    forms=lambda grad, input_sizes, dim, index: _form_around(views.select, grad, input_sizes, dim, index),
+    unused=["input_sizes"],
+)
+def select_backward(grad: Array, dim: int, index: Length, *, out: Extent) -> Array:
+    here = out.positions(dim) == index + out.sizes[dim] * (index < 0)
+    return jnp.where(here, jnp.expand_dims(grad, dim), cast(0, out.dtype))
+
+
+@rule(
+    aten.slice_backward,
+    forms=lambda grad, input_sizes, dim, start, end, step: _form_around(
+        views.slice, grad, input_sizes, dim, start, end, step
+    ),
+    unused=["input_sizes", "end"],
+)
+def slice_backward(grad: Padded, dim: Axis, start: Length, step: Length, *, out: Extent) -> Array:
+    start = start + out.sizes[dim] * (start < 0)
+    if isinstance(start, int) and isinstance(step, int):
+        edges = (min(max(start, 0), out.capacities[dim]), 0, min(step - 1, out.capacities[dim]))
+        padding = [edges if axis == dim else (0, 0, 0) for axis in range(out.ndim)]
+        return refit(lax.pad(grad.filled(0, along=dim), cast(0, out.dtype), padding), out.capacities)
+    offsets = cast(out.positions(dim), jnp.int64) - jnp.maximum(start, 0)
+    inside = (offsets >= 0) & (offsets % step == 0) & (offsets // step < grad.sizes[dim])
+    return jnp.where(inside, take(grad.array, (offsets // step).ravel(), dim), cast(0, out.dtype))
 
 
 def _repeated_sizes(x: Form, repeats: Sequence[Size]) -> Shape:
