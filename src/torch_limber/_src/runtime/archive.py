@@ -19,7 +19,7 @@ import torch
 from .. import debug
 from ..graph.fragment import Pattern
 from ..ops import BUILT_IN
-from . import backend, disk, executables
+from . import disk, executables
 from .graph import Graph
 from .lowering import Fault
 from .plan import Capacities, Grouping, Plan
@@ -51,7 +51,7 @@ class Archive:
         texts = [_text(pattern) for pattern in graph.key.patterns] if graph.node_count >= LEAST_NODES else [None]
         self._name = None
         if None not in texts:
-            setting = executables.environment(), repr((backend.compile_options(), debug.mode, graph.key[1:]))
+            setting = executables.environment(), repr((debug.mode, graph.key[1:]))
             self._name = disk.digest(_source(), *setting, *filter(None, texts))
 
     def _entries(self) -> list[dict[str, Any]]:
@@ -66,7 +66,7 @@ class Archive:
             donations = dict(entry["donations"])
             faults = [Fault(position, _ERRORS[kind], message) for position, kind, message in entry["faults"]]
             leaves = [(leaf, tuple(shape)) for leaf, shape in entry["leaves"]]
-            plan = Plan(grouping, capacities, tuple(entry["outputs"]), donations)
+            plan = Plan(grouping, capacities, tuple(entry["outputs"]), donations, is_draft=entry["is_draft"])
             yield plan, Interface(entry["name"], leaves, donations, faults)
 
     def add(self, program: Program) -> None:
@@ -81,6 +81,7 @@ class Archive:
             "arguments": list(plan.capacities.arguments.items()),
             "symbols": plan.capacities.symbols,
             "outputs": plan.outputs,
+            "is_draft": plan.is_draft,
             "leaves": interface.leaves,
             "donations": list(interface.donations.items()),
             "faults": [(position, kind.__name__, message) for position, kind, message in interface.faults],

@@ -13,7 +13,11 @@ import numpy as np
 from ..graph import Value
 
 _COMPILE_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_cpu_experimental_ynn_fusion_type": ""},
+    "cpu": {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_parallel_codegen_split_count": 1},
+}
+#: For a draft. On the CPU they make a compile ten times quicker, and the code about that much slower.
+_DRAFT_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
 }
 
 _started_in: int | None = None
@@ -34,8 +38,13 @@ def device() -> Any:
     return jax.local_devices()[0]
 
 
-def compile_options() -> dict[str, Any]:
-    return _COMPILE_OPTIONS.get(device().platform, {})
+def compile_options(is_draft: bool) -> dict[str, Any]:
+    platform = device().platform
+    return _COMPILE_OPTIONS.get(platform, {}) | (_DRAFT_OPTIONS.get(platform, {}) if is_draft else {})
+
+
+def has_drafts() -> bool:
+    return device().platform in _DRAFT_OPTIONS
 
 
 def put(array: np.ndarray) -> jax.Array:

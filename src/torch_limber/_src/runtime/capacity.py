@@ -16,6 +16,9 @@ FREE = 1_000_000
 FREE_SHARE = 0.05
 #: A first run takes each bound for a capacity if that costs no more than this. Otherwise it finds the counts first.
 CHEAP_AT_THE_BOUND = 16 * FREE
+#: A program with less work than this is compiled as a draft, which runs about `DRAFT_SLOWDOWN` times slower.
+DRAFT = FREE // 2
+DRAFT_SLOWDOWN = 10
 #: The share of its work that a program would save if its sizes were constants, padding apart.
 MASKING = 0.05
 #: A capacity counts as nearly full from this share on.

@@ -48,7 +48,18 @@ def build(lowered: jax.stages.Lowered, options: dict[str, Any]) -> tuple[Any, st
     name = disk.digest(environment(), repr(options), lowered.as_text())
     if (executable := load(name)) is not None:
         return executable, name, False
-    executable = lowered.compile(options).runtime_executable()
+    executable = _compile(lowered, options)
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # one that calls back into Python cannot be stored
         disk.store(name, backend.device().client.serialize_executable(executable))
     return executable, name, True
+
+
+def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> Any:
+    """The options only tune speed, and XLA retires them from one release to the next."""
+    try:
+        return lowered.compile(options).runtime_executable()
+    except jax.errors.JaxRuntimeError as error:
+        known = {name: value for name, value in options.items() if name not in str(error)}
+        if known == options:
+            raise
+        return _compile(lowered, known)

@@ -110,6 +110,8 @@ class Plan:
     replacements: dict[int, int]
     #: A probe only finds counts. It computes nothing else, and checks nothing.
     is_probe: bool = False
+    #: A draft has so little to do that it is compiled without optimising, until it has run often enough to pay for that.
+    is_draft: bool = False
 
     def holds(self, sizes: Sequence[int], counts: Sequence[int]) -> bool:
         """Whether the capacities suffice for the sizes of a run that does not break the grouping."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import debug
-from . import capacity, executables
+from . import backend, capacity, executables
 from .archive import Archive
 from .graph import Graph
 from .history import Counts, Numbers
@@ -104,7 +104,9 @@ class Planner:
         if debug.mode == "poison":
             arguments = {argument: room + 1 + argument % 2 for argument, room in capacities.arguments.items()}
             capacities = Capacities(arguments, [room + 3 for room in capacities.symbols])
-        program = Program.build(Plan(grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe))
+        is_draft = backend.has_drafts() and not wanted.tighter and capacities.work(grouping) < capacity.DRAFT
+        plan = Plan(grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe, is_draft)
+        program = Program.build(plan)
         if self._archive:
             self._archive.add(program)
         return self._keep(program)
@@ -164,9 +166,14 @@ class Planner:
     def _tighter(self, program: Program, numbers: np.ndarray, sizes: list[int], counts: list[int]) -> Wanted | None:
         """Asks for tighter capacities once the lack of them has wasted about what their compile will cost."""
         grouping, seen = program.plan.grouping, self._numbers
-        if program.work < 4 * capacity.FREE or not (sizes or counts) or debug.mode or seen is None:
-            return None
         price = capacity.compile_cost(self.graph.node_count)
+        if debug.mode or seen is None:
+            return None
+        if program.plan.is_draft and program.runs * program.work * capacity.DRAFT_SLOWDOWN >= price:
+            program.runs = 0
+            return Wanted("a draft that had run often enough to optimise", None, (grouping, program.plan.capacities))
+        if program.work < 4 * capacity.FREE or not (sizes or counts):
+            return None
         arguments = dict(
             zip(grouping.sized, capacity.for_sizes(sizes, sizes, grouping.sizes(seen.first), capacity.fine))
         )

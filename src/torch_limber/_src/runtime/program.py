@@ -38,19 +38,20 @@ class Program:
         self.last_used = next(_clock)
         #: The arguments and the counts of the last few runs.
         self.recent: collections.deque[tuple[np.ndarray, Sequence[int]]] = collections.deque(maxlen=64)
+        self.runs = 0
         self._staged: dict[Any, tuple[bytes, jax.Array]] = {}
 
     @classmethod
     def build(cls, plan: Plan) -> Program:
         lowering = Lowering(plan)
         with jax.enable_x64(True), jax.default_device(backend.device()):
-            executable, name, was_compiled = executables.build(lowering.lower(), backend.compile_options())
+            executable, name, was_compiled = executables.build(lowering.lower(), backend.compile_options(plan.is_draft))
         leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
         return cls(plan, executable, Interface(name, leaves, lowering.donations, lowering.faults), was_compiled)
 
     def arguments(self, numbers: np.ndarray, leaves: Sequence[Value], released: dict[int, int]) -> list[jax.Array]:
         """A buffer that the program will consume is copied first, unless it is among the `released`."""
-        self.last_used = next(_clock)
+        self.last_used, self.runs = next(_clock), self.runs + 1
         grouping, donations = self.plan.grouping, self.interface.donations
         arrays = [self._numbers(numbers[grouping.leaders].view(dtype)) for dtype in grouping.dtypes]
         for leaf, shape in self.interface.leaves:
