@@ -1,0 +1,69 @@
+# Every target sets up what it needs. Pass options with ARGS, as in `make bench ARGS="--workloads moe"`.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The release that development pins, and those that `make compat` tries.
+TORCH := torch==2.13.0
+OLDEST_TORCH := torch==2.11.*
+NEWEST_TORCH := torch
+QUICK_TESTS := tests/sizes tests/layout tests/frontend tests/runtime
+
+.PHONY: demo test lint bench fuzz opinfo compat compat-oldest compat-newest package clean
+.PRECIOUS: $(VENV)/with-%
+
+demo: $(VENV)/installed
+	$(BIN)/python -m torch_limber.demo $(ARGS)
+
+test: lint $(VENV)/with-test
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(VENV)/with-lint $(VENV)/with-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/with-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: $(VENV)/with-test
+	$(BIN)/python tests/fuzz/run.py $(ARGS)
+
+opinfo: $(VENV)/with-test
+	$(BIN)/python tests/opinfo/run.py $(ARGS)
+
+compat: compat-oldest compat-newest
+
+compat-oldest: RELEASE := $(OLDEST_TORCH)
+compat-newest: RELEASE := $(NEWEST_TORCH)
+compat-oldest compat-newest:
+	$(PYTHON) -m venv $(VENV)-$@
+	$(VENV)-$@/bin/pip install --quiet --upgrade "$(RELEASE)" --editable ".[test]"
+	$(VENV)-$@/bin/pytest -n 2 $(QUICK_TESTS) $(ARGS)
+
+# Installs the wheel, and then the last commit through its git URL. Each runs the demo outside the checkout.
+package: $(VENV)/installed
+	rm -rf dist
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	set -e; for source in "$(CURDIR)"/dist/*.whl "git+file://$(CURDIR)"; do ( \
+		away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; cd "$$away"; unset PYTHONPATH; \
+		$(PYTHON) -m venv venv; \
+		venv/bin/pip install --quiet $(TORCH) "$$source"; \
+		test -f venv/lib/*/site-packages/torch_limber/py.typed; \
+		venv/bin/python -m torch_limber.demo --steps 20; \
+	); done
+
+clean:
+	rm -rf $(VENV) $(VENV)-compat-* build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install $(TORCH) --editable .
+	touch $@
+
+$(VENV)/with-%: $(VENV)/installed
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[$*]"
+	touch $@
