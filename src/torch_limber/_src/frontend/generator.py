@@ -1,5 +1,6 @@
 """The device's random state: a seed, and how many draws have been made from it."""
 
+import hashlib
 import secrets
 import struct
 from typing import Any
@@ -7,17 +8,23 @@ from typing import Any
 import torch
 
 from ..runtime import stream
+from ..torch_internals import operators
 
 _STATE = struct.Struct("<Qq")
+#: Every key has this top bit, so that calls that differ only in their keys have one signature.
+_TOP = 1 << 62
 _seed, _draws = torch.initial_seed(), 0
 
 
-def next_draw() -> tuple[int, int]:
-    """The seed, as a signed number, and the number of a draw. A draw of any size takes one number."""
+def next_key(generator: torch.Generator | None = None) -> int:
+    """The key for one draw, of any size. A generator, which is one of the CPU's, gives it in place of the device."""
     global _draws
+    if generator is not None:
+        options = {"generator": generator, "device": generator.device}
+        return _TOP + int(operators.call_on_cpu(torch.randint, (_TOP, ()), options))
     with stream.lock:
         _draws += 1
-        return _seed - (_seed >> 63 << 64), _draws
+        return _TOP + int.from_bytes(hashlib.blake2s(_STATE.pack(_seed, _draws), digest_size=8).digest()) % _TOP
 
 
 def manual_seed(seed: int) -> None:
@@ -26,7 +33,8 @@ def manual_seed(seed: int) -> None:
         _seed, _draws = int(seed) % 2**64, 0
 
 
-manual_seed_all = manual_seed
+def manual_seed_all(seed: int) -> None:
+    manual_seed(seed)
 
 
 def seed() -> None:
@@ -43,6 +51,9 @@ def get_rng_state(device: Any = None) -> torch.Tensor:
 
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
     global _seed, _draws
-    if new_state.dtype != torch.uint8 or new_state.numel() != _STATE.size:
+    if not isinstance(new_state, torch.Tensor) or new_state.dtype != torch.uint8:
+        raise TypeError("RNG state must be a torch.ByteTensor")
+    if new_state.shape != (_STATE.size,):
         raise RuntimeError("this is not a limber RNG state: pass what torch.limber.get_rng_state() returned")
-    _seed, _draws = _STATE.unpack(bytes(new_state.tolist()))
+    with stream.lock:
+        _seed, _draws = _STATE.unpack(bytes(new_state.tolist()))
