@@ -112,7 +112,8 @@ def run(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             depth.value = outer
         if not outer:
             tape, limit = current.tape, current.limit
-            symnode.doubts.recent = ()
+            if tape.origins:
+                symnode.doubts.recent = ()
             if debug.mode == "eager":
                 current.cut("LIMBER_DEBUG=eager")
             elif (len(tape.calls) >= limit.calls or tape.uploaded >= limit.bytes) and limit.is_due(tape):

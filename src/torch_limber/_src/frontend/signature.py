@@ -16,7 +16,7 @@ import torch
 
 from ..graph import Late, Tape, Value
 from ..sizes import FACES, SizeNode
-from .tensor import LimberTensor, forms, number_in
+from .tensor import DynamicTensor, LimberTensor, forms, number_in
 from .transfer import upload
 
 MOST_RECIPES = 1 << 14
@@ -40,9 +40,15 @@ def scan(
     """Appends each item's token, each tensor's value, and each late scalar."""
     for item, may_be_late in zip(items, is_late):
         kind = type(item)
-        if kind is LimberTensor and item._scope is None and not (value := item._storage.value).form.symbolic:
-            tokens.append((item._form, value.form))
-            values.append(value)
+        if kind is LimberTensor or kind is DynamicTensor:
+            value, scope = item._storage.value, item._scope
+            base = value.form
+            if (scope is None and not base.symbolic) or (value.tape is tape and scope is tape and not tape.facts):
+                tokens.append((item._form, base))
+                values.append(value)
+            else:
+                tokens.append(forms(item, tape))
+                values.append(item._storage.value)
         elif kind is int:
             if may_be_late and (bits := (item if item >= 0 else ~item).bit_length()) < 64:
                 tokens.append((Late, int, bits if item >= 0 else ~bits))

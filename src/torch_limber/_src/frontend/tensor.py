@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..graph import Form, Storage, Tape, Value
+from ..graph import Form, Storage, Tape
 from ..graph.form import form_of
 from ..layout import Layout
 from ..runtime import stream
@@ -15,6 +15,7 @@ from ..sizes import SizeNode, face
 from ..torch_internals import tensors
 
 NAME = "limber"
+_STRIDED, _make_wrapper = torch.strided, tensors.make_wrapper
 
 
 class LimberTensor(torch.Tensor):
@@ -53,17 +54,12 @@ def is_ours(place: Any) -> bool:
 
 def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch.Tensor | None = None) -> LimberTensor:
     """A new tensor. A symbolic form needs the tape that its symbols belong to."""
-    layout = form.layout
     if form.symbolic:
         assert tape is not None
-        sizes, strides, offset = tape.memo.get(form) or tape.memo.setdefault(form, _faces(layout, tape))
-        tensor = tensors.make_wrapper(
-            DynamicTensor, sizes, strides, offset, None, form.dtype, device=device(), storage_size=0
-        )
+        tensor = _make_wrapper(*tape.memo.get(form) or tape.memo.setdefault(form, _dynamic_arguments(form, tape)))
     else:
-        tensor = tensors.make_wrapper(
-            LimberTensor, layout.sizes, layout.strides, layout.offset, None, form.dtype, torch.strided, device()
-        )
+        layout = form.layout
+        tensor = _make_wrapper(LimberTensor, layout.sizes, layout.strides, layout.offset, None, form.dtype, _STRIDED, device())
     if alias_of is not None:
         tensors.share_storage(tensor, alias_of)
     if form.conj or form.neg:
@@ -74,13 +70,12 @@ def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch
     return tensor
 
 
-def _faces(layout: Layout, tape: Tape) -> tuple[list[Any], list[Any], Any]:
+def _dynamic_arguments(form: Form, tape: Tape) -> tuple[Any, ...]:
+    layout = form.layout
     sizes, strides = ([face(number, tape) for number in numbers] for numbers in (layout.sizes, layout.strides))
-    return sizes, strides, face(layout.offset, tape)
-
-
-def fresh(form: Form, value: Value) -> LimberTensor:
-    return wrap(form, Storage(value), value.tape if form.symbolic else None)
+    described = sizes, strides, face(layout.offset, tape), None, form.dtype, _STRIDED, device()
+    # The last is the storage's size. Left out, PyTorch would work it out symbolically for each tensor.
+    return DynamicTensor, *described, False, False, None, False, False, None, 0
 
 
 def reform(tensor: LimberTensor, form: Form, source: LimberTensor, tape: Tape | None) -> None:

@@ -16,12 +16,18 @@ from .fragment import Builder, Fragment, Number
 
 #: A value's slot is its call's position on the tape, shifted by this, plus its position among that call's outputs.
 SLOT_BITS = 16
+_new_tuple = tuple.__new__
 
 
 class Value:
     """The elements of a storage at one moment. They never change, though they may be pending, or lost to an error."""
 
-    __slots__ = ("counts", "data", "error", "form", "owner", "site", "slot", "tape")
+    #: A NumPy array that is still to be uploaded, or a device array that may be padded.
+    data: Any = None
+    error: Failure | None = None
+    #: For a mask, the number of elements that each view of it keeps.
+    counts: dict[Any, Any] | None = None
+    owner: Callable[[], Storage | None]
 
     def __init__(self, form: Form, site: Site, tape: Tape | None = None, slot: int = -1, data: Any = None) -> None:
         #: Dense and at offset 0. If it is symbolic, its symbols are those of `tape`.
@@ -30,12 +36,8 @@ class Value:
         #: The tape that makes this value, until its run is known to have succeeded.
         self.tape = tape
         self.slot = slot
-        #: A NumPy array that is still to be uploaded, or a device array that may be padded.
-        self.data = data
-        self.error: Failure | None = None
-        #: For a mask, the number of elements that each view of it keeps.
-        self.counts: dict[Form, Any] | None = None
-        self.owner: Callable[[], Storage | None]
+        if data is not None:
+            self.data = data
 
     @property
     def is_held(self) -> bool:
@@ -107,10 +109,15 @@ class Tape(Scope):
         self.failed_at: float = math.inf
 
     def record(self, fragment: Fragment, inputs: Sequence[Value], late: Sequence[float], site: Site) -> list[Value]:
-        edges = tuple([value.slot if value.tape is self else self._edge(value) for value in inputs])
-        slot = len(self.calls) << SLOT_BITS
-        outputs = [Value(form, site, self, slot + i) for i, form in enumerate(fragment.forms)]
-        self.calls.append(Call(fragment, edges, late, site, outputs))
+        """This runs for every operator, so it spares itself comprehensions and constructors."""
+        edges, outputs, calls = [], [], self.calls
+        for value in inputs:
+            edges.append(value.slot if value.tape is self else self._edge(value))
+        slot = len(calls) << SLOT_BITS
+        for form in fragment.forms:
+            outputs.append(Value(form, site, self, slot))
+            slot += 1
+        calls.append(_new_tuple(Call, (fragment, tuple(edges), late, site, outputs)))
         return outputs
 
     def write(self, storage: Storage, new: Value) -> None:
