@@ -1,0 +1,135 @@
+"""Scaled dot-product attention as one operator, with its gradient, on tensors of sizes [batch, heads, length, width]."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+from ..graph import Form, form_of
+from ..layout.layout import packed, preserved
+from ..layout.shapes import require_same
+from ..layout.views import expand
+from ..sizes import require, require_equal
+from .dtypes import cast, widened
+from .padded import Extent, Padded
+from .products import CONTRACTION
+from .rule import Array, Axis, Scalar, aten, rule
+
+#: The order of the strides of the CPU's gradients, innermost first.
+_LENGTH_MAJOR = (3, 1, 2, 0)
+
+
+def _softmax_or_zero(scores: Array, axis: int) -> tuple[Array, Array]:
+    """The softmax and its log-sum-exp. Both are 0 for a row in which every score is masked."""
+    highest = jnp.max(scores, axis, keepdims=True)
+    highest = jnp.where(highest == -jnp.inf, 0, highest)
+    weights = jnp.exp(scores - highest)
+    total = jnp.sum(weights, axis, keepdims=True)
+    total = jnp.where(total == 0, 1, total)
+    return weights * (1 / total), highest + jnp.log(total)
+
+
+@rule(aten._safe_softmax, sizes=lambda x: x.sizes, weight=3)
+def safe_softmax(x: Padded, dim: Axis, *, out: Extent) -> Array:
+    return _softmax_or_zero(x.astype(out.dtype).astype(widened(out.dtype)).filled(-jnp.inf, along=dim), dim)[0]
+
+
+def _check(query: Form, key: Form, value: Form, dropout_p: float, attn_mask: Form | None) -> None:
+    message = f"attention cannot combine the query {query}, the key {key} and the value {value}"
+    require(query.ndim == 4 and query.dtype.is_floating_point and query.dtype == key.dtype == value.dtype, message)
+    require(dropout_p == 0, "this attention operator does not support dropout")
+    require_same(key.sizes, value.sizes, message)
+    require_same(query.sizes[::3], key.sizes[::3], message)
+    if query.sizes[1] != key.sizes[1]:
+        require_equal(query.sizes[1] % key.sizes[1], 0, message)
+    if attn_mask:
+        require(
+            attn_mask.dtype in (torch.bool, torch.float32, query.dtype), f"the mask {attn_mask} has the wrong dtype"
+        )
+        expand(attn_mask.layout, (*query.sizes[:3], key.sizes[2]))
+
+
+def _exact(query: Form, key: Form, attn_mask: Form | None) -> dict[str, Collection[int]]:
+    """Heads that share their keys are counted off in groups."""
+    if query.sizes[1] == key.sizes[1]:
+        return {}
+    heads: dict[str, Collection[int]] = {name: [1] for name in ("query", "key", "value", "grad", "result")}
+    return heads | {"attn_mask": [-3] if attn_mask and attn_mask.ndim > 2 else []}
+
+
+def _product(formula: str, a: Array, b: Array, heads: int) -> Array:
+    """A product for each of `heads` key heads. The query heads that share one are treated as a single longer one."""
+    a, b = (x.reshape(len(x), heads, -1, x.shape[-1]) for x in (cast(a, b.dtype), b))
+    return jnp.einsum(formula, a, b, preferred_element_type=widened(b.dtype))
+
+
+def _scale(query: Padded, scale: Any) -> Any:
+    width = query.sizes[3]
+    if scale is not None:
+        return scale
+    return 1 / math.sqrt(max(width, 1)) if isinstance(width, int) else lax.rsqrt(cast(width, widened(query.dtype)))
+
+
+def _weights(query: Padded, key: Padded, attn_mask: Array | None, is_causal: bool, scale: Any) -> tuple[Array, Array]:
+    """The gradient computes these in just the same way, so within one program XLA does it once."""
+    scores = _product("bhqd,bhkd->bhqk", query.filled(0, along=3), key.filled(0, along=3), key.capacities[1])
+    scores = scores.reshape(*query.capacities[:3], -1) * _scale(query, scale)
+    if attn_mask is not None:
+        scores += cast(jnp.where(attn_mask, 0, -jnp.inf) if attn_mask.dtype == bool else attn_mask, scores.dtype)
+    keys = key.positions(2).ravel()
+    if is_causal:
+        scores = jnp.where(keys <= query.positions(2), scores, -jnp.inf)
+    return _softmax_or_zero(jnp.where(keys < key.sizes[2], scores, -jnp.inf) if key.is_padded(2) else scores, 3)
+
+
+def _result_forms(query: Form) -> list[Form]:
+    sums = form_of(torch.promote_types(query.dtype, torch.float32), packed(query.sizes[:3], (1, 2, 0)))
+    return [form_of(query.dtype, preserved(query.layout)), sums]
+
+
+_SHARED: dict[str, Any] = {"check": _check, "exact": _exact, "weight": 4 * CONTRACTION}
+
+
+@rule(aten._scaled_dot_product_flash_attention_for_cpu, forms=_result_forms, unused=["dropout_p"], **_SHARED)
+def attention(
+    query: Padded, key: Padded, value: Padded, is_causal: bool, attn_mask: Array | None, scale: Scalar | None
+) -> tuple[Array, Array]:
+    weights, log_total = _weights(query, key, attn_mask, is_causal, scale)
+    mixed = _product("bhqk,bhkd->bhqd", weights, value.filled(0, along=2), key.capacities[1])
+    return mixed.reshape(query.capacities), log_total[..., 0]
+
+
+def _gradient_forms(grad: Form, query: Form, key: Form, value: Form) -> list[Form]:
+    require_same(grad.sizes, query.sizes, f"Expected a gradient of the same sizes as the query {query}, but got {grad}")
+    return [form_of(x.dtype, packed(x.sizes, _LENGTH_MAJOR)) for x in (query, key, value)]
+
+
+@rule(
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    forms=_gradient_forms,
+    unused=["dropout_p", "logsumexp"],
+    **_SHARED,
+)
+def attention_backward(
+    grad: Padded,
+    query: Padded,
+    key: Padded,
+    value: Padded,
+    result: Array,
+    is_causal: bool,
+    attn_mask: Array | None,
+    scale: Scalar | None,
+) -> list[Array]:
+    heads, g = key.capacities[1], grad.filled(0, along=(2, 3))
+    weights = query.where_real(_weights(query, key, attn_mask, is_causal, scale)[0], 0, along=2)
+    slopes = _product("bhqd,bhkd->bhqk", g, value.filled(0, along=(2, 3)), heads).reshape(weights.shape)
+    expected = jnp.sum(grad.where_real(cast(g, weights.dtype) * result, 0, along=(2, 3)), 3, keepdims=True)
+    slopes = weights * (slopes - expected) * _scale(query, scale)
+    return [
+        _product("bhqk,bhkd->bhqd", slopes, key.filled(0, along=2), heads).reshape(query.capacities),
+        _product("bhqk,bhqd->bhkd", slopes, query.filled(0, along=2), heads),
+        _product("bhqk,bhqd->bhkd", weights, g, heads),
+    ]

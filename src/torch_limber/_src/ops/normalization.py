@@ -1,0 +1,179 @@
+"""Layer and batch normalisation, and their gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..graph import Form, dense_form
+from ..layout.shapes import Shape, require_same
+from ..sizes import Size, require, require_equal
+from .dtypes import cast, widened
+from .padded import Extent, Padded
+from .rule import Array, Lengths, Scalar, aten, rule
+from .windows import along
+
+
+def _wide(x: Padded) -> Padded:
+    return x.astype(widened(x.dtype))
+
+
+def _total(x: Extent, array: Array, axes: Sequence[int]) -> Array:
+    return jnp.sum(x.where_real(array, 0, along=axes), tuple(axes), keepdims=True)
+
+
+def _mean(x: Extent, array: Array, axes: Sequence[int]) -> Array:
+    """Of no elements it is 0."""
+    return _total(x, array, axes) / cast(jnp.maximum(x.count(axes), 1), array.dtype)
+
+
+def _moments(x: Padded, axes: Sequence[int]) -> tuple[Array, Array]:
+    mean = _mean(x, x.array, axes)
+    return mean, _mean(x, jnp.square(x.array - mean), axes)
+
+
+def _affine(x: Array, weight: Array | None, bias: Array | None = None) -> Array:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _wanted(output_mask: Sequence[bool], *gradients: Array) -> list[Array]:
+    """XLA drops the work for the others."""
+    return [gradient for gradient, wanted in zip(gradients, output_mask) if wanted]
+
+
+def _check_layer(x: Form, normalized_shape: Sequence[Size], weight: Form | None, bias: Form | None) -> None:
+    require(len(normalized_shape) > 0, "Expected normalized_shape to be at least 1-dimensional")
+    message = f"Given normalized_shape={normalized_shape}, expected an input that ends in those sizes, but got {x}"
+    require_same(x.sizes[-len(normalized_shape) :], normalized_shape, message)
+    for given in filter(None, (weight, bias)):
+        message = (
+            f"Expected weight and bias to be of same shape as normalized_shape {normalized_shape}, but got {given}"
+        )
+        require_same(given.sizes, normalized_shape, message)
+
+
+def _layer_sizes(x: Form, normalized_shape: Sequence[Size]) -> list[Shape]:
+    rank = len(normalized_shape)
+    return [x.sizes, *[x.sizes[:-rank] + (1,) * rank] * 2]
+
+
+@rule(aten.native_layer_norm, check=_check_layer, sizes=_layer_sizes, weight=3)
+def layer_norm(x: Padded, normalized_shape: Lengths, weight: Array | None, bias: Array | None, eps: Scalar) -> Any:
+    x = _wide(x)
+    mean, variance = _moments(x, x.axes(range(-len(normalized_shape), 0)))
+    rstd = lax.rsqrt(variance + eps)
+    return _affine((x.array - mean) * rstd, weight, bias), mean, rstd
+
+
+def _layer_gradient_sizes(grad: Form, x: Form, normalized_shape: Sequence[Size]) -> list[Shape]:
+    require_same(grad.sizes, x.sizes, f"Expected a gradient of the same sizes as the input {x}, but got {grad}")
+    return [x.sizes, *[tuple(normalized_shape)] * 2]
+
+
+@rule(aten.native_layer_norm_backward, check=_check_layer, sizes=_layer_gradient_sizes, weight=3)
+def layer_norm_backward(
+    grad: Padded,
+    x: Padded,
+    normalized_shape: Lengths,
+    mean: Array,
+    rstd: Array,
+    weight: Array | None,
+    bias: Array | None,
+    output_mask: Sequence[bool],
+) -> list[Array]:
+    x, g = _wide(x), _wide(grad).array
+    outer, inner = range(x.ndim - len(normalized_shape)), x.axes(range(-len(normalized_shape), 0))
+    unit, scaled = (x.array - mean) * rstd, _affine(g, weight)
+    back = (scaled - _mean(x, scaled, inner) - unit * _mean(x, scaled * unit, inner)) * rstd
+    return _wanted(output_mask, back, _total(x, g * unit, outer), _total(x, g, outer))
+
+
+def _check_channels(x: Form, **arguments: Any) -> None:
+    require(x.ndim >= 2, f"Expected an input with a batch and a channel dimension, but got {x}", IndexError)
+    for name in ("running_mean", "running_var", "weight", "bias"):
+        if given := arguments.get(name):
+            require_equal(given.numel, x.sizes[1], f"{name} should contain {x.sizes[1]} elements not {given.numel}")
+            require(given.ndim == 1, f"{name} should be a vector, but got {given}")
+
+
+def _check_batch(x: Form, **arguments: Any) -> None:
+    _check_channels(x, **arguments)
+    kept = [name for name in ("running_mean", "running_var") if arguments[name]]
+    if not (arguments.get("training") or arguments.get("train")):
+        require(len(kept) == 2, "running_mean and running_var must be defined in evaluation mode")
+    require(len(kept) != 1, "running_mean and running_var must either both be None or neither be None", ValueError)
+
+
+def _per_channel(x: Padded, *vectors: Array | None) -> list[Any]:
+    return [None if vector is None else along(cast(vector, x.dtype), 1, x.ndim) for vector in vectors]
+
+
+def _all_but_channels(x: Extent) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _batch_sizes(x: Form, training: bool) -> list[Shape]:
+    return [x.sizes, *[x.sizes[1:2] if training else (0,)] * 2]
+
+
+@rule(aten.native_batch_norm, check=_check_batch, sizes=_batch_sizes, unused=["momentum"], weight=3)
+def batch_norm(
+    x: Padded,
+    weight: Array | None,
+    bias: Array | None,
+    running_mean: Array | None,
+    running_var: Array | None,
+    training: bool,
+    eps: Scalar,
+) -> Any:
+    """The frontend updates the running statistics."""
+    x = _wide(x)
+    mean, variance = _moments(x, _all_but_channels(x)) if training else _per_channel(x, running_mean, running_var)
+    rstd = lax.rsqrt(variance + eps)
+    rstd = jnp.where(variance + eps == 0, 0, rstd) if training else rstd
+    weight, bias = _per_channel(x, weight, bias)
+    y = _affine(x.array - mean, _affine(rstd, weight), bias)
+    return (y, mean, rstd) if training else (y, 0, 0)
+
+
+def _running_forms(running_mean: Form, running_var: Form) -> list[Form]:
+    return [dense_form(kept.dtype, kept.sizes) for kept in (running_mean, running_var)]
+
+
+@rule(forms=_running_forms, weight=0)
+def running_statistics(x: Padded, running_mean: Array, running_var: Array, momentum: Scalar) -> list[Array]:
+    """What a batch makes of them. XLA shares the moments with `batch_norm`, and an empty batch changes nothing."""
+    x, axes = _wide(x), _all_but_channels(x)
+    (mean, variance), count = _moments(x, axes), cast(x.count(axes), x.dtype)
+    pairs = ((cast(running_mean, x.dtype), mean), (cast(running_var, x.dtype), variance * count / (count - 1)))
+    return [jnp.where(count > 0, momentum * new.ravel() + (1 - momentum) * old, old) for old, new in pairs]
+
+
+def _channel_gradient_sizes(grad: Form, x: Form) -> list[Shape]:
+    require_same(grad.sizes, x.sizes, f"Expected a gradient of the same sizes as the input {x}, but got {grad}")
+    return [x.sizes, *[x.sizes[1:2]] * 2]
+
+
+@rule(aten.native_batch_norm_backward, check=_check_batch, sizes=_channel_gradient_sizes, weight=3)
+def batch_norm_backward(
+    grad: Padded,
+    x: Padded,
+    weight: Array | None,
+    running_mean: Array | None,
+    running_var: Array | None,
+    save_mean: Array | None,
+    save_invstd: Array | None,
+    train: bool,
+    eps: Scalar,
+    output_mask: Sequence[bool],
+) -> list[Array]:
+    x, g, axes = _wide(x), _wide(grad).array, _all_but_channels(x)
+    mean, spread = _per_channel(x, *((save_mean, save_invstd) if train else (running_mean, running_var)))
+    rstd, centred = spread if train else lax.rsqrt(spread + eps), x.array - mean
+    total, dot = _total(x, g, axes), _total(x, g * centred, axes)
+    if train:
+        count = cast(x.count(axes), x.dtype)
+        g = g - total / count - centred * (dot * rstd * rstd / count)
+    return _wanted(output_mask, g * _affine(rstd, *_per_channel(x, weight)), dot * rstd, total)
