@@ -59,7 +59,9 @@ def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch
         tensor = _make_wrapper(*tape.memo.get(form) or tape.memo.setdefault(form, _dynamic_arguments(form, tape)))
     else:
         layout = form.layout
-        tensor = _make_wrapper(LimberTensor, layout.sizes, layout.strides, layout.offset, None, form.dtype, _STRIDED, device())
+        tensor = _make_wrapper(
+            LimberTensor, layout.sizes, layout.strides, layout.offset, None, form.dtype, _STRIDED, device()
+        )
     if alias_of is not None:
         tensors.share_storage(tensor, alias_of)
     if form.conj or form.neg:

@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -78,10 +78,13 @@ class Extent:
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
 class Padded(Extent):
     array: jax.Array
+    #: The same elements before two or more padded axes were merged into one, if that is how they came about.
+    unmerged: Unmerged | None
 
-    def __init__(self, array: jax.Array, sizes: Sequence[Any]) -> None:
+    def __init__(self, array: jax.Array, sizes: Sequence[Any], unmerged: Unmerged | None = None) -> None:
         super().__init__(array.dtype, tuple(sizes), array.shape)
         object.__setattr__(self, "array", array)
+        object.__setattr__(self, "unmerged", unmerged)
 
     def filled(self, value: Any, along: Along = None) -> jax.Array:
         """The array with `value` in the padding of some axes, or of all."""
@@ -97,10 +100,39 @@ class Padded(Extent):
     def permuted(self, axes: Sequence[int]) -> Padded:
         return Padded(jnp.transpose(self.array, axes), [self.sizes[axis] for axis in axes])
 
+    def reducible(self, axes: Sequence[int]) -> tuple[Padded, tuple[int, ...]]:
+        """An array and axes that reduce to the same result, sparing the gather that merged this one's rows."""
+        if self.unmerged and not self.unmerged.is_transposed and tuple(axes) == (0,):
+            return self.unmerged.parts, tuple(range(self.unmerged.parts.ndim - 1))
+        return self, tuple(axes)
+
     def flattened(self) -> Padded:
         """One axis, with the real elements first and in row-major order."""
         flat = Extent(self.dtype, (self.count(),), (math.prod(self.capacities),))
         return Padded(regroup(self, flat, [(self.ndim, 1)]), flat.sizes)
+
+
+class Unmerged(NamedTuple):
+    """A matrix whose rows are really several axes, as when a `[B, T, H]` tensor is given to a linear layer.
+
+    Merging padded axes takes a gather, and splitting them again another. Rules that can work on `parts` do so, and XLA
+    then drops the gathers as dead code.
+    """
+
+    #: The axes that make up the rows, and last the columns.
+    parts: Padded
+    is_transposed: bool = False
+
+    def has_rows(self, sizes: Sequence[Any]) -> bool:
+        rows = self.parts.sizes[:-1]
+        return len(rows) == len(sizes) and all(
+            a is b or (type(a) is type(b) is int and a == b) for a, b in zip(rows, sizes)
+        )
+
+
+def merged(parts: Padded, out: Extent) -> Padded:
+    """`parts` as the matrix `out`."""
+    return Padded(regroup(parts, out, [(parts.ndim - 1, 1), (1, 1)]), out.sizes, Unmerged(parts))
 
 
 def refit(array: jax.Array, capacities: Sequence[int]) -> jax.Array:

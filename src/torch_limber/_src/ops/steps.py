@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .dtypes import cast, is_complex
-from .padded import Extent, Padded, refit, regroup, shifted, take
+from .padded import Extent, Padded, merged, refit, regroup, shifted, take
 from .rule import Array, Length, Lengths, rule
 
 
@@ -23,12 +23,21 @@ def broadcast(x: Array, *, out: Extent) -> Array:
 
 
 @rule(weight=0)
-def permute(x: Array, axes: Sequence[int]) -> Array:
-    return lax.transpose(x, axes)
+def permute(x: Padded, axes: Sequence[int]) -> Padded:
+    moved = x.permuted(axes)
+    return Padded(
+        moved.array, moved.sizes, x.unmerged and x.unmerged._replace(is_transposed=not x.unmerged.is_transposed)
+    )
 
 
 @rule(weight=0)
-def reshape(x: Padded, groups: Sequence[tuple[int, int]], *, out: Extent) -> Array:
+def reshape(x: Padded, groups: Sequence[tuple[int, int]], *, out: Extent) -> Array | Padded:
+    if groups == ((x.ndim - 1, 1), (1, 1)) and any(map(x.is_padded, range(1, x.ndim - 1))):
+        return merged(x, out)
+    if x.unmerged and not x.unmerged.is_transposed:
+        rows = groups[0][1]
+        if groups[0][0] == 1 and x.unmerged.has_rows(out.sizes[:rows]):
+            return regroup(x.unmerged.parts, out, [*[(1, 1)] * rows, *groups[1:]])
     return regroup(x, out, groups)
 
 

@@ -17,7 +17,7 @@ from ..graph.fragment import EMPTY, Argument, Node, Spec, Term
 from ..graph.tape import SLOT_BITS
 from ..ops import RULES, checks
 from ..ops.dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
-from ..ops.padded import Extent, Padded, refit
+from ..ops.padded import Extent, Padded, Unmerged, refit
 from ..ops.rule import Kind
 from ..sizes import reals
 from .plan import Plan
@@ -53,6 +53,7 @@ class RuleFailed(Exception):
 class _Held(NamedTuple):
     array: jax.Array
     terms: tuple[Term, ...]
+    unmerged: Unmerged | None = None
 
 
 class Lowering:
@@ -107,27 +108,25 @@ class Lowering:
         self._sizes: dict[Term, Any] = {}
         self._counts: list[jax.Array] = []
         self._passed: list[jax.Array] = []
-        arrays = {~leaf: array for leaf, array in zip(self.leaves, leaves)}
+        values: dict[int, Any] = {~leaf: array for leaf, array in zip(self.leaves, leaves)}
         for position in self._positions:
             structure = self.graph.structures[position]
             try:
                 inputs = zip(self.graph.key.edges[position], structure.inputs)
-                held = [
-                    self._hold(refit(arrays[e], self._allocated(s, position).shape), s, position, e < 0)
-                    for e, s in inputs
-                ]
+                held = [self._input(values[edge], spec, position) for edge, spec in inputs]
                 for node in structure.nodes:
                     held += self._node(node, held, position)
             except Exception as error:
                 raise RuleFailed(position) from error
-            arrays.update({(position << SLOT_BITS) + i: held[place].array for i, place in enumerate(structure.outputs)})
+            values.update({(position << SLOT_BITS) + i: held[place] for i, place in enumerate(structure.outputs)})
+        arrays = {slot: values[slot].array for slot in self.plan.outputs}
         failed = functools.reduce(
             lambda later, check: jnp.where(check[1], later, check[0]), reversed(list(enumerate(self._passed))), -1
         )
         if self._passed or self._counts:  # a run that is thrown away must hand back the buffers that it was given
             fits = (count <= room for count, room in zip(self._counts, self.plan.capacities.symbols))
             ok = functools.reduce(operator.and_, fits, failed < 0)
-            arrays.update({slot: jnp.where(ok, arrays[slot], arrays[~leaf]) for leaf, slot in self.donations.items()})
+            arrays.update({slot: jnp.where(ok, arrays[slot], values[~leaf]) for leaf, slot in self.donations.items()})
         status = jnp.stack([cast(number, np.int64) for number in (failed, *self._counts)])
         return [status, *(arrays[slot] for slot in self.plan.outputs)]
 
@@ -147,8 +146,11 @@ class Lowering:
             self._passed.append(check.holds)
             self.faults.append(Fault(position, check.kind, check.message))
         results = results if isinstance(results, list | tuple) else [] if results is None else [results]
-        fitted = (_fitted(result, out) for result, out in zip(results, outs, strict=True))
-        return [self._hold(array, spec, position, True) for array, spec in zip(fitted, node.results)]
+        made = []
+        for result, out, spec in zip(results, outs, node.results, strict=True):
+            array, unmerged = (result.array, result.unmerged) if isinstance(result, Padded) else (result, None)
+            made.append(self._hold(_fitted(array, out), spec, position, unmerged))
+        return made
 
     def _argument(self, argument: Argument, kind: Kind | None, held: list[_Held], position: int) -> Any:
         if argument.kind == "many":
@@ -157,22 +159,32 @@ class Lowering:
             return self._value(self.grouping.resolve(argument.value, position))
         if argument.kind == "static":
             return argument.value
-        array, had = held[argument.value]
+        array, had, unmerged = held[argument.value]
         terms = [self.grouping.resolve(size, position) for size in argument.detail]
         if [term == 1 for term in terms] != [term == 1 for term in had]:
             lengths = iter([length for length, term in zip(array.shape, had) if term != 1])
             array = array.reshape([1 if term == 1 else next(lengths) for term in terms])
         array = refit(array, [self.plan.capacities.of(term) for term in terms])
-        return Padded(array, [self._size(term) for term in terms]) if kind is Kind.PADDED else array
+        if kind is not Kind.PADDED:
+            return array
+        return Padded(array, [self._size(term) for term in terms], unmerged if tuple(terms) == had else None)
 
     def _extent(self, spec: Spec, position: int) -> Extent:
         terms = [self.grouping.resolve(size, position) for size in spec.sizes]
         return Extent(JAX_DTYPE[spec.dtype], tuple(map(self._size, terms)), tuple(map(self.plan.capacities.of, terms)))
 
-    def _hold(self, array: jax.Array, spec: Spec, position: int, is_new: bool) -> _Held:
-        if debug.mode == "poison" and is_new:
+    def _hold(self, array: jax.Array, spec: Spec, position: int, unmerged: Unmerged | None = None) -> _Held:
+        if debug.mode == "poison":
             array = self._extent(spec, position).where_real(array, _poison(array.dtype))
-        return _Held(array, spec.sizes)
+        return _Held(array, tuple(self.grouping.resolve(size, position) for size in spec.sizes), unmerged)
+
+    def _input(self, source: _Held | jax.Array, spec: Spec, position: int) -> _Held:
+        """A call may know a value by other sizes than its maker did, if a check has since made them equal."""
+        if isinstance(source, _Held):
+            if source.terms == tuple(self.grouping.resolve(size, position) for size in spec.sizes):
+                return source
+            source = source.array
+        return self._hold(refit(source, self._allocated(spec, position).shape), spec, position)
 
     def _size(self, term: Term) -> Any:
         if isinstance(term, int) or term == EMPTY:
