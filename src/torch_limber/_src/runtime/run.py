@@ -90,9 +90,9 @@ class Run:
             results = dict(zip(program.plan.outputs, arrays))
             fault = program.interface.faults[failed] if failed >= 0 else None
             counts, overflowed = self._believed(found, fault.position if fault else len(self.calls))
-            self.planner.counts.observe(counts)
             if self.planner.is_probe and len(counts) == len(found):
-                return counts
+                return counts  # a probe needs room only for the counts that others depend on
+            self.planner.counts.observe(counts)
             if not overflowed and fault is None:
                 program.recent.append((self.numbers, found))
                 for slot, value in self.outputs.items():
