@@ -2,22 +2,105 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .elementwise import pointwise
+from .dtypes import cast
+from .elementwise import broadcast_twice, pointwise
 from .rule import Array, Scalar, aten
 
+_CUBIC = 0.044715
 
-@pointwise(aten.relu)
+
+@pointwise(aten.relu, widen=False)
 def relu(x: Array) -> Array:
     return jnp.maximum(x, 0)
 
 
+@pointwise(aten.threshold)
+def threshold(x: Array, threshold: Array, value: Array) -> Array:
+    return jnp.where(x <= threshold, value, x)
+
+
 @pointwise(aten.threshold_backward)
-def threshold_backward(grad: Array, x: Array, threshold: Scalar) -> Array:
+def threshold_backward(grad: Array, x: Array, threshold: Array) -> Array:
     return jnp.where(x <= threshold, 0, grad)
+
+
+@pointwise(aten.leaky_relu)
+def leaky_relu(x: Array, negative_slope: Scalar) -> Array:
+    return jnp.where(x > 0, x, x * negative_slope)
+
+
+@pointwise(aten.leaky_relu_backward, unused=["self_is_result"])
+def leaky_relu_backward(grad: Array, x: Array, negative_slope: float) -> Array:
+    return jnp.where(x > 0, grad, grad * negative_slope)
+
+
+@pointwise(aten._prelu_kernel)
+def prelu(x: Array, weight: Array) -> Array:
+    return jnp.where(x > 0, x, x * weight)
+
+
+@pointwise(aten._prelu_kernel_backward, sizes=broadcast_twice)
+def prelu_backward(grad: Array, x: Array, weight: Array) -> tuple[Array, Array]:
+    return jnp.where(x > 0, grad, grad * weight), jnp.where(x > 0, 0, grad * x)
+
+
+@pointwise(aten.elu)
+def elu(x: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Array:
+    return jnp.where(x > 0, x * scale, jnp.expm1(x * input_scale) * (alpha * scale))
+
+
+@pointwise(aten.elu_backward)
+def elu_backward(grad: Array, alpha: float, scale: Scalar, input_scale: Scalar, is_result: bool, x: Array) -> Array:
+    slope = x + alpha * scale if is_result else alpha * scale * jnp.exp(x * input_scale)
+    return grad * jnp.where(x <= 0, input_scale * slope, scale)
+
+
+@pointwise(aten.hardtanh, widen=False)
+def hardtanh(x: Array, min_val: Array, max_val: Array) -> Array:
+    return jnp.minimum(jnp.maximum(x, min_val), max_val)
+
+
+@pointwise(aten.hardtanh_backward)
+def hardtanh_backward(grad: Array, x: Array, min_val: Array, max_val: Array) -> Array:
+    return jnp.where((x <= min_val) | (x >= max_val), 0, grad)
+
+
+@pointwise(aten.hardsigmoid)
+def hardsigmoid(x: Array) -> Array:
+    return jnp.clip(x + 3, 0, 6) / 6
+
+
+@pointwise(aten.hardsigmoid_backward)
+def hardsigmoid_backward(grad: Array, x: Array) -> Array:
+    return jnp.where(abs(x) < 3, grad / 6, 0)
+
+
+@pointwise(aten.hardswish)
+def hardswish(x: Array) -> Array:
+    return x * jnp.clip(x + 3, 0, 6) / 6
+
+
+@pointwise(aten.hardswish_backward)
+def hardswish_backward(grad: Array, x: Array) -> Array:
+    return jnp.where(x <= -3, 0, jnp.where(x < 3, grad * (x / 3 + 0.5), grad))
+
+
+@pointwise(aten.hardshrink, widen=False)
+def hardshrink(x: Array, lambd: Array) -> Array:
+    return jnp.where(abs(x) <= lambd, 0, x)
+
+
+@pointwise(aten.softshrink)
+def softshrink(x: Array, lambd: float) -> Array:
+    return x - jnp.clip(x, -lambd, lambd)
+
+
+@pointwise(aten.hardshrink_backward, aten.softshrink_backward, widen=False)
+def shrink_backward(grad: Array, x: Array, lambd: Array) -> Array:
+    return jnp.where(abs(x) <= lambd, 0, grad)
 
 
 @pointwise(aten.sigmoid_backward)
@@ -30,6 +113,17 @@ def tanh_backward(grad: Array, y: Array) -> Array:
     return grad * jnp.conj(1 - y * y)
 
 
+@pointwise(aten.log_sigmoid_forward, sizes=broadcast_twice)
+def log_sigmoid(x: Array) -> tuple[Array, Array]:
+    small = jnp.exp(-abs(x))
+    return jnp.minimum(x, 0) - jnp.log1p(small), small
+
+
+@pointwise(aten.log_sigmoid_backward, unused=["buffer"])
+def log_sigmoid_backward(grad: Array, x: Array) -> Array:
+    return grad * lax.logistic(-x)
+
+
 @pointwise(aten.silu)
 def silu(x: Array) -> Array:
     return x * lax.logistic(x)
@@ -38,26 +132,43 @@ def silu(x: Array) -> Array:
 @pointwise(aten.silu_backward)
 def silu_backward(grad: Array, x: Array) -> Array:
     gate = lax.logistic(x)
-    return grad * gate * (1 + x * (1 - gate))
+    return grad * jnp.conj(gate * (1 + x * (1 - gate)))
 
 
-def _gelu(x: Array, approximate: str) -> Array:
-    return jax.nn.gelu(x) if approximate == "tanh" else 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+@pointwise(aten.mish)
+def mish(x: Array) -> Array:
+    return x * jnp.tanh(jnp.log1p(jnp.exp(x)))
+
+
+@pointwise(aten.mish_backward)
+def mish_backward(grad: Array, x: Array) -> Array:
+    gate = jnp.tanh(jnp.log1p(jnp.exp(x)))
+    return grad * (gate + x * lax.logistic(x) * (1 - gate * gate))
+
+
+def _gelu_gate(x: Array, approximate: str) -> tuple[Array, Array]:
+    """The normal distribution function, or its approximation, and its slope."""
+    if approximate != "tanh":
+        return 0.5 + 0.5 * lax.erf(x * math.sqrt(0.5)), jnp.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
+    scale = math.sqrt(2 / math.pi)
+    step = jnp.tanh(scale * (x + _CUBIC * x * x * x))
+    return 0.5 + 0.5 * step, 0.5 * scale * (1 - step * step) * (1 + 3 * _CUBIC * x * x)
 
 
 @pointwise(aten.gelu)
 def gelu(x: Array, approximate: str) -> Array:
-    return _gelu(x, approximate)
+    return x * _gelu_gate(x, approximate)[0]
 
 
 @pointwise(aten.gelu_backward)
 def gelu_backward(grad: Array, x: Array, approximate: str) -> Array:
-    return grad * jax.jvp(lambda x: _gelu(x, approximate), (x,), (jnp.ones_like(x),))[1]
+    gate, slope = _gelu_gate(x, approximate)
+    return grad * (gate + x * slope)
 
 
 @pointwise(aten.softplus)
 def softplus(x: Array, beta: Scalar, threshold: Scalar) -> Array:
-    return jnp.where(x * beta > threshold, x, jnp.log1p(jnp.exp(x * beta)) / beta)
+    return jnp.where(x * beta > threshold, x, jnp.log1p(jnp.exp(x * beta)) / cast(beta, x.dtype))
 
 
 @pointwise(aten.softplus_backward)

@@ -1,13 +1,14 @@
 """Elementwise arithmetic, comparison and logic."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from .checks import ensure
-from .dtypes import cast, is_inexact
-from .elementwise import pointwise
+from .dtypes import cast, is_complex, is_inexact
+from .elementwise import binary, pointwise, quotient, rounded
 from .padded import Extent
 from .rule import Array, Scalar, aten
 
@@ -36,41 +37,70 @@ def _nonzero_divisor(b: Array, out: Extent) -> None:
         ensure(b != 0, RuntimeError, "ZeroDivisionError", over=out)
 
 
+def _floored(a: Array, b: Array) -> Array:
+    if not is_inexact(a.dtype):
+        return a // b
+    rest, plain = jnp.fmod(a, b), quotient(a, b)
+    whole = jnp.round(quotient(a - rest, b)) - ((rest != 0) & ((rest < 0) != (b < 0)))
+    return jnp.where(b == 0, plain, jnp.where(whole == 0, jnp.copysign(0, plain), whole))
+
+
 @pointwise(aten.div)
 def div(a: Array, b: Array, rounding_mode: str | None = None, *, out: Extent) -> Array:
     if rounding_mode is None:
-        return a / b
+        return quotient(a, b)
     _nonzero_divisor(b, out)
+    if rounding_mode == "floor":
+        return _floored(a, b)
     if not is_inexact(a.dtype):
-        return a // b if rounding_mode == "floor" else lax.div(*jnp.broadcast_arrays(a, b))
-    return jnp.where(b == 0, a / b, a // b) if rounding_mode == "floor" else jnp.trunc(a / b)
+        return lax.div(*jnp.broadcast_arrays(a, b))
+    return jnp.trunc(rounded(quotient(a, b), out.dtype) if b.size > 1 else quotient(a, b))
 
 
 @pointwise(aten.floor_divide)
 def floor_divide(a: Array, b: Array, *, out: Extent) -> Array:
     _nonzero_divisor(b, out)
-    return jnp.where(b == 0, a / b, a // b) if is_inexact(a.dtype) else a // b
+    return _floored(a, b)
 
 
-@pointwise(aten.remainder)
+@pointwise(aten.remainder, widen=False)
 def remainder(a: Array, b: Array, *, out: Extent) -> Array:
     _nonzero_divisor(b, out)
     return jnp.remainder(a, b)
 
 
-@pointwise(aten.fmod)
+@pointwise(aten.fmod, widen=False)
 def fmod(a: Array, b: Array, *, out: Extent) -> Array:
     _nonzero_divisor(b, out)
     return jnp.fmod(a, b)
 
 
+def _integer_power(base: Array, exponent: Array) -> Array:
+    """By squaring, so that it wraps as the CPU's does. `jnp.power` looks at only six bits of the exponent."""
+
+    def square(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        result, factor, bits = state
+        return jnp.where(bits & 1, result * factor, result), factor * factor, bits >> 1
+
+    base, exponent = jnp.broadcast_arrays(base, exponent)
+    start = jnp.ones_like(base), base, jnp.where(exponent < 0, exponent & 1, exponent)
+    result = lax.while_loop(lambda state: jnp.any(state[2] != 0), square, start)[0]
+    return jnp.where((exponent < 0) & (abs(base) != 1), 0, result)
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if base.dtype == bool:
+        return base | ~exponent
+    return jnp.power(base, exponent) if is_inexact(base.dtype) else _integer_power(base, exponent)
+
+
 @pointwise(aten.pow.Tensor_Scalar)
 def power(x: Array, exponent: Scalar) -> Array:
-    if isinstance(exponent, int | float) and exponent in (-2, -1, 2, 3):
+    if isinstance(exponent, int | float) and exponent in (-2, -1, 0, 1, 2, 3) and x.dtype != bool:
         return lax.integer_pow(x, int(exponent))
     if isinstance(exponent, float) and abs(exponent) == 0.5:
         return lax.sqrt(x) if exponent > 0 else lax.rsqrt(x)
-    return jnp.power(x, cast(exponent, x.dtype))
+    return _power(x, cast(exponent, x.dtype))
 
 
 @pointwise(aten.addcmul)
@@ -85,70 +115,88 @@ def addcdiv(x: Array, a: Array, b: Array, value: Scalar) -> Array:
 
 @pointwise(aten.lerp)
 def lerp(start: Array, end: Array, weight: Array) -> Array:
-    return jnp.where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+    near_start = abs(weight) < 0.5
+    return jnp.where(near_start, start, end) + jnp.where(near_start, weight, weight - 1) * (end - start)
 
 
-@pointwise(aten.clamp, aten.clamp_min, aten.clamp_max)
+@pointwise(aten.clamp, aten.clamp_min, aten.clamp_max, widen=False)
 def clamp(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
     x = x if min is None else jnp.maximum(x, min)
     return x if max is None else jnp.minimum(x, max)
 
 
-@pointwise(aten.where.self, masks=["condition"])
+@pointwise(aten.where.self, masks=["condition"], widen=False)
 def where(condition: Array, a: Array, b: Array) -> Array:
     return jnp.where(condition, a, b)
 
 
-@pointwise(aten.masked_fill, masks=["mask"])
+@pointwise(aten.masked_fill, masks=["mask"], widen=False)
 def masked_fill(x: Array, mask: Array, value: Array) -> Array:
     return jnp.where(mask, value, x)
 
 
-def _unary(op: Any, function: Any) -> None:
-    pointwise(op)(lambda x: function(x))
+def log_add_exp(a: Array, b: Array) -> Array:
+    if not is_complex(a.dtype):
+        return jnp.logaddexp(a, b)
+    # The CPU leaves the angle near that of the larger term, and does not bring it back to the principal branch.
+    low, high = jnp.where(a.real < b.real, a, b), jnp.where(a.real < b.real, b, a)
+    return jnp.where(low.real == -math.inf, high, high + jnp.log1p(jnp.exp(low - high)))
 
 
-def _binary(op: Any, function: Any, **options: Any) -> None:
-    pointwise(op, **options)(lambda a, b: function(a, b))
+def _gcd(a: Array, b: Array) -> Array:
+    def step(pair: tuple[Array, ...]) -> tuple[Array, ...]:
+        small, large = pair
+        return jnp.where(small == 0, 0, lax.rem(large, small)), jnp.where(small == 0, large, small)
+
+    return lax.while_loop(lambda pair: jnp.any(pair[0] != 0), step, tuple(jnp.broadcast_arrays(abs(a), abs(b))))[1]
 
 
-for _op, _function in {
-    aten.abs: jnp.abs,
-    aten.neg: jnp.negative,
-    aten.reciprocal: jnp.reciprocal,
-    aten.sqrt: jnp.sqrt,
-    aten.rsqrt: lax.rsqrt,
-    aten.exp: jnp.exp,
-    aten.log: jnp.log,
-    aten.log1p: jnp.log1p,
-    aten.sin: jnp.sin,
-    aten.cos: jnp.cos,
-    aten.tanh: jnp.tanh,
-    aten.sigmoid: lax.logistic,
-    aten.floor: jnp.floor,
-    aten.ceil: jnp.ceil,
-    aten.isnan: jnp.isnan,
-    aten.bitwise_not: jnp.invert,
-}.items():
-    _unary(_op, _function)
+def _lcm(a: Array, b: Array) -> Array:
+    common = _gcd(a, b)
+    return jnp.where(common == 0, 0, abs(a // common * b))
 
-for _op, _function in {
-    aten.mul: jnp.multiply,
-    aten.maximum: jnp.maximum,
-    aten.minimum: jnp.minimum,
-    aten.eq: jnp.equal,
-    aten.ne: jnp.not_equal,
-    aten.lt: jnp.less,
-    aten.le: jnp.less_equal,
-    aten.gt: jnp.greater,
-    aten.ge: jnp.greater_equal,
-    aten.bitwise_and: jnp.bitwise_and,
-    aten.bitwise_or: jnp.bitwise_or,
-    aten.bitwise_xor: jnp.bitwise_xor,
-}.items():
-    _binary(_op, _function)
 
-pointwise(aten.logical_not, masks=["x"])(lambda x: ~x)
-_binary(aten.logical_and, jnp.logical_and, masks=["a", "b"])
-_binary(aten.logical_or, jnp.logical_or, masks=["a", "b"])
-_binary(aten.logical_xor, jnp.logical_xor, masks=["a", "b"])
+binary(
+    {
+        aten.mul: jnp.multiply,
+        aten.pow.Tensor_Tensor: _power,
+        aten.pow.Scalar: _power,
+        aten.atan2: jnp.arctan2,
+        aten.hypot: jnp.hypot,
+        aten.logaddexp: log_add_exp,
+        aten.logaddexp2: jnp.logaddexp2,
+        aten.complex: lambda real, imag: lax.complex(*jnp.broadcast_arrays(real.real, imag.real)),
+        aten.polar: lambda r, angle: lax.complex(r.real * jnp.cos(angle.real), r.real * jnp.sin(angle.real)),
+        aten.gcd: _gcd,
+        aten.lcm: _lcm,
+        aten.eq: jnp.equal,
+        aten.ne: jnp.not_equal,
+        aten.lt: jnp.less,
+        aten.le: jnp.less_equal,
+        aten.gt: jnp.greater,
+        aten.ge: jnp.greater_equal,
+        aten.bitwise_and: jnp.bitwise_and,
+        aten.bitwise_or: jnp.bitwise_or,
+        aten.bitwise_xor: jnp.bitwise_xor,
+        aten.bitwise_left_shift: jnp.left_shift,
+        aten.bitwise_right_shift: jnp.right_shift,
+        aten.__lshift__: jnp.left_shift,
+        aten.__rshift__: jnp.right_shift,
+    }
+)
+binary(
+    {
+        aten.maximum: jnp.maximum,
+        aten.minimum: jnp.minimum,
+        aten.fmax: jnp.fmax,
+        aten.fmin: jnp.fmin,
+        aten.copysign: jnp.copysign,
+        aten.nextafter: jnp.nextafter,
+        aten.heaviside: lambda x, at_zero: jnp.where(x == 0, at_zero, x > 0),
+    },
+    widen=False,
+)
+binary(
+    {aten.logical_and: jnp.logical_and, aten.logical_or: jnp.logical_or, aten.logical_xor: jnp.logical_xor},
+    masks=["a", "b"],
+)

@@ -1,15 +1,18 @@
 """The `pointwise` decorator: broadcasting, type promotion and the result's layout, for every elementwise rule."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import torch
+from jax import lax
 
 from ..graph import Form
 from ..layout.shapes import Shape, broadcast
 from ..sizes import Expr, Real
-from .dtypes import JAX_DTYPE, cast, widened
+from .dtypes import JAX_DTYPE, cast, is_float
 from .padded import Extent
 from .rule import Kind, Rule, kinds_of, name_for, register
 
@@ -18,19 +21,28 @@ def broadcast_sizes(**arguments: Any) -> Shape:
     return broadcast(*(x.sizes for x in arguments.values() if isinstance(x, Form)))
 
 
+def broadcast_twice(**arguments: Any) -> list[Shape]:
+    return [broadcast_sizes(**arguments)] * 2
+
+
 def _stand_in(x: Any) -> Any:
     if isinstance(x, Form):
         return torch.empty([1] * min(x.ndim, 1), dtype=x.dtype, device="cpu")
     return 1 if isinstance(x, Expr) else 1.0 if isinstance(x, Real) else x
 
 
+def common_dtype(a: Any, b: Any) -> torch.dtype:
+    """What PyTorch promotes two forms or numbers to."""
+    return torch.result_type(_stand_in(a), _stand_in(b))
+
+
 def pointwise(
-    *ops: Any, masks: Collection[str] = (), unused: Collection[str] = (), **hooks: Any
+    *ops: Any, masks: Collection[str] = (), unused: Collection[str] = (), widen: bool = True, **hooks: Any
 ) -> Callable[[Callable[..., Any]], Rule]:
     """Like `rule`, for a function of elements.
 
     Each `Array` or unannotated parameter arrives as an array of the dtype that PyTorch computes in, whether the caller
-    gave a tensor or a number; those named in `masks` arrive as booleans.
+    gave a tensor or a number; those named in `masks` arrive as booleans. Without `widen`, 16-bit floats stay as they are.
     """
 
     def decorate(function: Callable[..., Any]) -> Rule:
@@ -39,17 +51,15 @@ def pointwise(
         wants_out = "out" in inspect.signature(function).parameters
 
         def constants(results: list[Form], **arguments: Any) -> dict[str, Any]:
-            dtype, operands = (
-                results[0].dtype,
-                [arguments[name] for name in promoted if arguments.get(name) is not None],
-            )
+            dtype = results[0].dtype
+            operands = [arguments[name] for name in promoted if arguments.get(name) is not None]
             complex_inputs = any(isinstance(x, Form) and x.dtype.is_complex for x in operands)
             if operands and (dtype == torch.bool or (complex_inputs and not dtype.is_complex)):
-                return {"common": torch.result_type(_stand_in(operands[0]), _stand_in(operands[-1])), "widen": False}
-            return {"common": dtype, "widen": True}
+                return {"common": common_dtype(operands[0], operands[-1])}
+            return {"common": torch.promote_types(dtype, torch.float32) if widen and dtype.is_floating_point else dtype}
 
-        def lower(*, common: torch.dtype, widen: bool, out: Extent, **arguments: Any) -> Any:
-            dtype = widened(JAX_DTYPE[common]) if widen else JAX_DTYPE[common]
+        def lower(*, common: torch.dtype, out: Extent, **arguments: Any) -> Any:
+            dtype = JAX_DTYPE[common]
             for name in (*promoted, *masks):
                 if arguments.get(name) is not None:
                     arguments[name] = cast(arguments[name], bool if name in masks else dtype)
@@ -59,3 +69,33 @@ def pointwise(
         return register(Rule(name_for(function, ops), lower, kinds, **options), function, ops, unused)
 
     return decorate
+
+
+def unary(functions: Mapping[Any, Callable[..., Any]], **options: Any) -> None:
+    for op, function in functions.items():
+        pointwise(op, **options)(_of_one(function))
+
+
+def binary(functions: Mapping[Any, Callable[..., Any]], **options: Any) -> None:
+    for op, function in functions.items():
+        pointwise(op, **options)(_of_two(function))
+
+
+def _of_one(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x: function(x)
+
+
+def _of_two(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, b: function(a, b)
+
+
+def quotient(a: jax.Array, b: Any) -> jax.Array:
+    """`a / b`, correctly rounded. XLA multiplies by the reciprocal of a broadcast divisor, so that 49 / 49 < 1."""
+    return a / jnp.where(jnp.isnan(a), a, cast(b, a.dtype))
+
+
+def rounded(x: jax.Array, dtype: Any) -> jax.Array:
+    """A widened value with only the digits that `dtype` has. XLA may drop a conversion there and back."""
+    if not is_float(dtype) or dtype == x.dtype:
+        return x
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)

@@ -1,16 +1,20 @@
 """Reductions. Each fills the padding of the axes that it reduces with its identity."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
 from ..graph import Form
 from ..layout.shapes import Shape, wrap_dims
 from .checks import ensure
-from .dtypes import highest, lowest, widened
+from .dtypes import cast, highest, is_complex, lowest, widened
+from .elementwise import quotient
+from .ordering import extreme_keys, first_positions
 from .padded import Extent, Padded
-from .rule import Array, Axes, Axis, aten, rule
+from .rule import Array, Axes, Axis, Scalar, aten, rule
 
 
 def reduced(x: Form, dim: Any = None, keepdim: bool = False) -> Shape:
@@ -22,69 +26,167 @@ def reduced_twice(x: Form, dim: Any = None, keepdim: bool = False) -> list[Shape
     return [reduced(x, dim, keepdim)] * 2
 
 
+def reduction(*ops: Any, sizes: Any = reduced, **hooks: Any) -> Any:
+    """A rule that may keep the reduced axes or drop them, whatever `keepdim` says."""
+    return rule(*ops, sizes=sizes, unused=["keepdim"], **hooks)
+
+
 def accumulable(x: Padded, out: Extent) -> Padded:
     return x.astype(out.dtype).astype(widened(out.dtype))
 
 
-def ensure_elements(x: Padded, dim: Any, name: str) -> None:
-    """For a reduction that has no identity. The CPU's exception type depends on whether a dim was given."""
-    kind = RuntimeError if dim is None else IndexError
+def total(x: Padded, dim: Sequence[int]) -> Array:
+    return jnp.sum(x.filled(0, along=dim), dim, keepdims=True)
+
+
+def ensure_elements(x: Padded, dim: Any, name: str, kind: type[Exception] = IndexError) -> None:
+    """For a reduction that has no identity."""
     ensure(x.count(dim) > 0, kind, f"{name}(): Expected reduction dim to have non-zero size.")
 
 
-@rule(aten.sum, sizes=reduced, unused=["keepdim"])
+@reduction(aten.sum)
 def sum_(x: Padded, dim: Axes, *, out: Extent) -> Array:
-    x = accumulable(x, out)
-    return jnp.sum(x.filled(0, along=dim), dim)
+    return total(accumulable(x, out), dim)
 
 
-@rule(aten.mean, sizes=reduced, unused=["keepdim"])
+@reduction(aten.nansum)
+def nansum(x: Padded, dim: Axes, *, out: Extent) -> Array:
+    return total(accumulable(x.like(jnp.where(jnp.isnan(x.array), cast(0, x.dtype), x.array)), out), dim)
+
+
+@reduction(aten.mean)
 def mean(x: Padded, dim: Axes, *, out: Extent) -> Array:
-    x = accumulable(x, out)
-    return jnp.sum(x.filled(0, along=dim), dim) / x.count(dim)
+    return quotient(total(x.astype(widened(out.dtype)), dim), x.count(dim))
 
 
-@rule(aten.prod, sizes=reduced, unused=["keepdim"])
+@reduction(aten.prod)
 def prod(x: Padded, dim: Axes, *, out: Extent) -> Array:
-    x = accumulable(x, out)
-    return jnp.prod(x.filled(1, along=dim), dim)
+    return jnp.prod(accumulable(x, out).filled(1, along=dim), dim)
 
 
-@rule(aten.any.default, aten.any.dim, sizes=reduced, unused=["keepdim"])
-def any_(x: Padded, dim: Axes) -> Array:
-    return jnp.any(x.astype(bool).filled(False, along=dim), dim)
+@reduction(aten.count_nonzero)
+def count_nonzero(x: Padded, dim: Axes) -> Array:
+    return total(x.astype(bool), dim)
 
 
-@rule(aten.all.default, aten.all.dim, sizes=reduced, unused=["keepdim"])
-def all_(x: Padded, dim: Axes) -> Array:
-    return jnp.all(x.astype(bool).filled(True, along=dim), dim)
+@reduction(aten.hash_tensor.default)
+def hash_tensor(x: Padded, dim: Axes, mode: int) -> Array:
+    wide = cast(x.array, jnp.float64 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int64)
+    ensure_elements(x, dim, "hash_tensor")
+    return jnp.bitwise_xor.reduce(x.where_real(lax.bitcast_convert_type(wide, jnp.uint64), 0, along=dim), dim)
 
 
-def _extremes(name: str, extreme: Callable[..., Array], where: Callable[..., Array], identity: Any) -> None:
+def _truths(op: Any, reduce: Any, identity: bool) -> None:
+    """For `any` and `all`, unlike the others, an empty list of dims means none."""
+
+    def sizes(x: Form, dim: Any = None, keepdim: bool = False) -> Shape:
+        return x.sizes if dim == [] else reduced(x, dim, keepdim)
+
+    @reduction(op, sizes=sizes)
+    def truth(x: Padded, dim: Any) -> Array:
+        axes = x.axes(dim) if x.ndim else []
+        return reduce(x.astype(bool).filled(identity, along=axes), axes)
+
+
+_truths(aten.any, jnp.any, False)
+_truths(aten.all, jnp.all, True)
+
+
+def extreme(x: Padded, dim: Any, largest: bool) -> Array:
+    reduce, identity = (jnp.max, lowest) if largest else (jnp.min, highest)
+    return reduce(x.filled(identity(x.dtype), along=dim), dim, keepdims=True)
+
+
+def _extremes(name: str, largest: bool) -> None:
     """The four operators that find a maximum, or the four that find a minimum."""
 
-    @rule(getattr(aten, name).default, sizes=reduced)
+    @reduction(getattr(aten, name).default)
     def overall(x: Padded) -> Array:
-        ensure_elements(x, None, name)
-        return extreme(x.filled(identity(x.dtype)))
+        ensure_elements(x, None, name, RuntimeError)
+        return extreme(x, None, largest)
 
-    @rule(getattr(aten, f"a{name}"), sizes=reduced, unused=["keepdim"])
-    def values(x: Padded, dim: Axes) -> Array:
-        ensure_elements(x, dim, f"a{name}")
-        return extreme(x.filled(identity(x.dtype), along=dim), dim)
+    @reduction(getattr(aten, f"a{name}"), constants=lambda dim: {"kind": IndexError if dim else RuntimeError})
+    def values(x: Padded, dim: Axes, kind: type[Exception]) -> Array:
+        ensure_elements(x, dim, f"a{name}", kind)
+        return extreme(x, dim, largest)
 
-    @rule(getattr(aten, name).dim, sizes=reduced_twice, unused=["keepdim"], weight=2)
+    @reduction(getattr(aten, name).dim, sizes=reduced_twice, weight=2)
     def with_indices(x: Padded, dim: Axis) -> tuple[Array, Array]:
         ensure_elements(x, dim, name)
-        filled = x.filled(identity(x.dtype), along=dim)
-        return extreme(filled, dim), where(filled, dim)
+        return extreme(x, dim, largest), first_positions(extreme_keys(x, dim, largest), dim, 1)
 
-    @rule(getattr(aten, f"arg{name}"), sizes=reduced, unused=["keepdim"], weight=2)
+    @reduction(getattr(aten, f"arg{name}"), weight=2)
     def indices(x: Padded, dim: Axis | None) -> Array:
         x, dim = (x.flattened(), 0) if dim is None else (x, dim)
         ensure_elements(x, dim, f"arg{name}")
-        return where(x.filled(identity(x.dtype), along=dim), dim)
+        return first_positions(extreme_keys(x, dim, largest), dim, 1)
 
 
-_extremes("max", jnp.max, jnp.argmax, lowest)
-_extremes("min", jnp.min, jnp.argmin, highest)
+_extremes("max", largest=True)
+_extremes("min", largest=False)
+
+
+@reduction(aten.aminmax, aten._aminmax, sizes=reduced_twice, weight=2)
+def aminmax(x: Padded, dim: Axis | None) -> tuple[Array, Array]:
+    ensure_elements(x, dim, "aminmax", RuntimeError if dim is None else IndexError)
+    return extreme(x, dim, largest=False), extreme(x, dim, largest=True)
+
+
+@reduction(aten.logsumexp, weight=3)
+def logsumexp(x: Padded, dim: Axes, *, out: Extent) -> Array:
+    x = accumulable(x, out)
+    peak = extreme(x.like(x.array.real), dim, largest=True)
+    peak = jnp.where(jnp.isinf(peak), 0, peak)
+    return jnp.log(total(x.like(jnp.exp(x.array - peak)), dim)) + peak
+
+
+def _squared(array: Array) -> Array:
+    return array.real**2 + array.imag**2 if is_complex(array.dtype) else array * array
+
+
+@reduction(aten.linalg_vector_norm, aten.norm, weight=2)
+def vector_norm(x: Padded, ord: float | None, dim: Axes, *, out: Extent) -> Array:
+    x, ord = x.astype(jnp.promote_types(x.dtype, widened(out.dtype))), 2 if ord is None else ord
+    magnitudes = x.like(abs(x.array))
+    if ord < 0 or ord == math.inf:
+        ensure_elements(x, dim, "linalg.vector_norm", RuntimeError)
+    if ord == 0:
+        return total(x.astype(bool), dim)
+    if math.isinf(ord):
+        return extreme(magnitudes, dim, largest=ord > 0)
+    if ord == 1 or all(map(x.is_one, dim)):
+        return total(magnitudes, dim)
+    if ord == 2:
+        return jnp.sqrt(total(x.like(_squared(x.array)), dim))
+    return total(x.like(magnitudes.array ** float(ord)), dim) ** (1 / ord)
+
+
+def _moments(x: Padded, dim: Sequence[int], correction: Any) -> tuple[Array, Array]:
+    """The variance and the mean. They are measured from the first element, so that equal elements give exactly 0."""
+    x, count = x.astype(widened(x.dtype)), x.count(dim)
+    first = x.array[tuple(slice(1 if axis in dim else None) for axis in range(x.ndim))]
+    offsets = x.array - jnp.where(jnp.isfinite(first), first, 0)
+    centre = quotient(total(x.like(offsets), dim), count)
+    freedom = jnp.maximum(count - (1 if correction is None else correction), 0)
+    return quotient(total(x.like(_squared(offsets - centre)), dim), freedom), quotient(total(x, dim), count)
+
+
+@reduction(aten.var, weight=3)
+def var(x: Padded, dim: Axes, correction: Scalar) -> Array:
+    return _moments(x, dim, correction)[0]
+
+
+@reduction(aten.std, weight=3)
+def std(x: Padded, dim: Axes, correction: Scalar) -> Array:
+    return jnp.sqrt(_moments(x, dim, correction)[0])
+
+
+@reduction(aten.var_mean, sizes=reduced_twice, weight=3)
+def var_mean(x: Padded, dim: Axes, correction: Scalar) -> tuple[Array, Array]:
+    return _moments(x, dim, correction)
+
+
+@reduction(aten.std_mean, sizes=reduced_twice, weight=3)
+def std_mean(x: Padded, dim: Axes, correction: Scalar) -> tuple[Array, Array]:
+    variance, centre = _moments(x, dim, correction)
+    return jnp.sqrt(variance), centre

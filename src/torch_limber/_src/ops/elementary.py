@@ -1,0 +1,117 @@
+"""Elementary functions of one argument: signs, rounding, roots, exponentials and trigonometry."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+
+from .dtypes import cast, is_complex, is_inexact
+from .elementwise import broadcast_twice, pointwise, quotient, unary
+from .padded import Extent
+from .rule import Array, Scalar, aten
+
+
+def _sign(x: Array) -> Array:
+    if is_complex(x.dtype):
+        return jnp.sign(x)
+    return cast(x > 0, jnp.int8) - cast(x < 0, jnp.int8)  # 0 for NaN
+
+
+def _angle(x: Array) -> Array:
+    return jnp.angle(x) if is_complex(x.dtype) else jnp.where(jnp.isnan(x), x, cast(x < 0, x.dtype) * math.pi)
+
+
+def _logarithm(base: int) -> Callable[[Array], Array]:
+    """Exact at the powers of `base`, since its result is so often rounded up or down."""
+
+    def logarithm(x: Array) -> Array:
+        y = jnp.log(x) / math.log(base)
+        return y if is_complex(x.dtype) else jnp.where(jnp.power(float(base), jnp.round(y)) == x, jnp.round(y), y)
+
+    return logarithm
+
+
+def _sinc(x: Array) -> Array:
+    return jnp.where(x == 0, 1, jnp.sin(math.pi * x) / (math.pi * x))
+
+
+@pointwise(aten.round)
+def round_(x: Array, decimals: int = 0) -> Array:
+    if not decimals:
+        return jnp.round(x) if is_inexact(x.dtype) else x
+    scale = 10.0 ** abs(decimals)
+    return quotient(jnp.round(x * scale), scale) if decimals > 0 else jnp.round(quotient(x, scale)) * scale
+
+
+@pointwise(aten.nan_to_num, widen=False)
+def nan_to_num(x: Array, nan: Scalar, posinf: Scalar, neginf: Scalar, *, out: Extent) -> Array:
+    def finite(part: Array) -> Array:
+        largest = float(jnp.finfo(out.dtype).max)
+        cases = jnp.isnan(part), part == math.inf, part == -math.inf
+        for case, given, default in zip(cases, (nan, posinf, neginf), (0.0, largest, -largest)):
+            part = jnp.where(case, cast(default if given is None else given, part.dtype), part)
+        return part
+
+    return (
+        lax.complex(finite(x.real), finite(x.imag)) if is_complex(x.dtype) else finite(x) if is_inexact(x.dtype) else x
+    )
+
+
+@pointwise(aten.frexp.Tensor, sizes=broadcast_twice)
+def frexp(x: Array) -> tuple[Array, Array]:
+    return jnp.frexp(x)
+
+
+unary(
+    {
+        aten.reciprocal: jnp.reciprocal,
+        aten.sqrt: jnp.sqrt,
+        aten.rsqrt: lax.rsqrt,
+        aten.exp: jnp.exp,
+        aten.exp2: lambda x: jnp.power(2.0, x),  # `jnp.exp2` is not exact at whole numbers
+        aten.expm1: jnp.expm1,
+        aten.log: jnp.log,
+        aten.log2: _logarithm(2),
+        aten.log10: _logarithm(10),
+        aten.log1p: jnp.log1p,
+        aten.sin: jnp.sin,
+        aten.cos: jnp.cos,
+        aten.tan: jnp.tan,
+        aten.sinc: _sinc,
+        aten.asin: jnp.arcsin,
+        aten.acos: jnp.arccos,
+        aten.atan: jnp.arctan,
+        aten.sinh: jnp.sinh,
+        aten.cosh: jnp.cosh,
+        aten.tanh: jnp.tanh,
+        aten.asinh: jnp.arcsinh,
+        aten.acosh: jnp.arccosh,
+        aten.atanh: jnp.arctanh,
+        aten.sigmoid: lax.logistic,
+        aten.deg2rad: jnp.deg2rad,
+        aten.rad2deg: jnp.rad2deg,
+        aten.angle: _angle,
+        aten.floor: jnp.floor,
+        aten.ceil: jnp.ceil,
+        aten.trunc: jnp.trunc,
+        aten.frac: lambda x: x - jnp.trunc(x),
+    }
+)
+unary(
+    {
+        aten.abs: jnp.abs,
+        aten.neg: jnp.negative,
+        aten.sign: _sign,
+        aten.sgn: _sign,
+        aten.signbit: jnp.signbit,
+        aten._conj_physical: jnp.conj,
+        aten.isnan: jnp.isnan,
+        aten.isinf: jnp.isinf,
+        aten.isposinf: jnp.isposinf,
+        aten.isneginf: jnp.isneginf,
+        aten.bitwise_not: jnp.invert,
+    },
+    widen=False,
+)
+unary({aten.logical_not: jnp.logical_not}, masks=["x"])
