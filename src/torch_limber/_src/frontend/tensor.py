@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -47,7 +48,8 @@ def device() -> torch.device:
 def is_ours(place: Any) -> bool:
     """Whether a `device=` argument names this device. An index that it does not have is an error."""
     place = torch.device(place)
-    if place.type == NAME and place.index:
+    # Under torchrun a script names its one device by its local rank.
+    if place.type == NAME and place.index and place.index != int(os.environ.get("LOCAL_RANK", 0)):
         raise RuntimeError(f"there is no device {place}: a process has one limber device, so start one for each")
     return place.type == NAME
 

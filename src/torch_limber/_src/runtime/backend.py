@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,12 +37,27 @@ def is_in_bad_fork() -> bool:
 def device() -> Any:
     global _started_in
     _started_in = os.getpid()
-    return jax.local_devices()[0]
+    first = jax.local_devices()[0]
+    if first.platform == "cpu":
+        _keep_freed_memory()
+    return first
+
+
+def _keep_freed_memory() -> None:
+    """XLA's CPU back end has no memory pool: it asks glibc for all its scratch space on each run.
+
+    By default glibc maps each large block afresh, and faulting its pages in takes as long as the run's arithmetic.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold, arena_max = -1, -2, -3, -8
+        settings = {mmap_threshold: 1 << 28, trim_threshold: 1 << 30, top_pad: 1 << 26, arena_max: int(os.environ.get("AM",0))}
+        for setting, value in settings.items():
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def compile_options(is_draft: bool) -> dict[str, Any]:
-    platform = device().platform
-    return _COMPILE_OPTIONS.get(platform, {}) | (_DRAFT_OPTIONS.get(platform, {}) if is_draft else {})
+    name = device().platform
+    return _COMPILE_OPTIONS.get(name, {}) | (_DRAFT_OPTIONS.get(name, {}) if is_draft else {})
 
 
 def has_drafts() -> bool:

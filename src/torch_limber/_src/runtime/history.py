@@ -10,6 +10,8 @@ from .plan import Grouping, Plan
 
 #: A count is remembered for between one and two times this many runs.
 _MEMORY = 128
+#: An int this large is the key of a random draw.
+_SURE_TO_CHANGE = 1 << 62
 
 
 class Numbers:
@@ -20,7 +22,8 @@ class Numbers:
         #: The capacity that a size was last given, or 0.
         self.room = np.zeros_like(first)
         kinds = np.frombuffer(graph.kinds.encode(), "S1")
-        self._regroup(first, (kinds == b"s") & (debug.mode == "poison"), (kinds == b"d").astype(np.int64))
+        varies = ((kinds == b"s") & (debug.mode == "poison")) | ((kinds == b"q") & (first >= _SURE_TO_CHANGE))
+        self._regroup(first, varies, (kinds == b"d").astype(np.int64))
 
     @classmethod
     def behind(cls, plan: Plan) -> Numbers:
