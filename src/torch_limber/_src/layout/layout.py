@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..sizes import SizeNode, expr, face, typical, unwrapped
+from ..sizes import Expr, SizeNode, exact_quotient, expr, face, unwrapped
 
 _CHANNELS_LAST_RANKS = {torch.channels_last: (3, 4), torch.channels_last_3d: (5,)}
 
@@ -30,6 +30,15 @@ def _innermost_first(rank: int, memory_format: torch.memory_format) -> list[int]
 
 def _is(size: Any, value: int) -> bool:
     return (size if type(size) is int else unwrapped(size)) == value
+
+
+def _same_stride(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.SymInt) or isinstance(b, torch.SymInt):
+        pair = unwrapped(a), unwrapped(b)
+        # Where one is a multiple of the other, they could meet only if an unread size were 0 or 1.
+        if Expr in map(type, pair) and any(x == 0 or exact_quotient(y, x) is not None for x, y in (pair, pair[::-1])):
+            return pair[0] == pair[1]
+    return bool(a == b)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -82,7 +91,7 @@ class Layout:
         order = _innermost_first(len(self.sizes), memory_format)
         if order is None or memory_format == torch.contiguous_format:
             return False
-        sizes, strides = ([typical(unwrapped(n)) for n in numbers] for numbers in (self.sizes, self.strides))
+        sizes, strides = _in_numbers(self)
         least = strides[1]
         if least == 0:
             return False
@@ -97,7 +106,7 @@ class Layout:
         expected = 1
         for dim in order:
             if not _is(self.sizes[dim], 1):
-                if not self.strides[dim] == expected:  # noqa: SIM201
+                if not _same_stride(self.strides[dim], expected):
                     return False
                 expected = expected * self.sizes[dim]
         return True
@@ -107,10 +116,25 @@ def is_empty(layout: Layout) -> bool:
     return any(_is(size, 0) for size in layout.sizes)
 
 
+def _in_numbers(layout: Layout) -> tuple[list[int], list[int]]:
+    """Sizes and strides in plain ints, which stand to each other as the layout's own do."""
+    sizes, strides = ([n if type(n) is int else unwrapped(n) for n in ns] for ns in (layout.sizes, layout.strides))
+    unread = tuple(n for n in sizes + strides if type(n) is Expr)
+    if not unread:
+        return sizes, strides
+    values: dict[Any, int] = {n: max(value, 2) for n, value in zip(unread, expr.typical_together(unread))}
+    # Dimensions that are packed must stay so, even where the bounds leave a size no room to reach 2.
+    size_at, stride = {stride: size for size, stride in zip(sizes, strides) if size != 1}, 1
+    while (size := size_at.pop(stride, None)) is not None:
+        values[stride * size] = values.get(stride, stride) * values.get(size, size)
+        stride *= size
+    return [values.get(n, n) for n in sizes], [values.get(n, n) for n in strides]
+
+
 def innermost_first(layout: Layout) -> list[int]:
     """The dimensions by rising stride. Of two with one stride, a dimension of size 1 comes first."""
-    sizes, strides = layout.sizes, layout.strides
-    return sorted(range(len(sizes)), key=lambda d: (typical(unwrapped(strides[d])), not _is(sizes[d], 1), -d))
+    sizes, strides = _in_numbers(layout)
+    return sorted(range(len(sizes)), key=lambda d: (strides[d], sizes[d] != 1, -d))
 
 
 def packed(sizes: Sequence[Any], order: Sequence[int], keep_zeros: bool = False) -> Layout:
@@ -133,7 +157,7 @@ def preserved(layout: Layout) -> Layout:
     """What `preserve_format` gives a copy: the same strides if they are dense, and otherwise the same order."""
     if layout.is_non_overlapping_and_dense():
         return Layout(layout.sizes, layout.strides)
-    sizes, strides = [typical(n) for n in layout.sizes], [typical(n) for n in layout.strides]
+    sizes, strides = _in_numbers(layout)
     order = list(reversed(range(len(sizes))))
     for i in range(1, len(order)):  # an insertion sort in which a broadcast dimension has no opinion
         for j in reversed(range(i)):

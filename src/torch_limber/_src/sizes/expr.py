@@ -7,8 +7,10 @@ A condition is an expression whose value is 0 or 1.
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
+import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -18,8 +20,10 @@ from . import intervals
 #: Past this length of text an expression costs more to carry than its value costs to read.
 LONGEST = 600
 _PROOF_DEPTH = 5
+_POINTS_TRIED = 48
 
-_memoized = functools.lru_cache(maxsize=1 << 14)
+# Typed, because 2.0 must not be taken for the 2 that it equals.
+_memoized = functools.lru_cache(maxsize=1 << 14, typed=True)
 
 
 class Undecided(Exception):
@@ -127,7 +131,11 @@ def _term_interval(monomial: Monomial, coefficient: int) -> intervals.Interval:
 
 
 def terms_of(size: Size) -> Terms:
-    return size.terms if isinstance(size, Expr) else (((), int(size)),) if size else ()
+    if isinstance(size, Expr):
+        return size.terms
+    if not isinstance(size, numbers.Integral):
+        raise Undecided  # a polynomial has no place for a float, so such arithmetic needs the size's value
+    return (((), int(size)),) if size else ()
 
 
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
@@ -179,19 +187,19 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
 
 @_memoized
 def _divide(a: Size, b: Size) -> tuple[Size, Size]:
+    """Long division. Terms are sorted by degree, so each round leaves only later ones to divide."""
+    if b == 0:
+        raise ZeroDivisionError("integer division or modulo by zero")
     lead, factor = terms_of(b)[0]
-    quotient = []
     for monomial, coefficient in terms_of(a):
-        rest = list(monomial)
-        for atom in lead:
-            if atom not in rest:
-                break
-            rest.remove(atom)
-        else:
-            if coefficient % factor == 0 or not monomial:
-                quotient.append((tuple(rest), coefficient // factor))
-    q = _polynomial(quotient)
-    return q, a - q * b
+        rest = collections.Counter(monomial)
+        rest.subtract(lead)
+        times = coefficient // factor if coefficient % factor == 0 or not monomial else 0
+        if times and min(rest.values(), default=0) >= 0:
+            step = _polynomial([(tuple(rest.elements()), times)])
+            quotient, remainder = _divide(a - step * b, b)
+            return step + quotient, remainder
+    return 0, a
 
 
 def exact_quotient(a: Size, b: Size) -> Size | None:
@@ -244,7 +252,10 @@ def _extreme(op: str, a: Size, b: Size) -> Size:
 
 
 def provably_nonnegative(size: Size) -> bool:
-    return size >= 0 if isinstance(size, int) else _prove(size, _PROOF_DEPTH)
+    try:
+        return _prove(size, _PROOF_DEPTH) if isinstance(size, Expr) else size >= 0
+    except Undecided:  # a step of the proof grew too long
+        return False
 
 
 @_memoized
@@ -337,16 +348,28 @@ def substitute(size: Size, facts: Mapping[int, Size]) -> Size:
 
 
 def typical(size: Size) -> int:
-    """The value of `size` when every symbol is large. It orders strides, and must never stand in for a size."""
-    return size if isinstance(size, int) else _typical(size)
+    """A value that `size` could have, and a large one. It must never stand in for the size."""
+    return size if isinstance(size, int) else typical_together((size,))[0]
 
 
 @_memoized
-def _typical(size: Expr) -> int:
-    def large(atom: Atom) -> int | None:
-        return int(max(2, atom.low, min(atom.high, 1 << 20))) if atom.op == "symbol" else None
+def typical_together(sizes: tuple[Expr, ...]) -> tuple[int, ...]:
+    """Values that `sizes` could have at once, with as few as possible under 2. They order strides."""
+    tried = []
+    # Large symbols do not make `6 - n` or `n - m` large, so other points between the bounds are tried too.
+    for attempt in range(_POINTS_TRIED):
+        found = tuple(int(rewrite(size, functools.partial(_at_point, attempt))) for size in sizes)
+        if min(found) >= 2:
+            return found
+        tried.append(found)
+    return max(tried, key=lambda found: sum(min(value, 2) for value in found))
 
-    return int(rewrite(size, large))
+
+def _at_point(attempt: int, atom: Atom) -> int | None:
+    if atom.op != "symbol":
+        return None
+    span = int(min(atom.high - atom.low, 1 << 20))
+    return int(atom.low) + (hash((attempt, atom.args[0])) % (span + 1) if attempt else span)
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -19,7 +19,7 @@ def mul(a: Interval, b: Interval) -> Interval:
 
 def floordiv(a: Interval, b: Interval) -> Interval:
     """For a divisor that is known to be positive."""
-    corners = [x if math.isinf(x) else -(x < 0) if math.isinf(y) else x // max(y, 1) for x in a for y in b]
+    corners = [x if math.isinf(x) else -(x < 0) if y == math.inf else x // max(y, 1) for x in a for y in b]
     return min(corners), max(corners)
 
 
