@@ -7,6 +7,8 @@ plain ints, the call is made again with the sizes read.
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -18,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from .. import sites
 from ..sizes import FACES, Scope, concrete, node_of
 from ..torch_internals import symbolic, tensors
-from .dispatch import depth, handles, lazily
+from .dispatch import Function, call, depth, handles, lazily
 from .tensor import DynamicTensor, LimberTensor, is_ours, make_static
 
 aten = torch.ops.aten
@@ -33,6 +35,8 @@ _KEEP_SYMBOLIC = {
     torch.sym_sum,
 }
 _NOT_REPEATABLE = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_STAND_INS: dict[Any, Callable[..., Any]] = {}
+_signature = functools.cache(inspect.signature)
 _escaped: weakref.WeakSet[Scope] = weakref.WeakSet()
 
 
@@ -73,9 +77,49 @@ def _on_device(func: Any, args: Any, kwargs: Any) -> Any:
         return func(*_mapped(_static, args), **_mapped(_static, kwargs))
 
 
+def with_plain_sizes(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The same second try for a C++ kernel that is run below autograd. It leaves the caller's tensors as they are."""
+
+    def static_alias(item: Any) -> Any:
+        return _static(call(aten.detach.default, item) if isinstance(item, DynamicTensor) else item)
+
+    def retrying(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return kernel(*args, **kwargs)
+        except RuntimeError as error:
+            if not any(text in str(error) for text in _INSISTS):
+                raise
+        return kernel(*_mapped(static_alias, args), **_mapped(static_alias, kwargs))
+
+    return retrying
+
+
+def when_dynamic(*functions: Any) -> Callable[[Function], Function]:
+    """Stands in for public functions that would read a size. Static tensors pay nothing for it.
+
+    To return NotImplemented leaves a call to PyTorch.
+    """
+
+    def register(function: Function) -> Function:
+        _STAND_INS.update(dict.fromkeys(functions, function))
+        return function
+
+    return register
+
+
 def _dynamic_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     with tensors.without_subclass_function():
+        if func in _STAND_INS and (result := _stand_in(_STAND_INS[func], args, kwargs or {})) is not NotImplemented:
+            return result
         return func(*args, **kwargs or {}) if func in _NOT_REPEATABLE else _on_device(func, args, kwargs or {})
+
+
+def _stand_in(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        _signature(function).bind(*args, **kwargs)
+    except TypeError:  # `out=`, or one of the other spellings that PyTorch accepts
+        return NotImplemented
+    return _on_device(function, args, kwargs)
 
 
 class _Sizes(TorchFunctionMode):

@@ -49,7 +49,7 @@ def _single(name: str, parameters: list[operators.Parameter]) -> Any:
     for candidate in operators.overloads(getattr(aten, name)) if hasattr(aten, name) else ():
         theirs = operators.parameters(candidate)
         types = [p.type for p in theirs]
-        if types[: len(wanted)] == wanted and not any(p.is_written and p.is_keyword for p in theirs):
-            if all(p.is_keyword or p.default is not None for p in theirs[len(wanted) :]):
-                return candidate
+        has_defaults = all(p.is_keyword or p.default is not None for p in theirs[len(wanted) :])
+        if types[: len(wanted)] == wanted and has_defaults and not any(p.is_written and p.is_keyword for p in theirs):
+            return candidate
     return None

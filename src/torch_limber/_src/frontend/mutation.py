@@ -1,20 +1,29 @@
 """In-place and `out=` operators, as their functional form and a write."""
 
+import contextlib
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ..graph import Form, dense_form
 from ..ops import BINDINGS
 from ..runtime import stream
-from ..torch_internals import operators
+from ..sizes import Undecided, equal
+from ..torch_internals import operators, tensors
 from . import overlap
+from .conforming import opinion
 from .dispatch import Handler, call, run
 from .record import Recorder
 from .resizing import resize
+from .results import enlarged
 from .tensor import forms
 
 aten = torch.ops.aten
+#: What an `out=` tensor settles by being there.
+_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+_ACCUMULATE_IN_OUT = ("sum", "nansum", "mean", "prod", "cumsum", "cumprod")
 
 
 def is_in_place(op: Any) -> bool:
@@ -40,44 +49,87 @@ def functional_form(op: Any) -> Any:
     return None
 
 
-#: What an `out=` tensor settles by being there.
-_OPTIONS = ("dtype", "layout", "device", "pin_memory")
-
-
 def through_functional(op: Any, functional: Any) -> Handler:
     outs = [p.name for p in operators.parameters(op) if p.is_written and p.is_keyword]
-    options = set(operators.argument_names(functional)).intersection(_OPTIONS)
+    settled = set(operators.argument_names(functional)).difference(operators.argument_names(op))
+    if operators.base_name(op) in _ACCUMULATE_IN_OUT:
+        settled |= {"dtype"}.intersection(operators.argument_names(functional))
+    settled = settled.intersection(("dtype", "device")) if outs else set()
+    # `scatter(x, ..., out=x)` is as good as `x.scatter_(...)`.
+    first_read = int(
+        not outs or operators.base_name(op).startswith(("scatter", "index_add", "index_copy", "index_red"))
+    )
     returns_nothing = not operators.return_types(op)
 
     def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         targets = [kwargs[name] for name in outs] or [args[0]]
+        flat = tensors.tree_leaves(targets)
         rest = {name: value for name, value in kwargs.items() if name not in outs}
-        if "dtype" in options and outs and rest.get("dtype") is None:
-            rest["dtype"] = targets[0].dtype
-        results = call(functional, *args, **rest)
-        flat = targets[0] if isinstance(targets[0], list | tuple) else targets
-        for target, result in zip(flat, [results] if isinstance(results, torch.Tensor) else results, strict=True):
-            run(_write, (op, target, result, args, bool(outs)), {})
+        rest |= {name: getattr(flat[0], name) for name in settled if rest.get(name) is None}
+        for target in flat:
+            overlap.check_device(target)
+        results = tensors.tree_leaves(call(functional, *args, **rest))
+        if len(results) != len(flat):
+            raise RuntimeError(f"{op} has {len(results)} results, but was given {len(flat)} tensors to write to")
+        layouts = run(_new_layouts, (op, args, kwargs, flat, results), {}) if outs else [None] * len(flat)
+        for target, result, layout in zip(flat, results, layouts):
+            if result is not None:
+                run(_write, (op, target, result, layout, args[first_read:]), {})
         return None if returns_nothing else targets[0] if len(targets) == 1 else tuple(targets)
 
     return handler
 
 
+def _must_resize(old: Form, new: Form) -> bool:
+    if old.sizes == new.sizes:
+        return False
+    if old.numel == 0 or old.ndim != new.ndim or 0 in map(equal, old.sizes, new.sizes):
+        return True
+    raise Undecided  # if the sizes turn out to be the same, the tensor must keep its strides
+
+
+def _new_layouts(args: tuple[Any, ...], __: dict[str, Any]) -> list[Form | None]:
+    """For each `out=` tensor that must be resized, a form whose order of strides it takes. Refuses a wrong dtype."""
+    op, positional, keywords, targets, _ = args
+    tape = stream.current().tape
+    old, new = ([forms(tensor if tensor is not None else targets[0], tape)[0] for tensor in side] for side in args[3:])
+    resized = list(map(_must_resize, old, new))
+    is_converted = any(a.dtype != b.dtype for a, b in zip(old, new))
+    if not (is_converted or any(resized)):
+        return [None] * len(targets)
+
+    def written_to(dtypes: Sequence[Form]) -> Any:
+        empties = iter([dense_form(form.dtype, [0]) for form in dtypes])
+        outs = [p.name for p in operators.parameters(op) if p.is_written]
+        return opinion(
+            op, positional, keywords | {n: tensors.tree_map(lambda _: next(empties), keywords[n]) for n in outs}
+        )
+
+    found = None
+    with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError):  # the functional form has accepted these
+        found = written_to(new)
+    if found is not None and is_converted:
+        found = written_to(old)
+    for target, result in zip(old, new):
+        overlap.check_cast(target, result)
+    small = new if found is None else tensors.tree_leaves(found)
+    return [(a if a.ndim == b.ndim else b) if must else None for a, b, must in zip(small, new, resized)]
+
+
 def _write(args: tuple[Any, ...], _: dict[str, Any]) -> None:
-    op, target, result, inputs, may_resize = args
-    overlap.check_device(target)
+    op, target, result, order, inputs = args
     tape = stream.current().tape
     old, new = forms(target, tape)[0], forms(result, tape)[0]
-    if may_resize and old.sizes != new.sizes and torch.can_cast(new.dtype, old.dtype):
+    if order is not None and old.sizes != new.sizes:
         if old.numel != 0 and not (old.symbolic or new.symbolic):
             warnings.warn(
                 f"An output with one or more elements was resized since it had shape {list(old.sizes)}, which does "
                 f"not match the required output shape {list(new.sizes)}.",
                 stacklevel=1,
             )
-        resize(target, new.layout, tape)
+        resize(target, enlarged(order, new.sizes).layout, tape)
     overlap.check_target(op, forms(target, tape)[0], new)
-    overlap.refuse_partial(target, inputs, tape)
+    overlap.refuse_partial(target, inputs, tape, op)
     run(_overwrite, (target, result), {})
 
 

@@ -6,8 +6,10 @@ from typing import Any
 from ..ops import BINDINGS
 from ..torch_internals import operators, tensors
 from . import foreach, mutation
+from .conforming import like_the_cpu
 from .copying import with_options
 from .dispatch import DECOMPOSITIONS, HANDLERS, Handler
+from .escapes import with_plain_sizes
 from .fallback import on_cpu
 from .record import Recorder
 
@@ -38,7 +40,8 @@ def _without_our_decomposition(op: Any) -> Handler:
         return mutation.through_functional(op, functional)
     handler = on_cpu(op)
     for kernel in reversed(_pytorch_kernels(op)):
-        handler = _unless_circular(kernel, handler)
+        is_python = kernel is operators.decomposition(op)
+        handler = _unless_circular(like_the_cpu(op, kernel) if is_python else with_plain_sizes(kernel), handler)
     return handler
 
 

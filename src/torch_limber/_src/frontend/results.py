@@ -6,6 +6,7 @@ strides but no size above 2, it gives the dtype, the memory format and most erro
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -15,14 +16,16 @@ import torch
 
 from ..graph import Form, Tape, dense_form, form_of
 from ..layout import Layout
-from ..layout.layout import innermost_first, is_empty, simplified
+from ..layout.layout import extent, innermost_first, is_empty, simplified
 from ..layout.shapes import Shape
 from ..ops.rule import Kind
-from ..sizes import Expr, Real, face, product, unwrapped
+from ..sizes import Expr, Real, Undecided, face, product, unwrapped
 from ..torch_internals import operators, tensors
 
 if TYPE_CHECKING:
     from .record import Recorder
+
+_MOST_AT_FULL_SIZE = 1 << 26
 
 
 @functools.cache
@@ -43,12 +46,12 @@ def infer(recorder: Recorder, arguments: dict[str, Any], tape: Tape) -> Form | S
     if rule.forms:
         return call_hook(rule.forms, arguments)
     if rule.sizes:
-        small = tuple(_shrunk(arguments[name], rule.kinds.get(name)) for name in recorder.names)
-        found = _in_miniature(recorder.op, recorder.in_place, small, rule.sample, torch.get_default_dtype())
+        values, kinds = ([side.get(name) for name in recorder.names] for side in (arguments, rule.kinds))
+        found = from_cpu(recorder.op, values, kinds, [rule.sample], recorder.in_place)
         sizes = call_hook(rule.sizes, arguments)
         if isinstance(found, Form):
-            return _enlarged(found, sizes)
-        return [form and _enlarged(form, shape) for form, shape in zip(found, sizes, strict=True)]
+            return enlarged(found, sizes)
+        return [form and enlarged(form, shape) for form, shape in zip(found, sizes, strict=True)]
     found = from_meta(recorder.op, [arguments[name] for name in recorder.names], tape)
     if not rule.memory_format:
         return found
@@ -87,6 +90,32 @@ def from_meta(op: Any, arguments: Sequence[Any], tape: Tape) -> Any:
         return tensors.tree_map(form, _invoke(op, tensors.tree_map(meta, list(arguments))))
 
 
+def from_cpu(
+    op: Any, arguments: Sequence[Any], kinds: Sequence[Kind | None], samples: Sequence[int], in_place: Any = None
+) -> Any:
+    """The forms that the CPU gives in miniature, for arguments in the order of the schema.
+
+    A refusal is confirmed at full size, with tensors full of each of `samples`. That puts the real sizes in its message.
+    """
+    try:
+        small = tuple(map(_shrunk, arguments, kinds))
+        return _on_cpu(op, in_place, small, samples[0], torch.get_default_dtype())
+    except (RuntimeError, IndexError, ValueError) as error:
+        leaves = tensors.tree_leaves(arguments)
+        forms = [leaf for leaf in leaves if isinstance(leaf, Form)]
+        if isinstance(error, NotImplementedError):  # about a dtype, whatever the sizes
+            raise
+        if any(form.symbolic for form in forms) or any(isinstance(leaf, Expr | Real) for leaf in leaves):
+            raise Undecided from None
+        if sum(form.base.numel for form in forms) > _MOST_AT_FULL_SIZE:
+            raise
+    whole = tuple(map(_hashable, arguments))
+    for sample in samples[1:]:
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):
+            return _on_cpu(op, in_place, whole, sample, torch.get_default_dtype())
+    return _on_cpu(op, in_place, whole, samples[0], torch.get_default_dtype())
+
+
 def _shrunk(argument: Any, kind: Kind | None) -> Any:
     if isinstance(argument, Form):
         return _miniature(argument)
@@ -96,6 +125,14 @@ def _shrunk(argument: Any, kind: Kind | None) -> Any:
         argument = 2 if isinstance(argument, Expr) else 2.0
     if kind is Kind.LENGTH and isinstance(argument, int):
         argument = max(min(argument, 2), -2)
+    return _hashable(argument)
+
+
+def _hashable(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return tuple(map(_hashable, argument))
+    if isinstance(argument, torch.device):
+        return torch.device("cpu")
     return _Typed(argument) if isinstance(argument, int | float | complex) else argument
 
 
@@ -127,10 +164,10 @@ def _miniature(form: Form) -> Form:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _in_miniature(op: Any, in_place: Any, arguments: tuple[Any, ...], sample: int, _default_dtype: torch.dtype) -> Any:
+def _on_cpu(op: Any, in_place: Any, arguments: tuple[Any, ...], sample: int, _default_dtype: torch.dtype) -> Any:
     def real(argument: Any) -> Any:
         if isinstance(argument, Form):
-            storage = torch.full([argument.base.numel], sample, dtype=argument.dtype, device="cpu")
+            storage = torch.full([extent(argument.layout)], sample, dtype=argument.dtype, device="cpu")
             return storage.as_strided(argument.sizes, argument.layout.strides)
         if isinstance(argument, tuple):
             return list(map(real, argument))
@@ -140,10 +177,10 @@ def _in_miniature(op: Any, in_place: Any, arguments: tuple[Any, ...], sample: in
         if in_place:
             _invoke(in_place, real(arguments))
         found = _invoke(op, real(arguments))
-        return tensors.tree_map(lambda t: None if t is None else form_of(t.dtype, Layout.of(t)), found)
+        return tensors.tree_map(lambda t: form_of(t.dtype, Layout.of(t)) if torch.is_tensor(t) else None, found)
 
 
-def _enlarged(small: Form, sizes: Shape) -> Form:
+def enlarged(small: Form, sizes: Shape) -> Form:
     """The dense form of the real sizes whose strides stand to each other as the miniature's do."""
     layout = small.layout
     assert len(sizes) == small.ndim, f"sizes {sizes} were given for a result of {small.ndim} dimensions"

@@ -8,12 +8,12 @@ import torch
 
 from ..graph import Form, dense_form, form_of
 from ..layout import Layout
-from ..layout.layout import preserved, simplified
+from ..layout.layout import packed, preserved, simplified
 from ..layout.shapes import checked_dense
 from ..sizes import SYMBOLIC, Expr, Real, Size, Undecided, require, require_equal
-from .dtypes import cast, is_inexact
+from .dtypes import cast, is_complex, is_inexact
 from .padded import Extent
-from .rule import Array, Lengths, Scalar, aten, rule
+from .rule import Array, Length, Lengths, Scalar, aten, rule
 
 Format = torch.memory_format | None
 
@@ -102,6 +102,12 @@ def clone(self: Array) -> Array:
     return self
 
 
+@rule(forms=lambda x, dtype, order: form_of(dtype, packed(x.sizes, order)), weight=0)
+def relaid(x: Array) -> Array:
+    """A copy of the given `dtype`, whose dimensions run from fast to slow in the given `order`."""
+    return x
+
+
 def require_broadcastable(sizes: Sequence[Size], target: Sequence[Size], message: str) -> None:
     for size, wanted in zip(reversed(sizes), reversed(target)):
         if size not in (1, wanted):
@@ -127,3 +133,28 @@ def copy(src: Array, *, out: Extent) -> Array:
 def ramp(size: Lengths, start: Scalar, step: Scalar, *, out: Extent) -> Array:
     wide = jnp.float64 if is_inexact(out.dtype) else jnp.int64
     return cast(start, wide) + cast(out.positions(0), wide) * cast(step, wide)
+
+
+@rule(aten.eye, sizes=lambda n, m: (n, n if m is None else m), weight=0)
+def eye(n: Length, m: Length | None, *, out: Extent) -> Array:
+    return out.positions(0) == out.positions(1)
+
+
+def _evenly_spaced(start: Any, end: Any, out: Extent) -> Array:
+    """Each half is measured from its own end, so that both ends are exact."""
+    wide = jnp.complex128 if is_complex(out.dtype) else jnp.float64
+    start, end = (cast(cast(number, out.dtype), wide) for number in (start, end))
+    index, steps = out.positions(0), out.sizes[0]
+    step = (end - start) / jnp.maximum(steps - 1, 1)
+    return jnp.where(index < jnp.maximum(steps // 2, 1), start + step * index, end - step * (steps - 1 - index))
+
+
+@rule(aten.linspace, sizes=lambda steps: (steps,), weight=0)
+def linspace(start: Array, end: Array, steps: Length, *, out: Extent) -> Array:
+    return _evenly_spaced(start, end, out)
+
+
+@rule(aten.logspace, sizes=lambda steps: (steps,))
+def logspace(start: Array, end: Array, steps: Length, base: Scalar, *, out: Extent) -> Array:
+    exponents = _evenly_spaced(start, end, out)
+    return jnp.power(cast(base, exponents.dtype), exponents)

@@ -297,10 +297,10 @@ def concrete(number: Any) -> Any:
     return node.read() if (node := node_of(number)) else number
 
 
-def bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
-    """The least and the greatest value that `size` can have. The greatest is None where there is no bound."""
+def bounds(size: int | torch.SymInt) -> tuple[int | None, int | None]:
+    """The least and the greatest value that `size` can have. Either is None where there is no bound."""
     number = unwrapped(size)
     if not isinstance(number, Expr):
         return operator.index(number), operator.index(number)
     low = max(number.low, 0) if provably_nonnegative(number) else number.low
-    return low, None if number.high == math.inf else number.high  # type: ignore[return-value]
+    return None if low == -math.inf else low, None if number.high == math.inf else number.high  # type: ignore[return-value]

@@ -89,7 +89,9 @@ def implicit_kernel(op: Any) -> Callable[..., Any] | None:
 
 def explicit_kernel(op: Any) -> Callable[..., Any] | None:
     """The C++ kernel that serves every device by calling other operators."""
-    return _kernel(op, _Key.CompositeExplicitAutograd)
+    # Beside a CPU kernel, the second kind only allocates the results and calls the `out=` overload.
+    second = None if _kernel(op, _Key.CPU) else _kernel(op, _Key.CompositeExplicitAutogradNonFunctional)
+    return _kernel(op, _Key.CompositeExplicitAutograd) or second
 
 
 def decomposition(op: Any) -> Callable[..., Any] | None:
@@ -99,7 +101,22 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
 def call_on_cpu(op: Any, args: Any, kwargs: Any) -> Any:
     """Calls a kernel as it is, whatever modes the caller has turned on."""
     with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), without_dispatch_modes():
+        tensor = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+        if tensor is not None and not torch._C._should_allow_numbers_as_tensors(base_name(op).removesuffix("_")):
+            args = [_wrapped(arg, tensor) if "Tensor" in p.type else arg for p, arg in zip(parameters(op), args)]
         return op(*args, **kwargs)
+
+
+def _wrapped(argument: Any, beside: torch.Tensor) -> Any:
+    """C++ may pass any operator a number for a tensor, but Python may pass one to few."""
+    if not isinstance(argument, int | float | complex):
+        return argument
+    exact = torch.tensor(argument, dtype=torch.float64 if isinstance(argument, float) else None, device="cpu")
+    return exact.to(beside.device, torch.result_type(beside, argument))
+
+
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 def may_write(op: Any, parameter: Parameter) -> bool:

@@ -1,0 +1,174 @@
+"""Linear algebra in terms of the factorisations. As on the CPU, a matrix that LAPACK would write is column-major."""
+
+from typing import Any
+
+import torch
+
+from ...ops import linalg
+from ...torch_internals import operators
+from ...torch_internals.symbolic import check
+from ..conforming import laid_out
+from ..dispatch import call, decomposes
+from ..record import apply
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+_FAILURES = {
+    "inv": "A diagonal element is zero, the inversion could not be completed because the input matrix is singular.",
+    "cholesky": "The factorization could not be completed because the input is not positive-definite.",
+    "lu_factor": "A pivot is zero, and using it on lu_solve would result in a division by zero.",
+    "solve": "The solver failed because the input matrix is singular.",
+    "lstsq": "The least squares solution could not be computed because the input matrix does not have full rank.",
+}
+
+
+def _column_major(x: Tensor) -> Tensor:
+    rank = x.dim()
+    return laid_out(x, [rank - 2, rank - 1, *reversed(range(rank - 2))])
+
+
+def _check_matrices(name: str, a: Tensor, *others: Tensor, square: bool = True) -> None:
+    check(a.dim() >= 2, RuntimeError, f"{name}: The input tensor A must have at least 2 dimensions.")
+    if a.dtype.itemsize < 4 or not (a.is_floating_point() or a.is_complex()):
+        raise RuntimeError(f"{name}: Expected a float, double or complex tensor as input. Got {a.dtype}")
+    for other in others:
+        check(other.dtype == a.dtype, RuntimeError, f"{name}: Expected one dtype, got {a.dtype} and {other.dtype}")
+    if square:
+        message = f"{name}: A must be batches of square matrices, but they are {a.shape[-2]} by {a.shape[-1]} matrices"
+        check(a.shape[-2] == a.shape[-1], RuntimeError, message)
+
+
+def _identity_like(a: Tensor) -> Tensor:
+    return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+
+
+@decomposes(aten._linalg_check_errors.default)
+def check_errors(info: Tensor, api_name: str, *, is_matrix: bool = True) -> None:
+    reason = next((text for word, text in _FAILURES.items() if word in api_name), "The algorithm failed.")
+    apply(linalg.ensure_success, info, f"{api_name}: {reason}")
+
+
+def _checked_on_request(op: Any) -> None:
+    @decomposes(op)
+    def factorise(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs.pop("check_errors", False):
+            return NotImplemented
+        found = call(op, *args, **kwargs)
+        check_errors(found[-1], operators.base_name(op).replace("_", ".", 1))
+        return found
+
+
+_checked_on_request(aten.linalg_cholesky_ex.default)
+_checked_on_request(aten.linalg_lu_factor_ex.default)
+
+
+@decomposes(aten.cholesky.default)
+def cholesky(a: Tensor, upper: bool = False) -> Tensor:
+    return torch.linalg.cholesky_ex(a, upper=upper, check_errors=True).L
+
+
+@decomposes(aten.cholesky_solve.default)
+def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
+    lower = factor.mH if upper else factor
+    halfway = torch.linalg.solve_triangular(lower, b, upper=False)
+    return _column_major(torch.linalg.solve_triangular(lower.mH, halfway, upper=True))
+
+
+@decomposes(aten.cholesky_inverse.default)
+def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
+    _check_matrices("cholesky_inverse", factor)
+    check_errors(factor.diagonal(0, -2, -1) == 0, "cholesky_inverse")
+    return cholesky_solve(_identity_like(factor), factor, upper)
+
+
+@decomposes(aten.triangular_solve.default)
+def triangular_solve(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> tuple[Tensor, Tensor]:
+    x = torch.linalg.solve_triangular(
+        a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unitriangular
+    )
+    return _column_major(x), _column_major(a.expand(*x.shape[:-2], -1, -1))
+
+
+@decomposes(aten.linalg_lu.default)
+def lu(a: Tensor, *, pivot: bool = True) -> tuple[Tensor, ...]:
+    return torch.lu_unpack(*torch.linalg.lu_factor_ex(a, pivot=pivot)[:2])
+
+
+def _is_vector(b: Tensor, a: Tensor) -> bool:
+    return b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
+
+
+@decomposes(aten._linalg_solve_ex.default)
+def solve(a: Tensor, b: Tensor, *, left: bool = True, **options: bool) -> tuple[Tensor, ...]:
+    _check_matrices("linalg.solve", a, b)
+    is_vector = _is_vector(b, a)
+    check(left or not is_vector, RuntimeError, "linalg.solve: B cannot be a vector when left=False")
+    factors, pivots, info = torch.linalg.lu_factor_ex(a)
+    x = torch.linalg.lu_solve(factors, pivots, b.unsqueeze(-1) if is_vector else b, left=left)
+    if options.get("check_errors"):
+        check_errors(info, "torch.linalg.solve_ex")
+    return x.squeeze(-1) if is_vector else x, factors, pivots, info
+
+
+@decomposes(aten.linalg_inv_ex.default)
+def inv(a: Tensor, **options: bool) -> tuple[Tensor, Tensor]:
+    _check_matrices("linalg.inv", a)
+    factors, pivots, info = torch.linalg.lu_factor_ex(a)
+    if options.get("check_errors"):
+        check_errors(info, "linalg.inv_ex")
+    return torch.linalg.lu_solve(factors, pivots, _identity_like(a)), info
+
+
+def _for_determinant(name: str, a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The sign of the permutation, the diagonal, and the factors that PyTorch's derivative expects."""
+    _check_matrices(name, a)
+    factors, pivots, _ = torch.linalg.lu_factor_ex(a.mT if a.is_contiguous() and not a.is_complex() else a)
+    swaps = (pivots != torch.arange(1, pivots.shape[-1] + 1, device=a.device)).sum(-1)
+    return 1 - swaps % 2 * 2, factors.diagonal(0, -2, -1), factors, pivots
+
+
+@decomposes(aten._linalg_det.default)
+def det(a: Tensor) -> tuple[Tensor, ...]:
+    sign, diagonal, factors, pivots = _for_determinant("linalg.det", a)
+    return diagonal.prod(-1) * sign, factors, pivots
+
+
+@decomposes(aten._linalg_slogdet.default)
+def slogdet(a: Tensor) -> tuple[Tensor, ...]:
+    sign, diagonal, factors, pivots = _for_determinant("linalg.slogdet", a)
+    return diagonal.sgn().prod(-1) * sign, diagonal.abs().log().sum(-1), factors, pivots
+
+
+@decomposes(aten.linalg_lstsq.default)
+def lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> tuple[Tensor, ...]:
+    """All drivers find the same solution, here by singular values. They differ in what else they return."""
+    _check_matrices("torch.linalg.lstsq", a, b, square=False)
+    driver = (driver or "gelsy").lower()
+    check(driver in ("gels", "gelsy", "gelsd", "gelss"), RuntimeError, f"torch.linalg.lstsq: unknown driver {driver}")
+    check(a.dim() - b.dim() in (0, 1), RuntimeError, "torch.linalg.lstsq: B must have A's dimensions, or one fewer")
+    is_vector = _is_vector(b, a)
+    b = b.unsqueeze(-1) if is_vector else b
+    rows, columns = map(int, a.shape[-2:])
+    check(b.shape[-2] == rows, RuntimeError, "torch.linalg.lstsq: input.size(-2) should match other.size(-2)")
+
+    u, values, vh = torch.linalg.svd(a, full_matrices=False)
+    epsilon = torch.finfo(a.dtype).eps
+    rcond = 0 if driver == "gels" else epsilon * max(rows, columns) if rcond is None else rcond
+    kept = values > (epsilon if rcond < 0 else rcond) * values[..., :1]
+    if driver == "gels":
+        check_errors(~kept & (values[..., :1] > 0), "torch.linalg.lstsq")
+    x = vh.mH @ (torch.where(kept, values.reciprocal(), 0).unsqueeze(-1) * (u.mH @ b))
+
+    batch, rank, nothing = x.shape[:-2], kept.sum(-1), values.new_empty(0)
+    has_residuals = rows > columns and driver != "gelsy" and (driver == "gels" or bool((rank == columns).all()))
+    residuals = (a @ x - b).abs().square().sum(-2) if has_residuals else nothing.clone()
+    # LAPACK writes the solution over B, which leaves it B's rows as a gap.
+    x = _column_major(torch.constant_pad_nd(x, (0, 0, 0, max(rows - columns, 0)))).narrow(-2, 0, columns)
+    return (
+        x.squeeze(-1) if is_vector else x,
+        residuals,
+        rank.new_empty(0) if driver == "gels" else rank.expand(batch).contiguous(),
+        values.expand(*batch, -1).contiguous() if driver in ("gelsd", "gelss") else nothing,
+    )
