@@ -104,6 +104,8 @@ def register_factories() -> None:
         parameters = operators.parameters(op)
         if any(p.name == "device" for p in parameters) and not any("Tensor" in p.type for p in parameters):
             register_factory(op)
+    # `torch.tensor([x, y])` reads its elements while `__torch_dispatch__` is turned off.
+    register_factory(aten._local_scalar_dense.default)
     registration.register_kernel(
         aten._copy_from.default, "PrivateUse1", lambda a, b, *_: call(aten.copy_.default, b, a)
     )

@@ -6,7 +6,8 @@ import torch
 
 from ..sizes import DynamicShapeError, node_of
 from ..torch_internals import tensors
-from .tensor import DynamicTensor, LimberTensor, device
+from .subclasses import host_class
+from .tensor import DynamicTensor, LimberTensor
 from .transfer import download, peek
 
 
@@ -42,14 +43,15 @@ def _numpy(self: LimberTensor, *, force: bool = False) -> Any:
     return download(self).numpy()
 
 
+def _dlpack(self: LimberTensor, **_: Any) -> Any:
+    raise BufferError("a limber tensor has no memory to share through DLPack. Use Tensor.cpu() to copy it first.")
+
+
 def _repr(self: LimberTensor, *, tensor_contents: str | None = None) -> str:
-    extras = [f"device='{device()}'"]
-    if self.grad_fn is not None:
-        extras.append(f"grad_fn=<{type(self.grad_fn).__name__}>")
-    elif self.requires_grad:
-        extras.append("requires_grad=True")
-    text = f"{repr(download(self))[:-1]}, {', '.join(extras)})"
-    return f"Parameter containing:\n{text}" if isinstance(self, torch.nn.Parameter) else text
+    with tensors.without_torch_function():
+        text = tensors.describe(self, download(self), host_class(self).__name__)
+    is_bare_parameter = host_class(self) is torch.nn.Parameter
+    return f"Parameter containing:\n{text}" if is_bare_parameter else text
 
 
 def _format(self: LimberTensor, spec: str) -> str:
@@ -58,6 +60,7 @@ def _format(self: LimberTensor, spec: str) -> str:
 
 LimberTensor.tolist = _tolist  # type: ignore[method-assign]
 LimberTensor.numpy = _numpy  # type: ignore[method-assign]
+LimberTensor.__dlpack__ = LimberTensor.__dlpack_device__ = _dlpack  # type: ignore[method-assign]
 LimberTensor.__repr__ = _repr  # type: ignore[method-assign]
 LimberTensor.__format__ = _format  # type: ignore[method-assign, assignment]
 tensors.prefer_foreach([LimberTensor, DynamicTensor])

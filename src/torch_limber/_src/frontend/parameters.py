@@ -1,6 +1,5 @@
 """`tensor.data = other`, and through it `Module.to`, which so keeps tied weights, hooks, attributes and optimizers."""
 
-import functools
 from typing import Any
 
 import torch
@@ -8,41 +7,32 @@ import torch
 from ..runtime import stream
 from ..torch_internals import tensors
 from .dispatch import composite
+from .subclasses import become, host_class
 from .tensor import STATE, DynamicTensor, LimberTensor, adopt
 
 
 def _crosses(old: torch.Tensor, new: Any) -> bool:
-    is_plain = type(new) in (torch.Tensor, torch.nn.Parameter) and not new.is_meta
-    return isinstance(new, LimberTensor) != isinstance(old, LimberTensor) and (
-        isinstance(new, LimberTensor) or is_plain
-    )
-
-
-@functools.cache
-def _on_device(kind: type) -> type:
-    """The class that an instance of a user's subclass has while it is on this device."""
-    return type(kind.__name__, (LimberTensor, kind), {"_host_class": kind})
+    """Whether one of the two is ours, and the other an ordinary tensor of another device."""
+    if isinstance(old, LimberTensor):
+        return tensors.is_ordinary(new) and not new.is_meta
+    return isinstance(new, LimberTensor) and tensors.is_ordinary(old)
 
 
 def _move(old: Any, new: torch.Tensor) -> None:
     """Makes the Python object `old` stand for the data of `new`, which is on another device."""
-    if not old.is_leaf:
-        raise RuntimeError("only a leaf tensor's data can move to another device: detach it first")
-    is_parameter, grad = isinstance(old, torch.nn.Parameter), old.grad
-    stand_in = new.detach().requires_grad_(old.requires_grad)
-    state = {name: stand_in.__dict__.pop(name) for name in STATE if name in stand_in.__dict__}
-    stand_in.__dict__.update({name: old.__dict__.pop(name) for name in STATE if name in old.__dict__})
-    if isinstance(new, LimberTensor):
-        kind = type(stand_in) if type(old) is torch.nn.Parameter else _on_device(type(old))
-        state["_is_param"] = True
-    else:
-        kind = getattr(old, "_host_class", torch.nn.Parameter if is_parameter else torch.Tensor)
-        old.__dict__.pop("_is_param", None)
-    old.__class__, stand_in.__class__ = kind, type(old)
-    old.__dict__.update(state)
-    tensors.swap_impl(old, stand_in)
-    if grad is not None and grad.shape == old.shape:
-        old.grad = grad.to(old.device, old.dtype)
+    with stream.lock, tensors.without_torch_function():
+        if not old.is_leaf:
+            raise RuntimeError("only a leaf tensor's data can move to another device: detach it first")
+        kind, grad = host_class(old), old.grad
+        stand_in = new.detach().requires_grad_(old.requires_grad)
+        tensors.swap_impl(old, stand_in)
+        one, other = ({name: vars(t).pop(name) for name in STATE if name in vars(t)} for t in (old, stand_in))
+        vars(old).update(other)
+        vars(stand_in).update(one)
+        old.__class__, stand_in.__class__ = type(stand_in), LimberTensor if one else torch.Tensor
+        become(old, kind)
+        if grad is not None and grad.shape == old.shape:
+            old.grad = grad.to(old.device, old.dtype)
 
 
 @composite(torch.ops.aten._has_compatible_shallow_copy_type.default)
@@ -51,9 +41,11 @@ def _can_assign(old: torch.Tensor, new: torch.Tensor) -> Any:
     return isinstance(old, torch.nn.Parameter) if _crosses(old, new) else NotImplemented
 
 
-def _assign(old: LimberTensor, new: torch.Tensor) -> None:
+def _assign(old: torch.Tensor, new: torch.Tensor) -> None:
     if _crosses(old, new):
         return _move(old, new)
+    if not isinstance(old, LimberTensor):
+        return tensors.set_data(old, new)
     with stream.lock, tensors.without_subclass_function():
         before = old.detach()
         _rebind(old, new)
@@ -66,5 +58,5 @@ def _rebind(old: LimberTensor, new: Any) -> None:
     adopt(old, new)
 
 
-LimberTensor.data = DynamicTensor.data = property(tensors.get_data, _assign)  # type: ignore[assignment]
-tensors.extend_parameter_data(_crosses, _move)
+for _kind in (LimberTensor, DynamicTensor, torch.nn.Parameter):
+    _kind.data = property(tensors.get_data, _assign)  # type: ignore[assignment]

@@ -10,7 +10,7 @@ from ..layout import Layout
 from ..layout.layout import extent, suggested_format
 from ..layout.shapes import checked_dense
 from ..runtime import stream
-from ..sizes import Size, maximum, node_of, provably
+from ..sizes import Size, exact_quotient, maximum, node_of, provably
 from .dispatch import call, handles
 from .tensor import LimberTensor, forms, number_in, reform, wrap
 
@@ -32,45 +32,52 @@ def change(tensor: LimberTensor, form: Form, source: LimberTensor, scope: Tape |
     return tensor
 
 
-def grow(storage: Storage, base: Form, nbytes: Size, dtype: torch.dtype, tape: Tape) -> None:
-    """Makes a storage at least `nbytes` long. It keeps its contents, and so all its aliases keep theirs."""
-    if provably(base.nbytes >= nbytes):
+def set_length(storage: Storage, base: Form, nbytes: Size, tape: Tape, dtype: torch.dtype | None = None) -> None:
+    """Makes a storage `nbytes` long. All its aliases keep what still fits. `dtype` is what it will be read as."""
+    if nbytes == base.nbytes:
         return
-    builder = Builder([] if base.numel == 0 else [base])
-    if base.numel == 0:
-        grown = dense_form(dtype, [(nbytes + dtype.itemsize - 1) // dtype.itemsize])
-        output = access.full(builder, dtype, grown.sizes), grown
+    is_blank = base.numel == 0 or nbytes == 0 or storage.value.is_unwritten
+    dtype = (dtype or base.dtype) if is_blank else base.dtype
+    if (numel := exact_quotient(nbytes, dtype.itemsize)) is None:
+        dtype, numel = torch.uint8, nbytes
+    form = dense_form(dtype, [numel])
+    if is_blank and not form.symbolic:
+        return stream.current().write_from_host(storage, Value(form, sites.here()))
+    builder = Builder([] if is_blank else [base])
+    if is_blank:
+        new = access.full(builder, dtype, form.sizes)
     else:
-        numel = maximum(base.numel, (nbytes + base.dtype.itemsize - 1) // base.dtype.itemsize)
-        output = access.resized(builder, builder.inputs[0], base, numel)
+        new, _ = access.resized(builder, *access.reinterpreted(builder, builder.inputs[0], base, dtype), numel)
     inputs = [storage.value] * len(builder.inputs)
-    tape.write(storage, tape.record(builder.finish("resize_", [output]), inputs, (), sites.here())[0])
+    tape.write(storage, tape.record(builder.finish("resize_", [(new, form)]), inputs, (), sites.here())[0])
 
 
-def _needed(layout: Layout, dtype: torch.dtype) -> Size:
-    if 0 in layout.sizes:
-        return 0
-    if layout.is_non_overlapping_and_dense():
-        return (layout.offset + layout.numel) * dtype.itemsize
-    return maximum(extent(layout), 0) * dtype.itemsize
+def grow(storage: Storage, base: Form, view: Form, tape: Tape) -> None:
+    """Makes a storage long enough for a view."""
+    width = view.dtype.itemsize
+    needed = view.layout.offset + view.numel if view.is_dense else maximum(extent(view.layout), 0)
+    if view.numel != 0 and not provably(base.nbytes >= needed * width):
+        have = exact_quotient(base.nbytes, width)
+        nbytes = maximum(base.nbytes, needed * width) if have is None else maximum(have, needed) * width
+        set_length(storage, base, nbytes, tape, view.dtype)
 
 
 def resize(tensor: LimberTensor, layout: Layout, tape: Tape) -> LimberTensor:
     """Gives a tensor new sizes and strides at its old offset."""
     form, base = forms(tensor, tape)
-    layout = Layout(layout.sizes, layout.strides, form.layout.offset)
-    grow(tensor._storage, base, _needed(layout, form.dtype), form.dtype, tape)
-    return change(tensor, form.with_layout(layout), tensor, None)
+    form = form.with_layout(Layout(layout.sizes, layout.strides, form.layout.offset))
+    grow(tensor._storage, base, form, tape)
+    return change(tensor, form, tensor, None)
 
 
-def _numbers(items: Any, tape: Tape) -> list[Size]:
+def numbers_in(items: Any, tape: Tape) -> list[Size]:
     return [number_in(node, tape) if (node := node_of(item)) else item for item in items]
 
 
 @handles(aten.resize_.default)
 def _resize(x: LimberTensor, size: Any, memory_format: torch.memory_format | None = None) -> LimberTensor:
     tape = stream.current().tape
-    sizes = tuple(_numbers(size, tape))
+    sizes = tuple(numbers_in(size, tape))
     if memory_format is None and sizes == forms(x, tape)[0].sizes:
         return x
     return resize(x, checked_dense(sizes, memory_format), tape)

@@ -25,6 +25,11 @@ def snapshot(source: torch.Tensor, form: Form) -> Value:
     return Value(form, sites.here(), data=data)
 
 
+def from_bytes(data: torch.Tensor, base: Form) -> Value:
+    """A value that holds a copy of a storage's bytes, which are on the host."""
+    return snapshot(over(data, base), base)
+
+
 def upload(source: torch.Tensor) -> LimberTensor:
     form = form_of(source.dtype, preserved(form_of_host(source).layout))
     return wrap(form, Storage(snapshot(source, form)))

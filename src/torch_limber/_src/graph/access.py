@@ -19,7 +19,7 @@ def read(builder: Builder, value: Ref, base: Form, view: Form) -> Ref:
     if is_empty(view.layout):
         return full(builder, view.dtype, view.sizes)
     check_inside(base, view)
-    value, base = _reinterpreted(builder, value, base, view.dtype)
+    value, base = reinterpreted(builder, value, base, view.dtype)
     if view.layout != base.layout:
         path = windows(base.layout, view.layout)
         value = _in_memory_order(builder, value, base)
@@ -42,7 +42,7 @@ def write(builder: Builder, value: Ref | None, base: Form, view: Form, new: Ref)
     check_inside(base, view)
     if view.dtype == torch.bool and base.dtype != torch.bool:  # bytes that are not written must keep all their bits
         new, view = convert(builder, new, torch.uint8), form_of(torch.uint8, view.layout)
-    value, base = _reinterpreted(builder, value, base, view.dtype)
+    value, base = reinterpreted(builder, value, base, view.dtype)
     ordered = _in_memory_order(builder, value, base)
     path = windows(base.layout, view.layout)
     if path is None:
@@ -159,7 +159,7 @@ def _signed(builder: Builder, x: Ref, view: Form) -> Ref:
     )
 
 
-def _reinterpreted(builder: Builder, value: Ref, base: Form, dtype: torch.dtype) -> tuple[Ref, Form]:
+def reinterpreted(builder: Builder, value: Ref, base: Form, dtype: torch.dtype) -> tuple[Ref, Form]:
     """The same bytes as elements of `dtype`."""
     old, new = base.dtype.itemsize, dtype.itemsize
     if dtype == base.dtype:

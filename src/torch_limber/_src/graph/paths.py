@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..layout import Layout
 from ..layout.layout import innermost_first
-from ..sizes import Size, divide, exact_quotient, product, provably, typical
+from ..sizes import Size, divide, exact_quotient, product, provably
 
 
 class Window(NamedTuple):
@@ -38,8 +38,7 @@ def windows(base: Layout, view: Layout) -> tuple[Window, ...] | None:
     None if the view has no such structure, as when its elements overlap. The view must not be empty.
     """
     lengths = [base.sizes[axis] for axis in memory_order(base)] or [1]
-    dims = [_Dim(d, *pair) for d, pair in enumerate(zip(view.sizes, view.strides)) if pair[0] != 1 and pair[1] != 0]
-    dims.sort(key=lambda dim: -typical(dim.stride))
+    dims = [_Dim(dim, view.sizes[dim], view.strides[dim]) for dim in memory_order(view) if view.strides[dim] != 0]
     while True:
         found = _on_axes(lengths, dims, view.offset)
         if not isinstance(found, int):

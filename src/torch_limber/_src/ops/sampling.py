@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from jax import lax
 
-from ..graph import Form, dense_form
+from ..graph import dense_form
 from .checks import ensure
 from .creation import like
 from .dtypes import cast, is_complex, widened

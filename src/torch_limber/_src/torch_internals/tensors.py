@@ -1,5 +1,6 @@
 """Making wrapper tensors, and changing them in place."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,10 +41,40 @@ def prefer_foreach(classes: Sequence[type]) -> None:
     torch.utils._foreach_utils._foreach_supported_types.extend(classes)  # type: ignore[arg-type]
 
 
-def extend_parameter_data(applies: Callable[[Any, Any], bool], assign: Callable[[Any, Any], None]) -> None:
-    """Lets `parameter.data = tensor` do more than PyTorch allows, where `applies` says so."""
+def is_ordinary(tensor: Any) -> bool:
+    """Whether something is a tensor whose operators PyTorch's own kernels carry out."""
+    return isinstance(tensor, torch.Tensor) and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
-    def setter(old: torch.Tensor, new: torch.Tensor) -> None:
-        (assign if applies(old, new) else set_data)(old, new)
 
-    torch.nn.Parameter.data = property(get_data, setter)  # type: ignore[assignment]
+def extend_subclassing(wrapper: type, make: Callable[..., torch.Tensor]) -> None:
+    """Has `make(cls, data, requires_grad)` build subclasses over data of the class `wrapper`, which PyTorch cannot."""
+    make_subclass, new_parameter = torch.Tensor._make_subclass, torch.nn.Parameter.__new__
+
+    @functools.wraps(make_subclass)
+    def subclass(cls: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+        return (make if isinstance(data, wrapper) else make_subclass)(cls, data, *args, **kwargs)
+
+    def parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        if isinstance(data, wrapper):
+            return make(cls, data, requires_grad)
+        return new_parameter(getattr(cls, "_host_class", cls), data, requires_grad)
+
+    torch.Tensor._make_subclass = staticmethod(subclass)  # type: ignore[method-assign, assignment]
+    torch.nn.Parameter.__new__ = parameter  # type: ignore[method-assign, assignment]
+
+
+def describe(tensor: torch.Tensor, host: torch.Tensor, class_name: str) -> str:
+    """The text that PyTorch prints for an accelerator's tensor, given a copy of it on the CPU."""
+    prefix = "tensor(" if class_name in ("Tensor", "Parameter") else f"{class_name}("
+    suffixes = [f"device='{tensor.device}'"]
+    usual = [torch.get_default_dtype()]
+    if host.numel():
+        usual += [torch.int64, torch.bool, torch.cdouble if usual[0] == torch.double else torch.cfloat]
+    elif host.dim() != 1:
+        suffixes.append(f"size={tuple(host.shape)}")
+    if host.dtype not in usual:
+        suffixes.append(f"dtype={host.dtype}")
+    if tensor.requires_grad:
+        suffixes.append(f"grad_fn=<{type(tensor.grad_fn).__name__}>" if tensor.grad_fn else "requires_grad=True")
+    text = prefix + torch._tensor_str._tensor_str(host, len(prefix))
+    return torch._tensor_str._add_suffixes(text, suffixes, len(prefix), force_newline=False)

@@ -1,0 +1,80 @@
+"""PyTorch's storage objects, and its way of saving and loading them."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._utils
+import torch.serialization
+
+#: The storage object that C++ keeps for a tensor. It stays the same Python object, attributes and all.
+native_storage = torch._C.TensorBase.untyped_storage
+#: Where a file says that a storage was. PyTorch decodes these bytes, and so takes them for the CPU.
+_LOCATION = b"cpu"
+
+
+def attach(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
+    """Makes C++ see an empty wrapper tensor as an alias of a storage that has no memory behind it."""
+    with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        torch.ops.aten.set_.source_Storage_storage_offset(tensor, storage, 0, [0], [1])
+
+
+def on_allocation(name: str, allocate: Callable[[Any], Any]) -> None:
+    """`UntypedStorage(..., device=name)` calls `allocate`. C++ has no allocator for the device, and would crash."""
+    native = torch._C.StorageBase.__new__
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        place = kwargs.get("device")
+        is_ours = place is not None and torch.device(place).type == name
+        return allocate(*args or [0]) if is_ours else native(cls, *args, **kwargs)
+
+    torch.UntypedStorage.__new__ = new  # type: ignore[method-assign, assignment]
+
+
+def save_as_host_data(name: str, on_signs: Callable[[torch.Tensor], None]) -> None:
+    """Files with this device's storages in them load onto it in this process, and onto the CPU in any that lacks it."""
+    tagger: Any = lambda storage: _LOCATION if storage.device.type == name else None  # noqa: E731
+    torch.serialization.register_package(19, tagger, lambda *_: None)
+    decode, set_metadata = torch.serialization._maybe_decode_ascii, torch._utils.set_tensor_metadata
+
+    def set_signs(tensor: torch.Tensor, metadata: Any) -> None:
+        set_metadata(tensor, metadata)
+        on_signs(tensor)
+
+    torch.serialization._maybe_decode_ascii = lambda text: f"{name}:0" if text == _LOCATION else decode(text)  # type: ignore[assignment]
+    torch._utils.set_tensor_metadata = set_signs
+
+
+def reduced(tensor: torch.Tensor, kind: type, state: dict[str, Any]) -> tuple[Any, ...]:
+    """What pickle would be told about a CPU tensor of class `kind`, with this tensor's storage and `state`."""
+    hooks: dict[Any, Any] = collections.OrderedDict()
+    if issubclass(kind, torch.nn.Parameter):
+        rebuild: Any = torch._utils._rebuild_parameter_with_state if state else torch._utils._rebuild_parameter
+        return rebuild, (tensor.data, tensor.requires_grad, hooks, *[state] * bool(state))
+    torch.utils.hooks.warn_if_has_hooks(tensor)
+    is_new = tensor.dtype in torch.storage._new_dtypes()
+    dtype, metadata = torch.uint8 if is_new else tensor.dtype, torch._utils.get_tensor_metadata(tensor)
+    storage = torch.TypedStorage(wrap_storage=tensor.untyped_storage(), dtype=dtype, _internal=True)
+    layout = int(tensor.storage_offset()), tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
+    rebuild = torch._utils._rebuild_tensor_v3 if is_new else torch._utils._rebuild_tensor_v2
+    arguments = storage, *layout, tensor.requires_grad, hooks, *[tensor.dtype] * is_new, *[metadata] * bool(metadata)
+    if state or kind is not torch.Tensor:
+        return torch._tensor._rebuild_from_type_v2, (rebuild, kind, arguments, state)
+    return rebuild, arguments
+
+
+class ThroughHost:
+    """The private half of a storage's methods, for a class that has `cpu` and `copy_`."""
+
+    def _write_file(self: Any, *args: Any) -> None:
+        self.cpu()._write_file(*args)
+
+    def _set_from_file(self: Any, *args: Any) -> Any:
+        return self.copy_(torch.UntypedStorage(self.nbytes(), device="cpu")._set_from_file(*args))
+
+    def _byteswap(self: Any, width: int) -> None:
+        host = self.cpu()
+        host._byteswap(width)
+        self.copy_(host)
