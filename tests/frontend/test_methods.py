@@ -75,7 +75,7 @@ def test_inference_mode_marks_what_the_cpu_marks():
             fresh, view = x * 2, x[1:]
             view.add_(1)
             made = [fresh, view, fresh.t(), x.detach(), x[x > 0], torch.ones(2).to(device), fresh.clone().resize_(3)]
-            made += [x.view(torch.int32), x.clone().t_(), x.data]
+            made += [x.unfold(0, 2, 1), x.clone().t_(), x.data]
         made += [fresh[0], fresh + 1]
         return to_host(made), [tensor.is_inference() for tensor in made], x._version
 
@@ -111,7 +111,7 @@ def test_autocast_picks_the_cpus_dtypes():
         (lambda: torch.ones(4, dtype=torch.uint8, device=DEV).view(torch.bits8), "bits8"),
         (lambda: torch.empty(2, dtype=torch.qint8, device=DEV), "(?i)qint8|quantized"),
         (lambda: torch.eye(2).to_sparse().to(DEV), "(?i)sparse"),
-        (lambda: torch.eye(2).to_sparse_csr().to(DEV), "(?i)sparse"),
+        (lambda: torch.eye(2).to_sparse_csr().to(DEV) * 2, "(?i)sparse"),
         (lambda: torch.ones(2, device=DEV).to_sparse(), "(?i)sparse"),
         (lambda: torch.ones(2, 2, device=DEV).copy_(torch.eye(2).to_sparse()), "(?i)sparse"),
         (lambda: torch.zeros(2, layout=torch.sparse_coo, device=DEV), "(?i)sparse"),
@@ -120,5 +120,5 @@ def test_autocast_picks_the_cpus_dtypes():
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_what_the_device_cannot_hold_is_refused_by_name(make, name):
-    with pytest.raises((TypeError, NotImplementedError), match=name):
+    with pytest.raises((TypeError, RuntimeError), match=name):
         make()

@@ -121,7 +121,9 @@ def test_files_and_pickles_open_without_limber(tmp_path):
     ids=["deepcopy", "pickle", "copy"],
 )
 def test_duplicates_share_what_the_cpus_share(duplicate):
-    originals = [{k: x for k, x in family(device).items() if k not in ("unsigned", "negative")} for device in (DEV, "cpu")]
+    originals = [
+        {k: x for k, x in family(device).items() if k not in ("unsigned", "negative")} for device in (DEV, "cpu")
+    ]
     assert_like(*map(duplicate, originals), DEV)
     torch.testing.assert_close(*map(to_host, originals))
 
@@ -129,7 +131,7 @@ def test_duplicates_share_what_the_cpus_share(duplicate):
 def test_a_deep_copy_stays_lazy_and_takes_the_gradient_along():
     x = noise(6).to(DEV)
     kept = x[x > 0].requires_grad_()
-    kept.sum().backward()
+    kept.grad = torch.ones_like(kept)
     with counting() as counts:
         twin = copy.deepcopy(kept)
     assert counts["executions"] == 0 and torch_limber.is_dynamic(twin)

@@ -27,7 +27,9 @@ def _reduce(self: LimberTensor, _protocol: int) -> Any:
 def _deepcopy(self: LimberTensor, memo: dict[Any, Any]) -> torch.Tensor:
     with tensors.without_subclass_function():
         if not self.is_leaf:
-            raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol")
+            raise RuntimeError(
+                "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol"
+            )
         if isinstance(self, torch.nn.Parameter):  # which, on the CPU too, shares with nothing and keeps no gradient
             return torch.nn.Parameter(self.detach().clone(), self.requires_grad)
         storage = copy.deepcopy(of(self), memo)

@@ -14,7 +14,11 @@ Parameter = torch.nn.Parameter
 class _Subclassed(LimberTensor):
     """Gives a subclass back PyTorch's habit of handing itself on to the results of operators."""
 
-    __torch_function__ = vars(torch.Tensor)["__torch_function__"]
+    _host_class: type
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return vars(torch.Tensor)["__torch_function__"].__func__(cls._host_class, func, (), args, kwargs)
 
 
 @functools.cache
