@@ -1,0 +1,114 @@
+"""Error, gamma and entropy functions."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy import special
+
+from .dtypes import cast
+from .elementwise import binary, pointwise, unary
+from .rule import Array, Scalar, aten
+
+#: Past this `erfc` is about to underflow in float64, and a few terms of the asymptotic series are exact.
+_ASYMPTOTIC = 25
+
+
+def in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For formulas that would lose too many digits in float32."""
+    return lambda *arrays: function(*(cast(array, jnp.float64) for array in arrays))
+
+
+def _erfcx(x: Array) -> Array:
+    terms = [math.prod(0.5 - j for j in range(1, k + 1)) for k in range(9)]
+    series = jnp.polyval(jnp.array(terms[::-1]), 1 / (x * x)) / (x * math.sqrt(math.pi))
+    return jnp.where(x > _ASYMPTOTIC, series, jnp.exp(x * x) * lax.erfc(x))
+
+
+def _log_ndtr(x: Array) -> Array:
+    t = x * math.sqrt(0.5)
+    return jnp.where(x < -1, jnp.log(_erfcx(-t) / 2) - t * t, jnp.log1p(-lax.erfc(t) / 2))
+
+
+def _digamma(x: Array) -> Array:
+    return jnp.where(x == 0, jnp.copysign(math.inf, -x), lax.digamma(x))
+
+
+def _zeta(x: Array, q: Array) -> Array:
+    is_pole = (x == 1) | ((x > 1) & (q <= 0) & (q == jnp.floor(q)))
+    return jnp.where(is_pole, math.inf, lax.zeta(*jnp.broadcast_arrays(x, q)))
+
+
+@pointwise(aten.polygamma)
+def polygamma(n: int, x: Array) -> Array:
+    wide = cast(x, jnp.float64)
+    if n == 0:
+        return _digamma(wide)
+    if n > 1:
+        return (-1) ** (n + 1) * jnp.exp(math.lgamma(n + 1)) * _zeta(cast(n + 1, wide.dtype), wide)
+    rest = _zeta(cast(2, wide.dtype), jnp.where(x < 0.5, 1 - wide, wide))
+    return jnp.where(x < 0.5, (math.pi / jnp.sin(math.pi * x)) ** 2 - rest, rest)
+
+
+def _incomplete_gamma(function: Callable[..., Array], complete: int) -> Callable[..., Array]:
+    """`complete` is the value for an infinite `x`."""
+
+    def incomplete(a: Array, x: Array) -> Array:
+        a, x = jnp.broadcast_arrays(a, x)
+        is_full, is_empty = (a == 0) | (x == math.inf), (x == 0) | (a == math.inf)
+        is_usual = ~(is_full | is_empty)
+        usual = function(jnp.where(is_usual, a, 1), jnp.where(is_usual, x, 1))
+        limit = jnp.where(is_full, complete, 1 - complete)
+        is_undefined = ~((a >= 0) & (x >= 0)) | (is_full & is_empty)
+        return jnp.where(is_undefined, math.nan, jnp.where(is_usual, usual, limit))
+
+    return in_float64(incomplete)
+
+
+def _times_logarithm(logarithm: Callable[[Array], Array]) -> Callable[..., Array]:
+    return lambda x, y: jnp.where((x == 0) & ~jnp.isnan(y), 0, x * logarithm(y))
+
+
+def _ends(eps: Any, dtype: Any) -> tuple[Array, Array]:
+    """The interval that `logit` clamps to. A negative `eps` stands for none."""
+    eps = cast(-1 if eps is None else eps, dtype)
+    return jnp.where(eps < 0, -math.inf, eps), jnp.where(eps < 0, math.inf, 1 - eps)
+
+
+@pointwise(aten.logit)
+def logit(x: Array, eps: Scalar) -> Array:
+    low, high = _ends(eps, x.dtype)
+    x = jnp.where(x < low, low, jnp.where(x > high, high, x))
+    return jnp.log(x / (1 - x))
+
+
+@pointwise(aten.logit_backward)
+def logit_backward(grad: Array, x: Array, eps: Scalar) -> Array:
+    low, high = _ends(eps, x.dtype)
+    return jnp.where((x < low) | (x > high), 0, jnp.where((x < 0) | (x > 1), math.nan, grad / (x * (1 - x))))
+
+
+unary(
+    {
+        aten.erf: lax.erf,
+        aten.erfc: lax.erfc,
+        aten.erfinv: lax.erf_inv,
+        aten.special_erfcx: in_float64(_erfcx),
+        aten.special_log_ndtr: in_float64(_log_ndtr),
+        aten.special_ndtri: special.ndtri,
+        aten.special_entr: special.entr,
+        aten.lgamma: in_float64(lax.lgamma),
+        aten.digamma: in_float64(_digamma),
+    }
+)
+binary(
+    {
+        aten.special_zeta: in_float64(_zeta),
+        aten.igamma: _incomplete_gamma(lax.igamma, complete=1),
+        aten.igammac: _incomplete_gamma(lax.igammac, complete=0),
+        aten.xlogy: _times_logarithm(jnp.log),
+        aten.special_xlog1py: _times_logarithm(jnp.log1p),
+    }
+)
