@@ -1,14 +1,24 @@
 """limber: a lazy PyTorch device that compiles through XLA. Importing it registers the device "limber"."""
 
+from ._src.version import __version__  # first, since it refuses a PyTorch that the rest could not import
+
+# isort: split
+
 from . import layout
+from ._src import integrations as _integrations  # noqa: F401
+from ._src.frontend.kernels import from_jax
 from ._src.frontend.methods import is_dynamic, static_shape
+from ._src.runtime.explain import explain
 from ._src.runtime.report import metrics, reset_metrics, strict
 from ._src.runtime.stream import sync
 from ._src.sizes import DynamicShapeError, bounds
 
 __all__ = [
     "DynamicShapeError",
+    "__version__",
     "bounds",
+    "explain",
+    "from_jax",
     "is_dynamic",
     "layout",
     "metrics",

@@ -1,30 +1,56 @@
 """`torch.limber`: the device module, shaped like `torch.cuda`."""
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from ..runtime import backend, stream
+from ..graph.form import DTYPES
+from ..runtime import backend, memory
+from ..runtime.stream import sync
 from .generator import get_rng_state, initial_seed, manual_seed, manual_seed_all, seed, set_rng_state
-from .tensor import is_ours
+from .streams import Event, Stream, current_stream, default_stream, set_stream, stream
+from .tensor import NAME, is_ours
 
 __all__ = [
+    "Event",
+    "Stream",
     "current_device",
+    "current_stream",
+    "default_stream",
     "device",
     "device_count",
+    "empty_cache",
     "get_amp_supported_dtype",
+    "get_device_capability",
+    "get_device_name",
+    "get_device_properties",
     "get_rng_state",
+    "get_rng_state_all",
+    "init",
     "initial_seed",
     "is_available",
     "is_bf16_supported",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
     "seed",
+    "seed_all",
     "set_device",
     "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "stream",
     "synchronize",
 ]
 
@@ -33,20 +59,25 @@ _initialized = True
 _is_in_bad_fork = backend.is_in_bad_fork
 
 
+@dataclasses.dataclass(frozen=True)
+class Properties:
+    name: str
+    #: JAX's name for the kind of hardware: "cpu", "gpu" or "tpu".
+    platform: str
+    total_memory: int
+
+
 def is_available() -> bool:
     return True
 
 
 def is_initialized() -> bool:
+    """Always true: the device starts by itself when it is first needed."""
     return True
 
 
-def is_bf16_supported(including_emulation: bool = True) -> bool:
-    return True
-
-
-def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.bfloat16, torch.float16]
+def init() -> None:
+    backend.device()
 
 
 def device_count() -> int:
@@ -59,8 +90,9 @@ def current_device() -> int:
 
 
 def set_device(device: Any) -> None:
+    """Only checks its argument, as there is nothing to choose between."""
     if isinstance(device, int):
-        device = torch.device("limber", max(device, 0))
+        device = torch.device(NAME, max(device, 0))
     if device is not None and not is_ours(device):
         raise ValueError(f"Expected a limber device, but got: {device}")
 
@@ -73,4 +105,76 @@ def device(device: Any) -> Iterator[None]:
 
 def synchronize(device: Any = None) -> None:
     set_device(device)
-    stream.sync()
+    sync()
+
+
+def get_device_properties(device: Any = None) -> Properties:
+    set_device(device)
+    return Properties(backend.device().device_kind, backend.device().platform, memory.total())
+
+
+def get_device_name(device: Any = None) -> str:
+    return get_device_properties(device).name
+
+
+def get_device_capability(device: Any = None) -> dict[str, Any]:
+    set_device(device)
+    return {"supported_dtypes": set(DTYPES)}
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.bfloat16, torch.float16]
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_device(index)
+        set_rng_state(state)
+
+
+seed_all = seed
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    set_device(device)
+    amounts = {"current": memory.allocated(), "peak": memory.peak()}
+    return {f"{kind}_bytes.all.{when}": n for kind in ("allocated", "reserved") for when, n in amounts.items()}
+
+
+def memory_allocated(device: Any = None) -> int:
+    return memory_stats(device)["allocated_bytes.all.current"]
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    return memory_stats(device)["allocated_bytes.all.peak"]
+
+
+# limber keeps no pool of its own, so it reserves what it allocates, and has no cache to empty.
+memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+
+
+def empty_cache() -> None:
+    pass
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    """The bytes that no tensor holds, and the device's total."""
+    used, total = memory_allocated(device), memory.total()
+    return total - used, total
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    set_device(device)
+    memory.reset_peak()
+
+
+def reset_accumulated_memory_stats(device: Any = None) -> None:
+    set_device(device)

@@ -15,6 +15,7 @@ from .. import debug
 from ..graph.tape import Call
 from ..sites import Site, describe
 from ..torch_internals.profiling import span
+from . import memory
 from .program import Program
 
 _MOST_ROWS = 512
@@ -112,6 +113,7 @@ def _warn_if_endless(cut_reason: str, site: Site, reason: str) -> None:
 def ran(program: Program) -> None:
     log.totals["run"] += 1
     log.use(program).runs += 1
+    memory.ran(program)
 
 
 class timed:  # noqa: N801

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from . import pinning
+
 _aten = torch.library.Library("aten", "IMPL")
 _everything = torch.library.Library("_", "IMPL")
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
@@ -43,7 +45,7 @@ class _Engine:
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         _swallowed.error = None
         try:
-            with torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False), pinning.in_backward():
                 return self._engine.run_backward(*args, **kwargs)
         except Exception:
             if _swallowed.error is None:
@@ -58,9 +60,28 @@ def register_device(name: str, module: ModuleType) -> None:
     _setup_privateuseone_for_python_backend(name, module, device_guard=_Guard())
     variable = torch.autograd.Variable
     variable._execution_engine = _Engine(variable._execution_engine)  # type: ignore[assignment]
-    # Ours is now the accelerator, which PyTorch asks for pinned memory. It has none, and needs none.
-    register_kernel(torch.ops.aten.is_pinned.default, "CPU", lambda *_: False)
-    register_kernel(torch.ops.aten._pin_memory.default, "CPU", lambda tensor, *_: tensor.clone())
+    pinning.register()
+    _serve_accelerator_api(module)
+
+
+def _serve_accelerator_api(module: Any) -> None:
+    """`torch.accelerator` calls these, and they raise, crash or do nothing for a device that is written in Python."""
+    functions = {
+        "emptyCache": module.empty_cache,
+        "emptyHostCache": lambda: None,
+        "getDeviceCapability": module.get_device_capability,
+        "getDeviceStats": module.memory_stats,
+        "getMemoryInfo": module.mem_get_info,
+        "getStream": module.current_stream,
+        "isAllocatorInitialized": module.is_initialized,
+        "resetAccumulatedStats": module.reset_accumulated_memory_stats,
+        "resetPeakStats": module.reset_peak_memory_stats,
+        "setDeviceIndex": module.set_device,
+        "setStream": module.set_stream,
+        "synchronizeDevice": module.synchronize,
+    }
+    for name, function in functions.items():
+        setattr(torch._C, f"_accelerator_{name}", function)
 
 
 def register_kernel(op: Any, key: str, kernel: Callable[..., Any]) -> None:

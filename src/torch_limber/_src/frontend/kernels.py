@@ -1,0 +1,119 @@
+"""`from_jax`: a JAX function as a differentiable operator."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..layout.shapes import wrap_dim
+from ..ops import kernels
+from ..ops.kernels import Kernel, Slot
+from ..torch_internals import tensors
+from .record import apply
+
+_WIDE = (torch.int64, torch.uint64, torch.float64, torch.complex128)
+
+
+def _described(kernel: Kernel, operands: Sequence[torch.Tensor]) -> tuple[list[kernels.Result], Any]:
+    return kernels.described(kernel, kernels.signature(kernel, operands, [x.shape for x in operands]))
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+class FromJax(torch.autograd.Function):
+    """Its derivatives and its batched form are kernels too, so they compose to any depth."""
+
+    @staticmethod
+    def forward(kernel: Kernel, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with tensors.without_torch_function():
+            return apply(kernels.primitive(len(operands)), kernel, *operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.kernel, *operands = inputs
+        ctx.results = _described(ctx.kernel, operands)[0]
+        ctx.save_for_backward(*operands)
+        ctx.save_for_forward(*operands)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(result for result in output if not _is_inexact(result.dtype)))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        moving = tuple(i for i, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed)
+        chosen = tuple((i, ctx.results[i].axes) for i, grad in enumerate(grads) if grad is not None)
+        pullback = kernels.pullback(ctx.kernel, moving, chosen)
+        found = dict(zip(moving, FromJax.apply(pullback, *ctx.saved_tensors, *(grads[i] for i, _ in chosen))))
+        return None, *map(found.get, range(len(ctx.kernel.slots)))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        moving = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
+        chosen = tuple(i for i, result in enumerate(ctx.results) if _is_inexact(result.dtype))
+        pushforward = kernels.pushforward(ctx.kernel, moving, chosen)
+        found = dict(zip(chosen, FromJax.apply(pushforward, *ctx.saved_tensors, *(tangents[i] for i in moving))))
+        return tuple(map(found.get, range(len(ctx.results))))
+
+    @staticmethod
+    def vmap(_: Any, dims: Sequence[int | None], kernel: Kernel, *operands: torch.Tensor) -> tuple[Any, int]:
+        moved = (x if dim is None else x.movedim(dim, 0) for x, dim in zip(operands, dims[1:]))
+        return FromJax.apply(kernels.batched(kernel, tuple(dim is not None for dim in dims[1:])), *moved), 0
+
+
+def from_jax(
+    function: Callable[..., Any] | None = None, *, padded: Mapping[str, int | Sequence[int]] | None = None
+) -> Any:
+    """Turns a JAX function into a differentiable operator on limber tensors, which runs inside the same program.
+
+    Tensor arguments, also inside lists and dicts, arrive as arrays. All others are constants, and must be hashable.
+
+    The function sees exact sizes: one that depends on data is read, and each new one is a compile. `padded` lifts that
+    for the axes that it names, as in `padded={"x": 0, "mask": 0}`. They may then have any length at or above the size.
+    The function must treat each slice along them on its own, and each of its results must have them.
+    """
+    if function is None:
+        return functools.partial(from_jax, padded=padded)
+    parameters, name = inspect.signature(function), getattr(function, "__name__", repr(function))
+    free = {key: (axes,) if isinstance(axes, int) else tuple(axes) for key, axes in (padded or {}).items()}
+    if unknown := free.keys() - parameters.parameters.keys():
+        raise ValueError(f"padded names {sorted(unknown)}, which {name} has no parameter for")
+    if len(set(map(len, free.values()))) > 1:
+        raise ValueError("padded must name the same number of axes for each parameter: the n-th ones share a length")
+
+    @functools.lru_cache(maxsize=256)
+    def kernel_for(structure: Any, constants: tuple[Any, ...], slots: tuple[Slot, ...], is_wide: bool) -> Kernel:
+        def flat(*arrays: Any) -> Any:
+            remaining = iter(arrays)
+            leaves = [next(remaining) if constant is None else constant[0] for constant in constants]
+            bound = inspect.BoundArguments(parameters, structure.unflatten(leaves))
+            return function(*bound.args, **bound.kwargs)
+
+        return Kernel(name, flat, slots, is_wide)
+
+    @functools.wraps(function)
+    def operator(*args: Any, **kwargs: Any) -> Any:
+        given = dict(parameters.bind(*args, **kwargs).arguments)
+        leaves, structure = tensors.tree_flatten(given)
+        owners = [key for key, argument in given.items() for _ in tensors.tree_leaves(argument)]
+        operands = [(leaf, key) for leaf, key in zip(leaves, owners) if isinstance(leaf, torch.Tensor)]
+        # The text tells apart what Python holds equal: 1, 1.0 and True, or 0.0 and -0.0.
+        constants = tuple(None if isinstance(leaf, torch.Tensor) else (leaf, repr(leaf)) for leaf in leaves)
+        slots = tuple(Slot(_axes(x, free.get(key, ()))) for x, key in operands)
+        inputs = [x for x, _ in operands]
+        kernel = kernel_for(structure, constants, slots, any(x.dtype in _WIDE for x in inputs))
+        results, tree = _described(kernel, inputs)
+        if any(slot.axes for slot in slots) and not all(result.axes for result in results):
+            raise ValueError(f"a result of {name} lacks the padded axes, so padding would reach it: leave out `padded`")
+        return tree.unflatten(FromJax.apply(kernel, *inputs))
+
+    return operator
+
+
+def _axes(x: torch.Tensor, axes: Sequence[int]) -> tuple[int, ...]:
+    wrapped = tuple(wrap_dim(axis, x.dim()) for axis in axes)
+    if len(set(wrapped)) < len(wrapped) or len(wrapped) > x.dim():
+        raise ValueError(f"padded names the axes {list(axes)} of a tensor that has {x.dim()}")
+    return wrapped

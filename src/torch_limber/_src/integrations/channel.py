@@ -1,0 +1,117 @@
+"""Tensors into a collective's message, and out again. They may be on this device or on the CPU."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from .. import sites
+from ..frontend.tensor import LimberTensor, fresh
+from ..frontend.transfer import final_form
+from ..graph import Value, dense_form
+from ..ops.dtypes import JAX_DTYPE
+from ..runtime import backend, collectives, stream
+
+_REASON = "a collective needed its input"
+
+
+def length_of(tensor: torch.Tensor) -> int:
+    """The number of real numbers in a tensor. A size that depends on data is found by a cut."""
+    if tensor.layout != torch.strided:
+        raise NotImplementedError(f"limber's collectives do not support {tensor.layout} tensors")
+    numel: Any = tensor.numel()
+    if isinstance(tensor, LimberTensor) and not isinstance(numel, int):
+        numel = final_form(tensor, _REASON).numel
+    return numel * (1 + tensor.is_complex())
+
+
+class Channel:
+    """This rank's end of a set of ranks."""
+
+    def __init__(self, device_ids: tuple[int, ...], rank: int, seconds: float) -> None:
+        self.device_ids, self.rank, self.size, self.seconds = device_ids, rank, len(device_ids), seconds
+
+    def agree(self, what: str, sends: Sequence[int], expects: Sequence[int]) -> int:
+        """Makes sure that all ranks are in the same collective, and returns the length of its longest row.
+
+        Padding would hide a difference from XLA. Every rank sees the same headers, so all raise or none does.
+        """
+        header = np.array([[zlib.crc32(what.encode()), *sends, *expects]], np.int64)
+        headers = np.asarray(self._run(what, collectives.all_gather, "", header))
+        names, sent, expected = headers[:, 0], headers[:, 1 : 1 + self.size], headers[:, 1 + self.size :].T
+        if others := np.flatnonzero(names != header[0, 0]).tolist():
+            raise RuntimeError(
+                f"this rank called {what}, but rank {others[0]} called something else. "
+                "All ranks must make the same collective calls, in the same order."
+            )
+        for source, target in np.argwhere(sent != expected):
+            raise RuntimeError(
+                f"in {what}, rank {source} gives {sent[source, target]} elements to rank {target}, "
+                f"which expects {expected[source, target]}"
+            )
+        return int(sent.max())
+
+    def exchange(
+        self,
+        what: str,
+        collective: collectives.Collective,
+        given: Sequence[torch.Tensor | None],
+        wanted: Sequence[torch.Tensor | None],
+        how: str = "",
+        lengths: tuple[Sequence[int], Sequence[int]] | None = None,
+    ) -> None:
+        """Makes a row of each tensor in `given`, runs the collective, and copies its rows into `wanted`.
+
+        A side has one row, or one for each rank. `lengths` says what goes to and comes from each rank, where the
+        tensors do not.
+        """
+        first, *rest = (tensor for tensor in (*given, *wanted) if tensor is not None)
+        if any((tensor.dtype, tensor.device) != (first.dtype, first.device) for tensor in rest):
+            raise ValueError(f"the tensors of {what} must all have one dtype and be on one device")
+        sends, expects = ([0 if tensor is None else length_of(tensor) for tensor in side] for side in (given, wanted))
+        longest = self.agree(
+            f"{what} of {first.dtype}", *(lengths or [side * (self.size // len(side)) for side in (sends, expects)])
+        )
+        if longest == 0:
+            return
+        dtype = first.dtype.to_real() if first.is_complex() else first.dtype
+        message = torch.zeros(len(given), collectives.room_for(longest), dtype=dtype, device=first.device)
+        for row, (tensor, length) in enumerate(zip(given, sends)):
+            if tensor is not None and length:
+                message[row, :length].copy_(_real(tensor.resolve_conj()).reshape(length))
+        if self.size > 1:
+            message = _tensor(self._run(what, collective, how, _array(message)), message)
+        for row, (tensor, length) in enumerate(zip(wanted, expects)):
+            if tensor is not None and length:
+                part = message[row, :length]
+                tensor.copy_((torch.view_as_complex(part.view(-1, 2)) if tensor.is_complex() else part).view(tensor.shape))
+
+    def _run(self, what: str, collective: collectives.Collective, how: str, rows: Any) -> Any:
+        if self.size == 1:
+            return rows
+        try:
+            return collectives.clique(self.device_ids).run(collective, how, rows, self.seconds)
+        except collectives.Lost as error:
+            raise dist.DistBackendError(f"{what} failed: {error}") from None
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _array(message: torch.Tensor) -> Any:
+    """The cut is what takes the message past its checks and overflows, so that the collective runs just once."""
+    if not isinstance(message, LimberTensor):
+        return message.view(torch.uint8).numpy().view(JAX_DTYPE[message.dtype])
+    with stream.lock:
+        return backend.staged(stream.finished(message._storage, _REASON), tuple(message.shape))
+
+
+def _tensor(array: Any, like: torch.Tensor) -> torch.Tensor:
+    if not isinstance(like, LimberTensor):
+        return torch.from_numpy(np.array(array).view(np.uint8)).view(like.dtype)
+    form = dense_form(like.dtype, array.shape)
+    return fresh(form, Value(form, sites.here(), data=array))

@@ -1,0 +1,249 @@
+"""The `torch.distributed` back end "limber": a process group whose collectives are XLA's own."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..frontend.dispatch import handles
+from ..frontend.tensor import NAME
+from ..runtime import backend, cluster, collectives, stream
+from ..torch_internals import distributed, operators, pinning
+from .channel import Channel, length_of
+
+_Op = dist.ReduceOp
+_REDUCTIONS = {
+    **{_Op.SUM: "sum", _Op.AVG: "avg", _Op.PRODUCT: "product", _Op.MIN: "min", _Op.MAX: "max"},
+    **{_Op.BAND: "band", _Op.BOR: "bor", _Op.BXOR: "bxor"},
+}
+
+
+def _collective(method: Callable[..., Any]) -> Callable[..., dist.Work]:
+    """A collective has run by the time that it returns, so `async_op` changes nothing."""
+
+    @functools.wraps(method)
+    def run(self: ProcessGroup, *args: Any, **kwargs: Any) -> dist.Work:
+        self.deliver()
+        with distributed.unseen_by_autograd():
+            return distributed.done(method(self, *args, **kwargs))
+
+    return run
+
+
+class ProcessGroup(distributed.NamedGroup):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel.rank, channel.size)  # type: ignore[arg-type, call-arg]
+        self._channel = channel
+        #: The sends and receives that nobody has waited for: (source, target, tag, tensor).
+        self._posted: list[tuple[int, int, int, Tensor]] = []
+
+    def getBackendName(self) -> str:  # noqa: N802
+        return NAME
+
+    @_collective
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+        for tensor in _listed(tensors):
+            self._reduce("all_reduce", collectives.all_reduce, [tensor], tensor, opts)
+        return tensors
+
+    allreduce_coalesced = allreduce
+
+    @_collective
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Any:
+        for tensor in tensors:
+            result = tensor if self._root(opts) == self.rank() else torch.empty_like(tensor)
+            self._reduce(f"reduce to rank {opts.rootRank}", collectives.all_reduce, [tensor], result, opts)
+        return tensors
+
+    @_collective
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Any:
+        for output, parts in zip(outputs, inputs, strict=True):
+            self._reduce("reduce_scatter", collectives.reduce_scatter, self._one_each(parts), output, opts)
+        return outputs
+
+    @_collective
+    def reduce_scatter_single(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        for output, whole in zip(_listed(outputs), _listed(inputs), strict=True):
+            self._reduce("reduce_scatter", collectives.reduce_scatter, self._split(whole), output, opts)
+        return outputs
+
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _reduce_scatter_base = reduce_scatter_single
+
+    @_collective
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
+        for tensor in tensors:
+            sides = ([tensor], [None]) if self._root(opts) == self.rank() else ([None], [tensor])
+            lengths = [length_of(tensor)] * self.size()
+            what = self._named(f"broadcast from rank {opts.rootRank}")
+            self._channel.exchange(what, collectives.broadcast, *sides, lengths=(lengths, lengths))
+        return tensors
+
+    @_collective
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Any:
+        for parts, tensor in zip(outputs, inputs, strict=True):
+            self._channel.exchange(self._named("all_gather"), collectives.all_gather, [tensor], self._one_each(parts))
+        return [part for parts in outputs for part in parts]
+
+    @_collective
+    def all_gather_single(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        for whole, tensor in zip(_listed(outputs), _listed(inputs), strict=True):
+            dense = torch.empty_like(whole, memory_format=torch.contiguous_format)
+            self._channel.exchange(self._named("all_gather"), collectives.all_gather, [tensor], self._split(dense))
+            whole.copy_(dense)
+        return outputs
+
+    all_gather_single_coalesced = allgather_into_tensor_coalesced = _allgather_base = all_gather_single
+
+    @_collective
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Any:
+        self._shuffle("all_to_all", self._one_each(inputs), self._one_each(outputs))
+        return outputs
+
+    @_collective
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_splits: list[int], input_splits: list[int], opts: Any = None
+    ) -> Any:
+        self._shuffle("all_to_all", self._rows(input, input_splits), self._rows(output, output_splits))
+        return [output]
+
+    alltoall_base = all_to_all_single
+
+    @_collective
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Any:
+        wanted = self._one_each(outputs[0]) if self._root(opts) == self.rank() else [None] * self.size()
+        self._shuffle(f"gather to rank {opts.rootRank}", self._only(opts.rootRank, inputs[0]), wanted)
+        return [part for parts in outputs for part in parts]
+
+    @_collective
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Any:
+        given = self._one_each(inputs[0]) if self._root(opts) == self.rank() else [None] * self.size()
+        self._shuffle(f"scatter from rank {opts.rootRank}", given, self._only(opts.rootRank, outputs[0]))
+        return outputs
+
+    @_collective
+    def barrier(self, opts: Any = None) -> Any:
+        stream.sync()
+        self._channel.agree(self._named("barrier"), [0] * self.size(), [0] * self.size())
+        return []
+
+    def send(self, tensors: list[Tensor], target: int, tag: int) -> dist.Work:
+        self._posted += [(self.rank(), self._peer(target), tag, tensor.detach().clone()) for tensor in tensors]
+        return _Delivery(self)
+
+    def recv(self, tensors: list[Tensor], source: int, tag: int) -> dist.Work:
+        self._posted += [(self._peer(source), self.rank(), tag, tensor) for tensor in tensors]
+        return _Delivery(self)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
+        raise NotImplementedError("limber cannot receive from any rank: say which one with src=")
+
+    def deliver(self) -> None:
+        """Runs what has been posted, in an order that all ranks share, so that a ring of them does not deadlock."""
+        posted, self._posted = sorted(self._posted, key=lambda message: message[:3]), []
+        for source, target, tag, tensor in posted:
+            ranks, lengths = sorted((source, target)), [length_of(tensor)] * 2
+            device_ids = tuple(self._channel.device_ids[rank] for rank in ranks)
+            pair = Channel(device_ids, ranks.index(self.rank()), self._channel.seconds)
+            sides = ([tensor], [None]) if source == self.rank() else ([None], [tensor])
+            what = self._named(f"a send from rank {source} to rank {target} with tag {tag}")
+            with distributed.unseen_by_autograd():
+                pair.exchange(what, collectives.broadcast, *sides, lengths=(lengths, lengths))
+
+    def _reduce(self, name: str, collective: Any, given: Sequence[Tensor], result: Tensor, opts: Any) -> None:
+        op = getattr(opts, "reduceOp", opts or _Op.SUM)
+        how = _REDUCTIONS.get(getattr(op, "op", op))
+        is_inexact = result.is_floating_point() or result.is_complex()
+        if how is None or (how.startswith("b") and is_inexact) or (result.is_complex() and how not in ("sum", "avg")):
+            raise RuntimeError(f"limber cannot reduce {result.dtype} by {getattr(op, 'op', op)}")
+        self._channel.exchange(self._named(f"{name} by {how}"), collective, given, [result], how.replace("avg", "sum"))
+        if how == "avg":
+            result.div_(self.size(), rounding_mode=None if is_inexact else "trunc")
+
+    def _shuffle(self, name: str, given: Sequence[Tensor | None], wanted: Sequence[Tensor | None]) -> None:
+        self._channel.exchange(self._named(name), collectives.all_to_all, given, wanted)
+
+    def _named(self, collective: str) -> str:
+        return f"{collective} in group {self.group_name!r}"
+
+    def _root(self, opts: Any) -> int:
+        if not 0 <= opts.rootRank < self.size():
+            raise ValueError(f"invalid root rank {opts.rootRank} for a group of {self.size()}")
+        return opts.rootRank
+
+    def _peer(self, rank: int) -> int:
+        if not 0 <= rank < self.size() or rank == self.rank():
+            raise ValueError(f"rank {self.rank()} of a group of {self.size()} cannot exchange with rank {rank}")
+        return rank
+
+    def _only(self, rank: int, tensor: Tensor) -> list[Tensor | None]:
+        return [tensor if other == rank else None for other in range(self.size())]
+
+    def _one_each(self, parts: Sequence[Tensor]) -> Sequence[Tensor | None] | Any:
+        if len(parts) != self.size():
+            raise ValueError(f"expected a tensor for each of the {self.size()} ranks, but got {len(parts)}")
+        return parts
+
+    def _split(self, whole: Tensor) -> Sequence[Tensor]:
+        numel = length_of(whole) // (1 + whole.is_complex())
+        if numel % self.size():
+            raise RuntimeError(f"a tensor of {numel} elements cannot be split equally between {self.size()} ranks")
+        return whole.reshape(self.size(), numel // self.size()).unbind()
+
+    def _rows(self, whole: Tensor, splits: Sequence[int] | None) -> Sequence[Tensor]:
+        length_of(whole)
+        if not splits and len(whole) % self.size():
+            raise RuntimeError(f"{len(whole)} rows cannot be split equally between {self.size()} ranks")
+        return self._one_each(whole.split(list(splits or [len(whole) // self.size()] * self.size())))
+
+
+class _Delivery(dist.Work):
+    def __init__(self, group: ProcessGroup) -> None:
+        super().__init__()
+        self._group = group
+
+    def wait(self, timeout: Any = None) -> bool:
+        self._group.deliver()
+        return True
+
+    is_completed = wait
+
+
+def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _master(store: Any) -> str:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR") or socket.gethostname()
+
+
+def _create(store: dist.Store, rank: int, size: int, timeout: Any) -> ProcessGroup:
+    """The first group of several ranks decides which processes JAX knows. Later ones may be any part of it."""
+    seconds, device_ids = timeout.total_seconds(), (0,)
+    pinning.serve_backward()
+    if size > 1:
+        if not cluster.is_joined():
+            host = cluster.own_address(toward=_master(store))
+            if rank == 0:
+                store.set("invitation", cluster.start_coordinator(host, size, seconds))
+            cluster.join(store.get("invitation").decode(), host, rank, size, seconds)
+        store.set(f"device {rank}", str(backend.device().id))
+        device_ids = tuple(int(store.get(f"device {other}")) for other in range(size))  # type: ignore[assignment]
+    channel = Channel(device_ids, rank, seconds)
+    channel.agree("the creation of a group", [0] * size, [0] * size)  # rank 0 may own the store, and must not go yet
+    return ProcessGroup(channel)
+
+
+def register() -> None:
+    dist.Backend.register_backend(NAME, _create, devices=[NAME, "cpu"])
+    for op in distributed.functional_collectives():
+        if kernel := operators.explicit_kernel(op):  # it calls the group's methods
+            handles(op)(kernel)

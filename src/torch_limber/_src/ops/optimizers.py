@@ -1,0 +1,117 @@
+"""One parameter's step of the fused optimizers.
+
+Each step returns the new parameter, gradient and state, in the order in which it takes them. If `found_inf` is 1,
+they are the old ones.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..graph import Form, form_of
+from ..layout.layout import preserved
+from ..layout.shapes import require_same
+from .dtypes import cast, widened
+from .rule import Array, Scalar, rule
+
+
+def _like_state(state: Sequence[Form]) -> list[Form]:
+    for form in state[1:]:
+        require_same(state[0].sizes, form.sizes, "a fused optimizer's gradient and state must have the parameter's size")
+    return [form_of(form.dtype, preserved(form.layout)) for form in state]
+
+
+def _number(x: Any, dtype: Any) -> Any:
+    return cast(x, dtype).reshape(())
+
+
+def _begin(state: Sequence[Any], grad_scale: Any, maximize: bool) -> tuple[Any, list[Any]]:
+    """The gradient to descend along, and the state in the dtype of the arithmetic, with its gradient unscaled."""
+    param, grad, *rest = (cast(x, widened(x.dtype)) for x in state)
+    if grad_scale is not None:
+        grad = grad / _number(grad_scale, grad.dtype)
+    return -grad if maximize else grad, [param, grad, *rest]
+
+
+def _unless_skipped(found_inf: Any, old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+    if found_inf is None:
+        return list(new)
+    return [jnp.where(found_inf.reshape(()) == 1, before, cast(after, before.dtype)) for before, after in zip(old, new)]
+
+
+@rule(forms=_like_state)
+def adam_step(
+    state: Sequence[Array],
+    step: Array,
+    lr: Array,
+    beta1: Scalar,
+    beta2: Scalar,
+    weight_decay: Scalar,
+    eps: Scalar,
+    grad_scale: Array | None,
+    found_inf: Array | None,
+    maximize: bool,
+    decay: str | None,
+) -> list[Any]:
+    slope, (param, grad, mean, square, *most) = _begin(state, grad_scale, maximize)
+    lr, step = _number(lr, np.float64), _number(step, np.float64)
+
+    def narrow(x: Any) -> Any:
+        return cast(x, param.dtype)
+
+    if decay == "decoupled":
+        param = param * narrow(1 - lr * weight_decay)
+    elif decay:
+        slope = slope + param * narrow(weight_decay)
+    mean = mean + narrow(1 - beta1) * (slope - mean)
+    square = square * narrow(beta2) + narrow(1 - beta2) * slope * slope
+    most = [jnp.maximum(x, square) for x in most]
+    spread = jnp.sqrt([square, *most][-1]) / narrow(jnp.sqrt(1 - beta2**step)) + narrow(eps)
+    param = param - narrow(lr / (1 - beta1**step)) * mean / spread
+    return _unless_skipped(found_inf, state, [param, grad, mean, square, *most])
+
+
+@rule(forms=_like_state)
+def sgd_step(
+    state: Sequence[Array],
+    lr: Array,
+    momentum: Scalar,
+    dampening: Scalar,
+    weight_decay: Scalar | None,
+    grad_scale: Array | None,
+    found_inf: Array | None,
+    maximize: bool,
+    nesterov: bool,
+    is_first_step: bool,
+) -> list[Any]:
+    slope, (param, grad, *buffers) = _begin(state, grad_scale, maximize)
+    if weight_decay is not None:
+        slope = slope + param * cast(weight_decay, param.dtype)
+    if buffers:
+        momentum = cast(momentum, param.dtype)
+        buffers = [slope if is_first_step else buffers[0] * momentum + slope * cast(1 - dampening, param.dtype)]
+        slope = slope + momentum * buffers[0] if nesterov else buffers[0]
+    return _unless_skipped(found_inf, state, [param - slope * _number(lr, param.dtype), grad, *buffers])
+
+
+@rule(forms=_like_state)
+def adagrad_step(
+    state: Sequence[Array],
+    step: Array,
+    lr: Array,
+    lr_decay: Scalar,
+    weight_decay: Scalar | None,
+    eps: Scalar,
+    grad_scale: Array | None,
+    found_inf: Array | None,
+    maximize: bool,
+) -> list[Any]:
+    slope, (param, grad, total) = _begin(state, grad_scale, maximize)
+    if weight_decay is not None:
+        slope = slope + param * cast(weight_decay, param.dtype)
+    rate = _number(lr, np.float64) / (1 + (_number(step, np.float64) - 1) * lr_decay)
+    total = total + slope * slope
+    param = param - cast(rate, param.dtype) * slope / (jnp.sqrt(total) + cast(eps, param.dtype))
+    return _unless_skipped(found_inf, state, [param, grad, total])

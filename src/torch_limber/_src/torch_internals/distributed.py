@@ -1,0 +1,47 @@
+"""What a process group that is written in Python needs of `torch.distributed`."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import _create_work_from_future
+
+#: Collectives are not differentiated, and do not count as writes to a tensor that autograd has saved.
+unseen_by_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+
+
+class NamedGroup(dist.ProcessGroup):
+    """PyTorch keeps a group's name and options in its C++ back ends, and a group like ours has none."""
+
+    supports_splitting = False
+    _name = _description = ""
+
+    def _set_group_name(self, name: str) -> None:
+        self._name = name
+
+    def _set_group_desc(self, description: str) -> None:
+        self._description = description
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def getGroupName(self) -> str:  # noqa: N802
+        return self._name
+
+    def getGroupDesc(self) -> str:  # noqa: N802
+        return self._description
+
+    group_name = property(getGroupName)  # type: ignore[assignment]
+    group_desc = property(getGroupDesc)  # type: ignore[assignment]
+
+
+def done(result: Any) -> dist.Work:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return _create_work_from_future(future)
+
+
+def functional_collectives() -> list[Any]:
+    namespace = "_c10d_functional"
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::")]
+    return [getattr(getattr(torch.ops, namespace), name.partition("::")[2]).default for name in names]
