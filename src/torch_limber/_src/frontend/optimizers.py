@@ -16,7 +16,12 @@ Tensors = Sequence[Tensor]
 
 
 def _step(
-    rule: Rule, lists: Sequence[Tensors], steps: Tensors | None, grad_scale: Any = None, found_inf: Any = None, **rest: Any
+    rule: Rule,
+    lists: Sequence[Tensors],
+    steps: Tensors | None,
+    grad_scale: Any = None,
+    found_inf: Any = None,
+    **rest: Any,
 ) -> None:
     """`lists` holds the parameters, the gradients and each kind of state. One that is not used is empty."""
     used = [tensors for tensors in lists if tensors]

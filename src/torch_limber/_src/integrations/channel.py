@@ -87,7 +87,9 @@ class Channel:
         for row, (tensor, length) in enumerate(zip(wanted, expects)):
             if tensor is not None and length:
                 part = message[row, :length]
-                tensor.copy_((torch.view_as_complex(part.view(-1, 2)) if tensor.is_complex() else part).view(tensor.shape))
+                tensor.copy_(
+                    (torch.view_as_complex(part.view(-1, 2)) if tensor.is_complex() else part).view(tensor.shape)
+                )
 
     def _run(self, what: str, collective: collectives.Collective, how: str, rows: Any) -> Any:
         if self.size == 1:

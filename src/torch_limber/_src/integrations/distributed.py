@@ -47,6 +47,9 @@ class ProcessGroup(distributed.NamedGroup):
     def getBackendName(self) -> str:  # noqa: N802
         return NAME
 
+    def set_timeout(self, timeout: Any) -> None:
+        self._channel.seconds = timeout.total_seconds()
+
     @_collective
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:
         for tensor in _listed(tensors):

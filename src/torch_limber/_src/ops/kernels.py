@@ -162,7 +162,9 @@ def pushforward(kernel: Kernel, moving: tuple[int, ...], chosen: tuple[int, ...]
     arity = len(kernel.slots)
 
     def function(*arrays: Any) -> list[Any]:
-        return jax.jvp(_of(kernel, arrays[:arity], moving, chosen), [arrays[i] for i in moving], list(arrays[arity:]))[1]
+        return jax.jvp(_of(kernel, arrays[:arity], moving, chosen), [arrays[i] for i in moving], list(arrays[arity:]))[
+            1
+        ]
 
     slots = (*kernel.slots, *(Slot(kernel.slots[i].axes, is_linear=True) for i in moving))
     return Kernel(f"the derivative of {kernel.name}", function, slots, kernel.is_wide)

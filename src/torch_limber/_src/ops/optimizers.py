@@ -19,7 +19,9 @@ from .rule import Array, Scalar, rule
 
 def _like_state(state: Sequence[Form]) -> list[Form]:
     for form in state[1:]:
-        require_same(state[0].sizes, form.sizes, "a fused optimizer's gradient and state must have the parameter's size")
+        require_same(
+            state[0].sizes, form.sizes, "a fused optimizer's gradient and state must have the parameter's size"
+        )
     return [form_of(form.dtype, preserved(form.layout)) for form in state]
 
 

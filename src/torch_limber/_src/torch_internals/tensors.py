@@ -17,6 +17,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_function = torch._C.DisableTorchFunctionSubclass
 inference_mode = torch._C._InferenceMode
+tree_flatten = torch.utils._pytree.tree_flatten
 tree_map = torch.utils._pytree.tree_map
 tree_leaves = torch.utils._pytree.tree_leaves
 
