@@ -1,4 +1,4 @@
-"""The tensor class, dispatch, result layouts, decompositions, the fallback, the device module, RNG, autocast, saving."""
+"""The tensor class, dispatch, result layouts, decompositions, fallback, the device module, RNG, autocast, saving."""
 
 import importlib
 import pkgutil

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Iterator
@@ -48,7 +49,7 @@ class Event(torch.Event):
     """To record one with `enable_timing` runs what is pending, and so the time between two is that of their work."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Event:
-        return super().__new__(cls, _default.device)  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device(NAME))  # type: ignore[call-arg]
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self._is_timed, self._is_pending = enable_timing, False
@@ -76,28 +77,28 @@ class Event(torch.Event):
         return 1000 * (end_event._seconds - self._seconds)
 
 
-_default = Stream()
+_default = functools.cache(Stream)  # there can be no stream until the device is registered
 
 
 class _Current(threading.local):
-    stream: torch.Stream = _default
+    stream: Stream | None = None
 
 
 _current = _Current()
 
 
 def default_stream(device: Any = None) -> Stream:
-    return _default
+    return _default()
 
 
-def current_stream(device: Any = None) -> torch.Stream:
-    return _current.stream
+def current_stream(device: Any = None) -> Stream:
+    return _current.stream or _default()
 
 
 def set_stream(stream: torch.Stream) -> None:
     if stream.device.type != NAME:
         raise ValueError(f"Expected a stream of the limber device, but got one of {stream.device}")
-    _current.stream = stream if isinstance(stream, Stream) else _default
+    _current.stream = stream if isinstance(stream, Stream) else None
 
 
 @contextlib.contextmanager

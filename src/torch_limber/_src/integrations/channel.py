@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from .. import sites
-from ..frontend.tensor import LimberTensor, fresh
+from ..frontend.tensor import LimberTensor, wrap
 from ..frontend.transfer import final_form
-from ..graph import Value, dense_form
+from ..graph import Storage, Value, dense_form
 from ..ops.dtypes import JAX_DTYPE
 from ..runtime import backend, collectives, stream
 
@@ -116,4 +116,4 @@ def _tensor(array: Any, like: torch.Tensor) -> torch.Tensor:
     if not isinstance(like, LimberTensor):
         return torch.from_numpy(np.array(array).view(np.uint8)).view(like.dtype)
     form = dense_form(like.dtype, array.shape)
-    return fresh(form, Value(form, sites.here(), data=array))
+    return wrap(form, Storage(Value(form, sites.here(), data=array)))

@@ -44,7 +44,7 @@ class ProcessGroup(distributed.NamedGroup):
         #: The sends and receives that nobody has waited for: (source, target, tag, tensor).
         self._posted: list[tuple[int, int, int, Tensor]] = []
 
-    def getBackendName(self) -> str:  # noqa: N802
+    def getBackendName(self) -> str:
         return NAME
 
     def set_timeout(self, timeout: Any) -> None:
