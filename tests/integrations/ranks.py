@@ -135,7 +135,9 @@ def objects_barriers_and_messages():
     dist.barrier()
     assert (gathered, word) == (["", "x" * 3000], [{"rank": 1}])
     mine, theirs = torch.full([3], rank, device=DEV), torch.empty(3, dtype=torch.int64, device=DEV)
-    for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, mine, 1 - rank), dist.P2POp(dist.irecv, theirs, 1 - rank)]):
+    for work in dist.batch_isend_irecv(
+        [dist.P2POp(dist.isend, mine, 1 - rank), dist.P2POp(dist.irecv, theirs, 1 - rank)]
+    ):
         work.wait()
     dist.send(mine + 5, 0) if rank else dist.recv(mine, 1)
     assert (theirs.tolist(), mine.tolist()) == ([1 - rank] * 3, [[6] * 3, [1] * 3][rank])

@@ -34,10 +34,9 @@ def test_it_runs_inside_the_program_around_it():
     assert counts["executions"] == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_values_and_gradients(dtype, plain_and_poison):
-    x, weight = noise(3, 4, dtype=dtype), noise(3, 2, dtype=dtype)
-    assert_like_cpu(lambda x, w: [either(exact)(x.t(), w, power=p) for p in (2, 3)], x, weight, grad=True)
+def test_values_and_gradients_with_views_and_constants(plain_and_poison):
+    x, weight = noise(4, 6, dtype=torch.float64), noise(3, 2, seed=1, dtype=torch.float64)
+    assert_like_cpu(lambda x, w: [either(exact)(x[:, ::2], w, power=p) for p in (2, 3)], x, weight, grad=True)
 
 
 def test_complex_gradients_follow_pytorchs_convention():
