@@ -1,14 +1,15 @@
-"""Looking rows up in a table, and the gradient of the table."""
+"""Looking rows up in a table, the gradient of the table, and one-hot vectors."""
 
 import jax.numpy as jnp
+import torch
 
-from ..graph import Form
+from ..graph import Form, dense_form
 from ..layout.shapes import Shape, require_same
-from ..sizes import Size
+from ..sizes import Size, require
 from .checks import in_range
 from .dtypes import cast, widened
 from .padded import Extent, Padded, index_dtype, take
-from .rule import Array, Length, aten, rule
+from .rule import Array, Length, Scalar, aten, rule
 
 
 def _looked_up(weight: Form, indices: Form) -> Shape:
@@ -39,3 +40,24 @@ def embedding_backward(
 
     table = totals(grad, grad.shape[-1])
     return table / jnp.maximum(totals(jnp.ones(()), 1), 1) if scale_grad_by_freq else table
+
+
+def _renormed_form(weight: Form, indices: Form) -> Form:
+    require(weight.ndim == 2 and weight.dtype.is_floating_point, f"weight has to be a matrix of floats, got {weight}")
+    require(indices.dtype in (torch.int32, torch.int64), f"Expected indices of int32 or int64, but got {indices}")
+    return dense_form(weight.dtype, weight.sizes)
+
+
+@rule(aten.embedding_renorm, forms=_renormed_form, weight=2)
+def embedding_renorm(weight: Padded, indices: Padded, max_norm: Scalar, norm_type: float) -> Array:
+    rows = in_range(indices, weight.sizes[0], IndexError, "index out of range in self", wrap=True)
+    vectors = cast(take(weight.filled(0, along=1), rows, 0), widened(weight.dtype))
+    norms = jnp.linalg.norm(vectors, norm_type, -1, keepdims=True)
+    vectors = cast(jnp.where(norms > max_norm, vectors * (max_norm / (norms + 1e-7)), vectors), weight.dtype)
+    return weight.array.at[indices.where_real(rows, weight.capacities[0])].set(vectors, mode="drop")
+
+
+@rule(forms=lambda labels, classes: dense_form(torch.int64, (*labels.sizes, classes)))
+def one_hot(labels: Padded, classes: Length, *, out: Extent) -> Array:
+    message = "Class values must be non-negative and smaller than num_classes."
+    return in_range(labels, classes, RuntimeError, message)[..., None] == out.positions(-1)

@@ -34,7 +34,7 @@ def reduced(losses: Array, over: Extent, reduction: int) -> Array:
     return total / cast(over.count(), total.dtype) if reduction == MEAN else total
 
 
-def _unreduced(grad: Array, over: Extent, reduction: int) -> Array:
+def unreduced(grad: Array, over: Extent, reduction: int) -> Array:
     grad = cast(grad, widened(grad.dtype))
     return grad / cast(over.count(), grad.dtype) if reduction == MEAN else grad
 
@@ -61,7 +61,7 @@ def _of_difference(name: str, loss: Callable[..., Array], slope: Callable[..., A
 
     @rule(getattr(aten, f"{name}_backward"), sizes=_gradient_sizes)
     def backward(grad: Array, x: Padded, target: Padded, reduction: int, width: Scalar, *, out: Extent) -> Array:
-        return _unreduced(grad, x, reduction) * slope(jnp.subtract(*_wide(out, x, target)), width)
+        return unreduced(grad, x, reduction) * slope(jnp.subtract(*_wide(out, x, target)), width)
 
 
 _of_difference("mse_loss", lambda d, _: d * d, lambda d, _: 2 * d)
@@ -153,3 +153,26 @@ def nll_loss_backward(
     grad = cast(grad.reshape(labels.shape if reduction == NONE else ()), weights.dtype)
     slopes = jnp.where(counts, -weights * (grad / total_weight if reduction == MEAN else grad), 0)
     return jnp.where(x.positions(_class_axis(x)) == labels, slopes, 0)
+
+
+def _probability_sizes(x: Form, target: Form, weight: Form | None, reduction: int) -> Shape:
+    require_same(x.sizes, target.sizes, f"Using a target {target} whose size is different to the input {x}")
+    return _logits_sizes(x, target, weight, None, reduction)
+
+
+@rule(aten.binary_cross_entropy, sizes=_probability_sizes, weight=2)
+def binary_cross_entropy(x: Padded, target: Padded, weight: Array | None, reduction: int, *, out: Extent) -> Array:
+    p, truth = _wide(out, x, target)
+    for name, values in (("input", p), ("target", truth)):
+        ensure((values >= 0) & (values <= 1), RuntimeError, f"all elements of {name} should be between 0 and 1", over=x)
+    losses = (truth - 1) * jnp.maximum(jnp.log1p(-p), -100) - truth * jnp.maximum(jnp.log(p), -100)
+    return reduced(losses if weight is None else losses * weight, x, reduction)
+
+
+@rule(aten.binary_cross_entropy_backward, sizes=_gradient_sizes)
+def binary_cross_entropy_backward(
+    grad: Array, x: Padded, target: Padded, weight: Array | None, reduction: int, *, out: Extent
+) -> Array:
+    p, truth = _wide(out, x, target)
+    slopes = unreduced(grad, x, reduction) * (p - truth) / jnp.maximum((1 - p) * p, 1e-12)
+    return slopes if weight is None else slopes * weight

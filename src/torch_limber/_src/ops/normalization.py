@@ -1,12 +1,14 @@
-"""Layer and batch normalisation, and their gradients."""
+"""Layer, batch and group normalisation, and their gradients."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import lax
 
 from ..graph import Form, dense_form
+from ..layout.layout import suggested_format
 from ..layout.shapes import Shape, require_same
 from ..sizes import Size, require, require_equal
 from .dtypes import cast, widened
@@ -177,3 +179,77 @@ def batch_norm_backward(
         count = cast(x.count(axes), x.dtype)
         g = g - total / count - centred * (dot * rstd * rstd / count)
     return _wanted(output_mask, g * _affine(rstd, *_per_channel(x, weight)), dot * rstd, total)
+
+
+def _check_groups(x: Form, group: int, **arguments: Any) -> None:
+    _check_channels(x, **arguments)
+    require(group > 0, f"Expected num_groups to be greater than 0, got {group}")
+    require_equal(x.sizes[1] % group, 0, f"Expected the channels of {x} to be divisible by num_groups={group}")
+    message = f"the sizes given for a group norm do not match its input {x}"
+    require_same(
+        (*x.sizes[:2], x.numel), (arguments["N"], arguments["C"], x.sizes[0] * x.sizes[1] * arguments["HxW"]), message
+    )
+
+
+class _Groups:
+    """Moves between numbers for each channel, shaped to broadcast against `x`, and for each group of channels."""
+
+    def __init__(self, x: Padded, count: int) -> None:
+        self.x, self.count, self.spatial = x, count, range(2, x.ndim)
+        self.width = x.sizes[1] // count
+        self.of_channel = x.positions(1).ravel() // jnp.maximum(self.width, 1)
+
+    def mean(self, totals: Array) -> Array:
+        """From each channel's total to each group's mean."""
+        x, totals = self.x, totals.reshape(self.x.capacities[:2])
+        if x.is_padded(1):
+            sums = jnp.zeros((len(totals), self.count), x.dtype).at[:, self.of_channel].add(totals, mode="drop")
+        else:
+            sums = totals.reshape(len(totals), self.count, -1).sum(-1)
+        return sums / cast(jnp.maximum(self.width * x.count(self.spatial), 1), x.dtype)
+
+    def repeated(self, values: Array) -> Array:
+        return along(jnp.take(cast(values, self.x.dtype), self.of_channel, 1, mode="clip"), 0, self.x.ndim)
+
+
+def _group_forms(x: Form, weight: Form | None, bias: Form | None, group: int) -> list[Form]:
+    if not x.dtype.is_floating_point:
+        raise NotImplementedError(f"group norm is not implemented for {x.dtype}")
+    dtypes = {given.dtype for given in (weight, bias) if given} or {x.dtype}
+    is_mixed = dtypes == {torch.float32} and x.dtype.itemsize == 2
+    require(is_mixed or dtypes == {x.dtype}, f"mixed dtype: the parameters of a group norm do not suit its input {x}")
+    statistics = dense_form(dtypes.pop(), (x.sizes[0], group))
+    return [dense_form(x.dtype, x.sizes, suggested_format(x.layout)), statistics, statistics]
+
+
+_GROUP_SIZES = ["N", "C", "HxW"]
+
+
+@rule(aten.native_group_norm, check=_check_groups, forms=_group_forms, unused=_GROUP_SIZES, weight=3)
+def group_norm(x: Padded, weight: Array | None, bias: Array | None, group: int, eps: Scalar) -> Any:
+    x = _wide(x)
+    groups, (weight, bias) = _Groups(x, group), _per_channel(x, weight, bias)
+    mean = groups.mean(_total(x, x.array, groups.spatial))
+    centred = x.array - groups.repeated(mean)
+    rstd = lax.rsqrt(groups.mean(_total(x, centred * centred, groups.spatial)) + eps)
+    return _affine(centred, _affine(groups.repeated(rstd), weight), bias), mean, rstd
+
+
+def _group_gradient_forms(grad: Form, x: Form, mean: Form, output_mask: Sequence[bool]) -> list[Form | None]:
+    sizes = _channel_gradient_sizes(grad, x)
+    forms = [dense_form(x.dtype, x.sizes, suggested_format(x.layout)), *[dense_form(mean.dtype, sizes[1])] * 2]
+    return [form if wanted else None for form, wanted in zip(forms, output_mask)]
+
+
+@rule(aten.native_group_norm_backward, check=_check_groups, forms=_group_gradient_forms, unused=_GROUP_SIZES, weight=3)
+def group_norm_backward(
+    grad: Padded, x: Padded, mean: Array, rstd: Array, weight: Array | None, group: int, output_mask: Sequence[bool]
+) -> list[Array]:
+    x, g = _wide(x), _wide(grad).array
+    groups, (weight,) = _Groups(x, group), _per_channel(x, weight)
+    rstd = groups.repeated(rstd)
+    unit = (x.array - groups.repeated(mean)) * rstd
+    total, dot = _total(x, g, groups.spatial), _total(x, g * unit, groups.spatial)
+    shift, slope = (groups.repeated(groups.mean(_affine(sums, weight))) for sums in (total, dot))
+    back = (_affine(g, weight) - shift - unit * slope) * rstd
+    return _wanted(output_mask, back, _total(x, dot, [0]), _total(x, total, [0]))

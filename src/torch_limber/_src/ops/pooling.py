@@ -15,7 +15,7 @@ from ..layout.shapes import Shape, require_same
 from ..sizes import Size, minimum, require
 from .checks import ensure
 from .dtypes import cast, is_float, widened
-from .padded import Extent, Padded, index_dtype, regroup
+from .padded import Extent, Padded, index_dtype, refit, regroup
 from .rule import Array, aten, rule
 from .windows import Sliding, Taps, Window, along, between, per_axis, whole
 
@@ -155,6 +155,21 @@ def _adapted(rank: int, x: Form, output_size: Sequence[Size]) -> Form:
     return _form_like(x, output_size)
 
 
+class _PerPlane(Taps):
+    """Windows that differ from plane to plane: `index` has two more axes in front, for the batch and the channels."""
+
+    def _read(self, array: Array) -> Array:
+        index: Any = jnp.expand_dims(self.index, [*range(2, self.axis), *range(self.axis + 2, array.ndim + 1)])
+        return jnp.take_along_axis(jnp.expand_dims(array, self.axis + 1), index, self.axis, mode="clip")
+
+
+def _fractional(x: Extent, y: Extent, axis: int, kernel: int, sample: Array) -> Taps:
+    room, last, positions = x.sizes[axis] - kernel, y.sizes[axis] - 1, y.positions(axis).ravel()
+    step = cast(cast(room, jnp.float64) / jnp.maximum(last, 1), sample.dtype)
+    starts = cast((positions + sample) * step, jnp.int32) - cast(sample * step, jnp.int32)
+    return _PerPlane(axis, jnp.where(positions == last, room, starts)[..., None] + jnp.arange(kernel))
+
+
 def _pooling(rank: int) -> None:
     def op(name: str) -> Any:
         return getattr(aten, name.format(f"{rank}d"))
@@ -224,6 +239,29 @@ def _pooling(rank: int) -> None:
     )
     def max_pool_backward(grad: Padded, x: Padded, indices: Padded) -> Array:
         return _scattered(grad.astype(widened(grad.dtype)), indices, x, rank, add=True)
+
+    def fractional_forms(x: Form, kernel_size: Sequence[int], output_size: Sequence[int], samples: Form) -> list[Form]:
+        sizes = _adapted(rank, x, output_size).sizes
+        message = f"fractional pooling cannot fit {output_size} windows of {kernel_size} in {x}"
+        for size, kernel, count in zip(x.sizes[-rank:], per_axis(kernel_size, rank, "kernel_size"), output_size):
+            require(kernel > 0 and count + kernel - 1 + (rank == 3) <= size, message)
+        message = f"the random samples {samples} do not match the input {x}"
+        require(samples.ndim == 3 and samples.dtype == x.dtype, message)
+        require_same(samples.sizes[1:], (x.sizes[-rank - 1], rank), message)
+        require(samples.sizes[0] >= (x.sizes[0] if x.ndim == rank + 2 else 1), message)
+        return _with_indices(dense_form(x.dtype, sizes))
+
+    @rule(op("fractional_max_pool{}"), forms=fractional_forms, unused=["output_size"], weight=6)
+    def fractional_max_pool(x: Padded, kernel_size: Sequence[int], samples: Array, *, outs: Sequence[Extent]) -> Any:
+        added, y = (1,) * (rank + 2 - x.ndim), outs[0]
+        x, y = (
+            Padded(x.array.reshape(added + x.capacities), added + x.sizes),
+            Extent(y.dtype, added + y.sizes, added + y.capacities),
+        )
+        samples = refit(samples, (*x.capacities[:2], rank))
+        samples = samples[..., ::-1] if rank == 2 else samples  # an image's first sample is for its width
+        kernels = enumerate(per_axis(kernel_size, rank, "kernel_size"))
+        return _maxima(x, [_fractional(x, y, 2 + i, kernel, samples[..., i, None]) for i, kernel in kernels])
 
     def unpooled_form(x: Form, indices: Form, output_size: Sequence[Size], stride: Sequence[int] = ()) -> Form:
         require(indices.dtype == torch.int64, f"elements in indices should be type int64 but got: {indices.dtype}")

@@ -1,12 +1,16 @@
-"""The many spellings of batch normalisation, and the running statistics that they write."""
+"""The many spellings of normalisation, and the running statistics that they write."""
 
+import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ...ops import BINDINGS, normalization
 from ...sizes import unwrapped
+from ...torch_internals.symbolic import check
 from ..dispatch import call, composite, decomposes, run
+from ..escapes import when_dynamic
 from ..record import Recorder, apply
 
 aten = torch.ops.aten
@@ -51,3 +55,45 @@ def _with_update(x: Tensor, *arguments: Any) -> Any:
 @decomposes(aten.batch_norm_backward.default)
 def _backward_with_reserve(*arguments: Any) -> Any:
     return call(aten.native_batch_norm_backward.default, *arguments[:-1])
+
+
+@composite(aten.group_norm.default)
+def group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Any:
+    if x.dim() < 2:
+        return NotImplemented
+    return aten.native_group_norm.default(x, weight, bias, *x.shape[:2], math.prod(x.shape[2:]), groups, eps)[0]
+
+
+@composite(aten._weight_norm.default)
+def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    return direction * (length / torch.norm_except_dim(direction, 2, dim))
+
+
+def _require_several(count: Any) -> None:
+    """`torch.nn.functional` would read the count to see that it is not 1."""
+    check(count != 1, ValueError, "Expected more than 1 value per channel when training")
+
+
+@when_dynamic(F.batch_norm)
+def _checked_batch_norm(
+    x: Tensor, mean: Any, variance: Any, *, weight: Any, bias: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    if not training or x.dim() < 2 or eps <= 0:
+        return NotImplemented
+    _require_several(x.shape[0] * math.prod(x.shape[2:]))
+    return torch.batch_norm(x, weight, bias, mean, variance, training, momentum, eps, False)
+
+
+@when_dynamic(F.group_norm)
+def _checked_group_norm(x: Tensor, groups: int, *, weight: Any, bias: Any, eps: float) -> Any:
+    if x.dim() < 2:
+        return NotImplemented
+    _require_several(x.shape[0] * x.shape[1] // groups * math.prod(x.shape[2:]))
+    return torch.group_norm(x, groups, weight, bias, eps)
+
+
+@when_dynamic(F.instance_norm)
+def _checked_instance_norm(x: Tensor, *, use_input_stats: bool, **options: Any) -> Any:
+    if use_input_stats:
+        _require_several(math.prod(x.shape[2:]))
+    return torch.instance_norm(x, use_input_stats=use_input_stats, cudnn_enabled=False, **options)

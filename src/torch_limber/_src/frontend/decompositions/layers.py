@@ -1,0 +1,65 @@
+"""Layers whose composites in PyTorch would read a size, or a value, to choose what to call."""
+
+import fractions
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...ops import embedding, resampling
+from ...sizes import bounds
+from ..counting import size_of
+from ..dispatch import composite
+from ..record import apply
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+#: With more rows than this, the CPU finds Euclidean distances by a matrix product, which is faster and less exact.
+_FEW_ROWS = 25
+_MOST_TRIED = 1 << 20
+
+
+@functools.lru_cache(maxsize=256)
+def _as_fraction(factor: float, bound: int) -> fractions.Fraction | None:
+    """A fraction that scales every size up to a bound just as the float does."""
+    fraction, sizes = fractions.Fraction(factor).limit_denominator(1000), np.arange(bound + 1)
+    agrees = np.array_equal(sizes * fraction.numerator // fraction.denominator, np.floor(sizes * factor))
+    return fraction if agrees else None
+
+
+def _scaled(size: Any, factor: float) -> Any:
+    low, high = bounds(size)
+    if low != high and high is not None and high <= _MOST_TRIED and (fraction := _as_fraction(factor, high)):
+        return size * fraction.numerator // fraction.denominator
+    return int(int(size) * factor)
+
+
+def _interpolate(op: Any, x: Tensor, output_size: Sequence[Any] | None, *options: Any) -> Any:
+    *flags, factors = options
+    if (output_size is None) == (factors is None) or len(output_size or factors) != x.dim() - 2:
+        return NotImplemented
+    return op(x, output_size or list(map(_scaled, x.shape[2:], factors)), *flags, *factors or ())
+
+
+for _name in resampling.MODES:
+    composite(getattr(aten, _name).vec)(functools.partial(_interpolate, getattr(aten, _name).default))
+
+
+@composite(aten.cdist.default)
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Tensor:
+    if min(x1.dim(), x2.dim()) >= 2 and p == 2 and x1.is_floating_point() and x2.is_floating_point():
+        has_many_rows = max(bounds(x.shape[-2])[0] for x in (x1, x2)) > _FEW_ROWS
+        if compute_mode == 1 or (not compute_mode and has_many_rows):
+            return aten._euclidean_dist.default(x1, x2)
+    return aten._cdist_forward.default(x1, x2, p, 2)
+
+
+@composite(aten.one_hot.default)
+def one_hot(labels: Tensor, num_classes: Any = -1) -> Tensor:
+    if labels.dtype != torch.int64:
+        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
+    if num_classes == -1:
+        num_classes = size_of(labels.max().clamp(min=0) + 1, None, "one_hot")
+    return apply(embedding.one_hot, labels, num_classes)

@@ -1,0 +1,155 @@
+"""Recurrent layers, their cells, and packed sequences.
+
+PyTorch walks through a sequence step by step, which would record another graph for each length. Here each direction
+of a layer is one loop, and packing is one gather at positions that the host works out.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...ops.recurrence import recurrence
+from ...sizes import unwrapped
+from ...torch_internals.differentiation import is_transforming
+from ...torch_internals.symbolic import check
+from ..dispatch import composite
+from ..record import apply
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+
+
+class _Recurrence(torch.autograd.Function):
+    """Its gradient is the same primitive, asked for one more derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, options: tuple[Any, ...], counts: list[int], *tensors: Tensor) -> Any:
+        ctx.options, ctx.counts = options, [*counts, len(tensors)]
+        ctx.save_for_backward(*tensors)
+        return apply(recurrence, tensors, *options, counts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return None, None, *_Recurrence.apply(ctx.options, ctx.counts, *ctx.saved_tensors, *grads)
+
+
+def _direction(
+    cell: str, x: Tensor, lengths: Tensor | None, state: Sequence[Tensor], weights: dict[str, Tensor], reverse: bool
+) -> tuple[Tensor, ...]:
+    gates, weight = (_GATES[cell], state[-1].shape[-1]), weights.pop("weight")
+    inputs = F.linear(x, weights.pop("input_weight"), weights.pop("input_bias", None))
+    for part in state:
+        check(part.shape[0] == x.shape[1], RuntimeError, "the hidden state and the input differ in their batch size")
+    named = {"inputs": inputs.unflatten(2, gates), **dict(zip("hc", state)), "weight": weight.unflatten(0, gates)}
+    named |= {name: value.view(gates) if name == "bias" else value for name, value in weights.items()}
+    if not torch.is_autocast_enabled(x.device.type) and any(value.dtype != x.dtype for value in named.values()):
+        raise RuntimeError(f"the hidden state and the weights must have the input's dtype, {x.dtype}")
+    return _Recurrence.apply((lengths, cell, list(named), reverse), [], *named.values())
+
+
+def _layers(
+    cell: str,
+    x: Tensor,
+    lengths: Tensor | None,
+    hx: Any,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> tuple[Tensor, ...]:
+    first, directions = hx if cell == "lstm" else [hx], 1 + bidirectional
+    names = ["input_weight", "weight", *["input_bias", "bias"] * has_biases, "projection"]
+    each, last = len(params) // (num_layers * directions), []
+    for layer in range(num_layers):
+        x, outputs = torch.dropout(x, dropout, train) if layer else x, []
+        for i in range(layer * directions, (layer + 1) * directions):
+            weights = dict(zip(names, params[i * each : (i + 1) * each]))
+            output, *state = _direction(cell, x, lengths, [part[i] for part in first], weights, i % directions == 1)
+            outputs.append(output)
+            last.append(state)
+        x = torch.cat(outputs, 2) if bidirectional else outputs[0]
+    return x, *map(torch.stack, zip(*last))
+
+
+def _on_padded(cell: str, x: Tensor, *arguments: Any) -> Any:
+    *arguments, batch_first = arguments  # type: ignore[assignment]
+    if is_transforming() or x.dtype.is_complex or unwrapped(x.shape[batch_first]) == 0:
+        return NotImplemented
+    output, *state = _layers(cell, x.transpose(0, 1) if batch_first else x, None, *arguments)
+    return output.transpose(0, 1) if batch_first else output, *state
+
+
+def _is_present(batch_sizes: Tensor) -> Tensor:
+    """On the host, for each step and each sequence, whether the sequence lasts that long."""
+    return torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
+
+
+def _packed(x: Tensor, is_present: Tensor) -> Tensor:
+    return x[tuple(index.to(x.device) for index in is_present.nonzero(as_tuple=True))]
+
+
+def _unpacked(data: Tensor, is_present: Tensor, value: Any) -> Tensor:
+    rows = (is_present.flatten().cumsum(0) - 1).view_as(is_present).to(data.device)
+    is_absent = ~is_present.to(data.device)
+    return data[rows].masked_fill(is_absent[(..., *[None] * (data.dim() - 1))], value)
+
+
+def _on_packed(cell: str, data: Tensor, batch_sizes: Tensor, *arguments: Any) -> Any:
+    if is_transforming() or data.dtype.is_complex:
+        return NotImplemented
+    is_present = _is_present(batch_sizes)
+    output, *state = _layers(cell, _unpacked(data, is_present, 0), is_present.sum(0).to(data.device), *arguments)
+    return _packed(output, is_present), *state
+
+
+for _cell in _GATES:
+    composite(getattr(aten, _cell).input)(functools.partial(_on_padded, _cell))
+    composite(getattr(aten, _cell).data)(functools.partial(_on_packed, _cell))
+
+
+@composite(aten._pack_padded_sequence.default)
+def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    x = x.transpose(0, 1) if batch_first else x
+    if lengths.dim() != 1 or lengths.device.type != "cpu" or lengths.dtype != torch.int64:
+        raise RuntimeError("'lengths' argument should be a 1D CPU int64 tensor")
+    check(x.shape[1] == len(lengths), RuntimeError, "Expected `len(lengths)` to be equal to batch_size")
+    if not len(lengths) or lengths[-1] <= 0 or (lengths.diff() > 0).any():
+        raise RuntimeError("`lengths` must be greater than 0, and sorted in decreasing order if `enforce_sorted`")
+    check(x.shape[0] >= int(lengths[0]), RuntimeError, "a length exceeds that of the padded sequences")
+    is_present = torch.arange(int(lengths[0]), device="cpu")[:, None] < lengths
+    return _packed(x, is_present), is_present.sum(1)
+
+
+@composite(aten._pad_packed_sequence.default)
+def unpack(
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, value: Any, total_length: int
+) -> tuple[Tensor, Tensor]:
+    is_present = _is_present(F.pad(batch_sizes, (0, max(total_length - len(batch_sizes), 0))))
+    padded = _unpacked(data, is_present, value)
+    return padded.transpose(0, 1) if batch_first else padded, is_present.sum(0)
+
+
+def _biased(gates: Tensor, bias: Tensor | None, count: int) -> tuple[Tensor, ...]:
+    return (gates if bias is None else gates + bias).unflatten(1, (count, -1)).unbind(1)
+
+
+@composite(aten._thnn_fused_lstm_cell.default)
+def lstm_cell(inputs: Tensor, hidden: Tensor, c: Tensor, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    """The third result would be a workspace for the gradient, which autograd finds without one."""
+    enter, forget, new, leave = _biased(inputs + hidden, None if input_bias is None else input_bias + hidden_bias, 4)
+    c = forget.sigmoid() * c + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * c.tanh(), c, c.new_empty(0)
+
+
+@composite(aten._thnn_fused_gru_cell.default)
+def gru_cell(inputs: Tensor, hidden: Tensor, h: Tensor, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    reset, keep, new = _biased(inputs, input_bias, 3)
+    hidden_reset, hidden_keep, hidden_new = _biased(hidden, hidden_bias, 3)
+    new = (new + (reset + hidden_reset).sigmoid() * hidden_new).tanh()
+    return new + (keep + hidden_keep).sigmoid() * (h - new), h.new_empty(0)
