@@ -1,18 +1,47 @@
 """The points of a training loop at which the graph is cut although nothing is read. Python does not wait at them."""
 
+import weakref
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..runtime import stream
 from ..torch_internals.checkpointing import before_recomputation
+from .tensor import NAME
 
 
-def _end_of_step(*_: Any) -> None:
-    """With a cut here, a loop has one program however often it reads."""
-    current = stream.existing()
-    if current is not None and current.tape.writes:
-        current.cut("an optimizer finished a step", wait=False)
+_has_stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
+def _is_ours(optimizer: torch.optim.Optimizer) -> bool:
+    firsts = (parameter for group in optimizer.param_groups for parameter in group["params"][:1])
+    return stream.existing() is not None and any(parameter.device.type == NAME for parameter in firsts)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """The gradients are a program of their own. It runs while the update is recorded, and is the same on every step.
+
+    A first step makes the optimizer's state, which a late error would leave without values, so that one waits.
+    """
+    if _is_ours(optimizer):
+        stream.current().cut("an optimizer began a step", wait=optimizer not in _has_stepped)
+        _has_stepped.add(optimizer)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """With a cut here, a loop has the same programs however often it reads."""
+    if _is_ours(optimizer):
+        stepped = [state for parameter, state in optimizer.state.items() if getattr(parameter, "grad", None) is not None]
+        stream.current().on_failure(lambda: _uncount(stepped))
+        stream.current().close("an optimizer finished a step")
+
+
+def _uncount(states: list[dict[str, Any]]) -> None:
+    """Adam and its kin count their steps on the host, where a roll-back does not reach."""
+    for state in states:
+        if "step" in state and getattr(state["step"], "is_cpu", True):
+            state["step"] -= 1
 
 
 def _recomputing() -> None:
@@ -22,5 +51,6 @@ def _recomputing() -> None:
         current.cut("a checkpoint was recomputed", wait=False)
 
 
-register_optimizer_step_post_hook(_end_of_step)
+register_optimizer_step_pre_hook(_before_step)
+register_optimizer_step_post_hook(_after_step)
 before_recomputation(_recomputing)

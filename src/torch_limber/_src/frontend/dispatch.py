@@ -111,13 +111,13 @@ def run(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         finally:
             depth.value = outer
         if not outer:
-            tape, limit = current.tape, current.limit
+            tape = current.tape
             if tape.origins:
                 symnode.doubts.recent = ()
             if debug.mode == "eager":
                 current.cut("LIMBER_DEBUG=eager")
-            elif (len(tape.calls) >= limit.calls or tape.uploaded >= limit.bytes) and limit.is_due(tape):
-                current.cut("too much was pending", wait=False)
+            elif len(tape.calls) >= current.alarm or tape.uploaded >= current.limit.bytes:
+                current.attend()
         return result
 
 

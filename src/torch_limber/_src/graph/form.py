@@ -26,14 +26,11 @@ class Form:
             raise TypeError(f"limber does not support {dtype}: convert to another dtype, or keep the tensor on the CPU")
         self.dtype, self.layout, self.conj, self.neg = dtype, layout, conj, neg
         self.sizes: tuple[Size, ...] = layout.sizes
+        self.ndim = len(self.sizes)
         self.symbolic = Expr in map(type, (*layout.sizes, *layout.strides, layout.offset))
 
     def __repr__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.sizes)}"
-
-    @property
-    def ndim(self) -> int:
-        return len(self.sizes)
 
     @functools.cached_property
     def numel(self) -> Size:
@@ -46,6 +43,10 @@ class Form:
     @functools.cached_property
     def is_dense(self) -> bool:
         return self.layout.is_non_overlapping_and_dense()
+
+    @functools.cached_property
+    def is_contiguous(self) -> bool:
+        return self.layout.is_contiguous()
 
     @functools.cached_property
     def base(self) -> Form:

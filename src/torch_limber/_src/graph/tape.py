@@ -27,6 +27,8 @@ class Value:
     error: Failure | None = None
     #: For a mask, the number of elements that each view of it keeps.
     counts: dict[Any, Any] | None = None
+    #: Which tape or upload it came from, for the runtime's forecasts.
+    origin: tuple[int, int, int] | None = None
     owner: Callable[[], Storage | None]
 
     def __init__(self, form: Form, site: Site, tape: Tape | None = None, slot: int = -1, data: Any = None) -> None:
@@ -105,6 +107,8 @@ class Tape(Scope):
         #: Open to new calls; then cut and on its way; then settled, when its outcome is known.
         self.is_open = True
         self.is_settled = False
+        #: Why and where it was cut.
+        self.cut: tuple[str, Site]
         self.failure: Failure | None = None
         self.failed_at: float = math.inf
 

@@ -1,14 +1,16 @@
 """Matrix products."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
-from ..graph import Form
+from ..graph import Form, dense_form
 from ..layout.shapes import Shape, require_same
 from ..layout.views import expand
+from ..sizes import require_equal
 from .arithmetic import scaled
 from .dtypes import cast, widened
 from .padded import Extent, Padded, merged
@@ -64,3 +66,48 @@ def mm(a: Padded, b: Padded, *, out: Extent) -> Array | Padded:
 @rule(aten.addmm.default, aten.baddbmm.default, sizes=_product_sizes, weight=CONTRACTION)
 def addmm(x: Padded, a: Padded, b: Padded, beta: Scalar, alpha: Scalar, *, out: Extent) -> Array | Padded:
     return _product(a, b, out, lambda product: plus_scaled(x.array, beta, product, alpha), x.ndim < 2 or x.is_one(0))
+
+
+def _linear_form(input: Form, weight: Form, bias: Form | None) -> Form:
+    message = f"mat1 and mat2 shapes cannot be multiplied ({list(input.sizes)} and {list(weight.sizes)[::-1]})"
+    require_equal(input.sizes[-1], weight.sizes[1], message)
+    if bias is not None:
+        require_same(bias.sizes, weight.sizes[:1], f"a bias of shape {list(bias.sizes)} does not fit the weight")
+    return dense_form(input.dtype, (*input.sizes[:-1], weight.sizes[0]))
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
+
+
+@rule(forms=_linear_form, weight=CONTRACTION)
+def linear(input: Padded, weight: Padded, bias: Array | None, *, out: Extent) -> Array:
+    """The padding between the rows stays where it is."""
+    product = _dot(_rows(input.filled(0, along=-1)), weight.filled(0, along=1), 1, 1)
+    return (product if bias is None else product + bias).reshape(out.capacities)
+
+
+def _linear_gradient_forms(input: Form, weight: Form, output_mask: Sequence[bool]) -> list[Form | None]:
+    sizes = input.sizes, weight.sizes, weight.sizes[:1]
+    return [dense_form(input.dtype, shape) if wanted else None for shape, wanted in zip(sizes, output_mask)]
+
+
+@rule(aten.linear_backward.default, forms=_linear_gradient_forms, weight=CONTRACTION)
+def linear_backward(input: Padded, grad_output: Padded, weight: Padded, output_mask: Sequence[bool]) -> list[Array]:
+    grad = _rows(grad_output.filled(0))  # one masked copy serves all three
+    gradients = (
+        lambda: _dot(grad, weight.filled(0, along=0), 1, 0).reshape(input.capacities),
+        lambda: _dot(grad, _rows(input.filled(0, along=range(input.ndim - 1))), 0, 0),
+        lambda: column_sums(grad),
+    )
+    return [gradient() for gradient, wanted in zip(gradients, output_mask) if wanted]
+
+
+def _dot(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:
+    return lax.dot_general(a, b, (([axis_a], [axis_b]), ([], [])), preferred_element_type=widened(a.dtype))
+
+
+def column_sums(x: Array) -> Array:
+    """As a product with ones, which XLA's CPU back end does several times faster than a reduction down the rows."""
+    wide = cast(x, widened(x.dtype))
+    return lax.dot_general(jnp.ones(len(x), wide.dtype), wide, (([0], [0]), ([], [])), lax.Precision.HIGHEST)

@@ -26,7 +26,7 @@ NEARLY_FULL = 0.85
 
 
 def compile_cost(nodes: int) -> int:
-    return 200 * FREE + 5 * FREE * nodes
+    return 300 * FREE + 40 * FREE * nodes
 
 
 def rung(size: float, per_octave: int) -> int:

@@ -43,8 +43,12 @@ class Graph:
         self.node_count = sum(len(structure.nodes) for structure in self.structures)
 
     def numbers(self, calls: Sequence[Call]) -> bytes:
-        late = struct.pack(self._late_format, *itertools.chain.from_iterable([call[2] for call in calls]))
-        return b"".join([call[0][1] for call in calls]) + late
+        return b"".join(self.pieces(calls))
+
+    def pieces(self, calls: Sequence[Call]) -> tuple[bytes, bytes]:
+        """The numbers of the fragments and of the scalars, for all the graph's calls or for the first few."""
+        late = list(itertools.chain.from_iterable([call[2] for call in calls]))
+        return b"".join([call[0][1] for call in calls]), struct.pack(self._late_format[: len(late)], *late)
 
     def position_of(self, number: int) -> int:
         """The call that a number belongs to."""
@@ -62,6 +66,17 @@ class Graph:
                     bound = dict(node.arguments)["bound"]
                     found.append(Count(position, bound.value, needs[-1]))
         return found
+
+    @functools.cached_property
+    def first_uses(self) -> dict[int, int]:
+        """For each leaf, the first call that takes it."""
+        uses = [(~edge, position) for position, edges in enumerate(self.key.edges) for edge in edges if edge < 0]
+        return dict(reversed(uses))
+
+    @functools.cached_property
+    def leaf_dtypes(self) -> dict[int, Any]:
+        inputs = (pair for edges, structure in zip(self.key.edges, self.structures) for pair in zip(edges, structure.inputs))
+        return {~edge: spec.dtype for edge, spec in inputs if edge < 0}
 
     def ancestors(self, positions: Sequence[int]) -> list[int]:
         """These calls and all that they depend on, in order."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.fragment import EMPTY, Term
+from ..graph.tape import Call
 from ..ops import RULES
 from ..sizes import intervals
 from .graph import Graph, flat_arguments
@@ -47,6 +48,19 @@ class Grouping:
 
     def sizes(self, numbers: np.ndarray) -> list[int]:
         return numbers[self.size_leaders].tolist()
+
+    @functools.cached_property
+    def last_position(self) -> int:
+        """By this call, each argument has shown its value."""
+        return max(map(self.graph.position_of, self.leaders.tolist()), default=0)
+
+    def completed(self, numbers: np.ndarray, calls: Sequence[Call]) -> np.ndarray:
+        """The numbers of an earlier run, as they will be in the run that starts with `calls`, if the grouping holds."""
+        numbers, late = numbers.copy(), self.graph.starts[len(self.graph.structures)]
+        for start, piece in zip((0, late), self.graph.pieces(calls)):
+            numbers[start : start + len(piece) // 8] = np.frombuffer(piece, np.int64)
+        numbers[self._moving] = numbers[self._leader_of]
+        return numbers
 
     def bounds(self, arguments: dict[int, int]) -> list[float]:
         """What each symbol cannot pass, if the sizes do not pass `arguments`."""

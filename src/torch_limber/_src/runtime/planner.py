@@ -44,7 +44,13 @@ class Planner:
         self._waste: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._streak: tuple[list[int], int] = ([], 0)
 
-    def choose(self, numbers: np.ndarray, outputs: set[int]) -> Program | Wanted:
+    @property
+    def grouping(self) -> Grouping:
+        """All that is known to vary."""
+        assert self._numbers is not None
+        return self._numbers.grouping
+
+    def fitting(self, numbers: np.ndarray, outputs: set[int]) -> Program | None:
         """The cheapest program whose assumptions all hold."""
         needs: dict[Grouping, tuple[list[int], list[int]] | None] = {}
         for program in self.programs:
@@ -52,7 +58,13 @@ class Planner:
             if grouping not in needs:
                 needs[grouping] = self._needs(grouping, numbers)
             if (need := needs[grouping]) and outputs <= program.outputs and program.plan.holds(*need):
-                return self._tighter(program, numbers, *need) or program
+                self._need = need
+                return program
+        return None
+
+    def choose(self, numbers: np.ndarray, outputs: set[int]) -> Program | Wanted:
+        if program := self.fitting(numbers, outputs):
+            return self._tighter(program, numbers, *self._need) or program
         if self._numbers is None or not self.programs:
             return Wanted("a new graph")
         if surprise := self._numbers.surprise(numbers):
@@ -87,8 +99,7 @@ class Planner:
         """Whether some count has never been seen, and its bound is too dear to allocate."""
         if self.is_probe or not self.counts.unseen:
             return False
-        assert self._numbers is not None
-        grouping = self._numbers.grouping
+        grouping = self.grouping
         arguments = dict(zip(grouping.sized, grouping.sizes(numbers)))
         bounds = grouping.bounds(arguments)
         if math.inf in bounds:
@@ -97,9 +108,8 @@ class Planner:
         return at_bound.work(grouping) - at_nothing.work(grouping) > capacity.CHEAP_AT_THE_BOUND
 
     def build(self, numbers: np.ndarray, wanted: Wanted, outputs: set[int], replacements: dict[int, int]) -> Program:
-        assert self._numbers is not None
         self._outputs |= outputs
-        grouping = self._numbers.grouping
+        grouping = self.grouping
         grouping, capacities = wanted.tighter or (grouping, self._for_symbols(grouping, self._for_arguments(numbers)))
         if debug.mode == "poison":
             arguments = {argument: room + 1 + argument % 2 for argument, room in capacities.arguments.items()}

@@ -59,6 +59,17 @@ class Program:
             arrays.append(backend.put(np.array(array)) if leaf in donations and leaf not in released else array)
         return arrays
 
+    def accepts(self, leaves: Sequence[Value | None]) -> bool:
+        """Whether values that were only guessed to be the leaves can be passed at all."""
+        dtypes = self.plan.grouping.graph.leaf_dtypes
+        for leaf, shape in self.interface.leaves:
+            value, dtype = leaves[leaf], dtypes[leaf]
+            if value is None or value.data is None or value.form.dtype != dtype:
+                return False
+            if value.data.shape != shape and (value.form.ndim != len(shape) or any(map(int.__gt__, value.form.sizes, shape))):
+                return False
+        return True
+
     def _numbers(self, numbers: np.ndarray) -> jax.Array:
         last = self._staged.get(numbers.dtype)
         if last is None or last[0] != numbers.tobytes():

@@ -65,16 +65,9 @@ class Log:
 
 
 log = Log()
-_last_cut: tuple[str, Site]
 _has_warned = False
 _strict_depth = 0
 _strict_lock = threading.Lock()
-
-
-def cut(reason: str, site: Site) -> None:
-    global _last_cut
-    _last_cut = reason, site
-    log.note("cut", reason, site)
 
 
 def size_read(origin: str, site: Site) -> None:
@@ -86,8 +79,8 @@ def fell_back(operator: str, site: Site) -> None:
     log.note("fallback", operator, site)
 
 
-def made(program: Program, reason: str, blamed: Call | None, seconds: float) -> None:
-    cut_reason, site = _last_cut
+def made(program: Program, reason: str, blamed: Call | None, cut: tuple[str, Site], seconds: float) -> None:
+    cut_reason, site = cut
     if blamed is not None:
         reason += f" in {blamed.fragment.label} at {describe(blamed.site)}"
     use = log.use(program)

@@ -19,6 +19,7 @@ from ..graph.tape import Call, Failure
 from ..graph.verify import verify
 from ..sizes import substitute, typical
 from . import report
+from .forecast import Head
 from .graph import Graph, Key
 from .lowering import RuleFailed
 from .planner import Planner, Wanted
@@ -53,7 +54,9 @@ class Run:
         self.numbers = np.frombuffer(self.planner.graph.numbers(self.calls), np.int64)
         self.leaves = list(tape.leaves)
         self.outputs = {} if probe else {v.slot: v for call in self.calls for v in call[4] if v.is_held}
-        self.in_use = in_use
+        self.released = {} if probe else self._released(in_use)
+        #: A program that was started on a forecast, and may be the very one that is needed.
+        self.head: Head | None = None
         self.program: Program
         self._results: list[list[Any]] = []
 
@@ -65,9 +68,13 @@ class Run:
             with report.timed("keying", "key"):
                 if debug.verify:
                     verify(self.tape)
-                released = {} if self.planner.is_probe else self._released()
-                self.program = self._program(released)
-                arguments = self.program.arguments(self.numbers, self.leaves, released)
+                self.program = self._program()
+                arguments = self.program.arguments(self.numbers, self.leaves, self.released)
+            head, self.head = self.head, None
+            if head and head.is_for(self.program, arguments):
+                return self._results.append(head.results)
+            if head:
+                head.was_wrong()
             with report.timed("waiting", "run"):
                 # No bytecode runs between the call and the append, so Ctrl-C cannot lose the results.
                 self._results.extend(map(self.program.executable.execute, [arguments]))
@@ -76,6 +83,15 @@ class Run:
         except Exception as error:
             raise self._failed(error) from error
         report.ran(self.program)
+
+    @property
+    def is_launched(self) -> bool:
+        return bool(self._results)
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether the launched program has neither a check to fail nor a count to overflow."""
+        return not (self.program.interface.faults or self.planner.graph.counts)
 
     def settle(self) -> dict[int, int]:
         """Waits, and runs again for as long as a count overflows. Gives the outputs their data; returns the counts."""
@@ -114,17 +130,17 @@ class Run:
                 overflowed |= (count > rooms[index]) << index
         return counts, overflowed
 
-    def _released(self) -> dict[int, int]:
+    def _released(self, in_use: Sequence[Tape]) -> dict[int, int]:
         """The leaves that this tape overwrote and nothing else needs, each with the slot of what replaces it."""
         released = {}
         for _, old, _ in self.tape.writes:
             edge, storage = self.tape.leaves.get(old), old.owner()
             if edge is not None and storage is not None and storage.value.tape is self.tape:
-                if not any(old in other.leaves for other in self.in_use):
+                if not any(old in other.leaves for other in in_use):
                     released[~edge] = storage.value.slot
         return released
 
-    def _program(self, released: dict[int, int]) -> Program:
+    def _program(self) -> Program:
         planner, numbers, outputs = self.planner, self.numbers, set(self.outputs)
         wanted = planner.choose(numbers, outputs)
         if not isinstance(wanted, Wanted):
@@ -136,9 +152,9 @@ class Run:
                 if planner.needs_probe(numbers):
                     probe = Run(self.tape, probe=self.calls[: planner.graph.counts[-1].position + 1])
                     planner.counts.observe(probe.settle())
-                program = planner.build(numbers, wanted, outputs, released)
+                program = planner.build(numbers, wanted, outputs, self.released)
         blamed = None if wanted.number is None else self.calls[planner.graph.position_of(wanted.number)]
-        report.made(program, "counts to find first" if planner.is_probe else wanted.reason, blamed, timer.seconds)
+        report.made(program, "counts to find first" if planner.is_probe else wanted.reason, blamed, self.tape.cut, timer.seconds)
         return program
 
     def _at(self, position: int, kind: type[Exception], message: str) -> Failed:

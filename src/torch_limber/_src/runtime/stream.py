@@ -1,7 +1,7 @@
 """A thread's pending work, and its cuts.
 
 Each thread records on a tape of its own, so that another thread can neither change its keys nor receive its errors.
-At most one run is on its way while the next tape is being recorded.
+A tape is open, then cut and queued, then running, then settled. Python records the next tape meanwhile.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from ..graph import Storage, Tape, Value
 from ..graph.tape import Failure
 from ..sizes import DynamicShapeError
 from . import backend, limits, report
+from .forecast import Forecaster
 from .run import Failed, Run
 
 #: Held while anything is recorded or cut.
@@ -32,44 +33,74 @@ class Stream:
             )
         self.tape = Tape(self)
         self.limit = limits.Limit()
-        self._flying: Tape | None = None
-        self._run: Run | None = None
+        #: `attend` wants to be called once the tape has this many calls.
+        self.alarm = self.limit.calls
+        #: The tapes that have been cut and not yet settled. Only the first may be running.
+        self._queue: list[Tape] = []
+        self._runs: dict[Tape, Run] = {}
+        self._forecaster = Forecaster()
         #: An error that the owning thread has yet to hear of.
         self._unreported: Failure | None = None
         _streams.add(self)
 
-    def cut(self, reason: str, wait: bool = True) -> None:
-        """Runs what is pending."""
+    def close(self, reason: str) -> None:
+        """Ends the open tape. It runs at the next cut, after all that is ahead of it."""
         with lock:
-            self.settle()
             tape = self.tape
             if tape.calls:
-                report.cut(reason, sites.here())
-                run = self._run_of(tape)
-                self._flying, self._run, self.tape, tape.is_open = tape, run, Tape(self), False
-                self.settle(wait)
-            elif tape.writes or tape.undo:
-                tape.writes, tape.undo, tape.uploaded = [], [], 0
-            self.limit = limits.Limit()
+                tape.cut = reason, sites.here()
+                report.log.note("cut", *tape.cut)
+                run = self._runs[tape] = self._run_of(tape)
+                self._queue, self.tape, tape.is_open = [*self._queue, tape], Tape(self), False
+                run.head = self._forecaster.cut(run.planner, run.numbers, run.leaves, run.outputs)
+                self.limit = limits.Limit()
+                self.alarm = self._forecaster.due or self.limit.calls
+            elif not self._queue:
+                tape.writes, tape.undo, tape.uploaded, self.limit = [], [], 0, limits.Limit()
 
-    def settle(self, wait: bool = True) -> None:
-        """Waits for the run that is on its way, and raises its error if it has one."""
-        while (tape := self._flying) is not None:
+    def cut(self, reason: str, wait: bool = True) -> None:
+        """Runs what is pending. Without `wait`, the last of it is left running."""
+        with lock:
+            may_leave = not wait and bool(self.tape.calls)
+            self.close(reason)
+            self.settle(lambda _: may_leave)
+            self.close(reason)  # with nothing ahead of them, writes from the host need no record
+
+    def attend(self) -> None:
+        """Between two operators: starts a forecast program, or cuts a tape that has grown too long."""
+        tape = self.tape
+        if self.alarm == self._forecaster.due and len(tape.calls) >= self.alarm:
+            # With anything more ahead of it, Python is ahead of the device already.
+            if len(self._queue) == 1 and (run := self._runs.get(self._queue[0])) and run.is_launched and run.is_sure:
+                self.settle()
+            with report.timed("keying", "forecast"):
+                self._forecaster.start(tape, not self._queue)
+        if (len(tape.calls) >= self.limit.calls or tape.uploaded >= self.limit.bytes) and self.limit.is_due(tape):
+            self.cut("too much was pending", wait=False)
+        else:
+            self.alarm = self._forecaster.due or self.limit.calls
+
+    def settle(self, may_leave: Callable[[Run], bool] = lambda _: False) -> None:
+        """Runs the tapes that have been cut, and raises the first error. The last is not waited for if `may_leave`."""
+        while self._queue:
+            tape, counts = self._queue[0], {}
+            run = self._runs.get(tape)
             try:
-                counts = {}
                 if tape.calls:
-                    self._run = self._run or self._run_of(tape)
-                    if not wait and tape.failure is None:
-                        return self._run.launch()
-                    counts = self._run.settle()
+                    run = self._runs[tape] = run or self._run_of(tape)
+                    run.launch()
+                    if len(self._queue) == 1 and tape.failure is None and may_leave(run):
+                        return
+                    counts = run.settle()
             except Failed as failed:
                 self._roll_back(tape, failed)
                 continue
             tape.learn(dict(counts), keep=False)
-            for value in self._run.outputs.values() if self._run else ():
+            for value in run.outputs.values() if run else ():
                 value.form, value.tape = value.form.substituted(counts) if value.form.symbolic else value.form, None
+            self._queue = self._queue[1:]
+            self._runs.pop(tape, None)
             tape.close()
-            self._flying = self._run = None
         if (failure := self._unreported) is not None:
             if self is _local.stream:
                 self._unreported = None
@@ -87,12 +118,13 @@ class Stream:
 
     def write_from_host(self, storage: Storage, value: Value) -> None:
         self.tape.write(storage, value)
-        if not (self.tape.calls or self._flying) or self.tape.writes[-1][1].is_unwritten:
+        self._forecaster.uploaded(value, self.tape)
+        if not (self.tape.calls or self._queue) or self.tape.writes[-1][1].is_unwritten:
             self.tape.writes.pop()  # nothing can fail before it, or there is nothing to go back to
 
     def on_failure(self, undo: Callable[[], None]) -> None:
         """Calls `undo` if anything that is pending now turns out to fail."""
-        if self.tape.calls or self._flying:
+        if self.tape.calls or self._queue:
             self.tape.undo.append((len(self.tape.calls), undo))
 
     def read_size(self, tape: Tape, size: Any) -> None:
@@ -105,17 +137,18 @@ class Stream:
             self.finish(tape, "a size was read")
 
     def _run_of(self, tape: Tape) -> Run:
-        others = [t for stream in _streams for t in (stream.tape, stream._flying) if t and stream is not self]
+        others = [t for stream in _streams for t in (stream.tape, *stream._queue) if stream is not self]
         with report.timed("keying", "key"):
             return Run(tape, others)
 
     def _roll_back(self, tape: Tape, failed: Failed) -> None:
         """Leaves on `tape` only what came before the failure. That part is then run by itself."""
-        later, self.tape = self.tape, Tape(self)
-        later.roll_back(-1, failed.failure)
-        later.close()
+        for later in (self.tape, *reversed(self._queue[1:])):
+            later.roll_back(-1, failed.failure)
+            later.close()
         tape.roll_back(failed.position, failed.failure)
-        self._run, self._unreported, self._told = None, failed.failure, False
+        self.tape, self._queue, self._runs, self._forecaster = Tape(self), [tape], {}, Forecaster()
+        self._unreported, self._told = failed.failure, False
 
 
 class _Local(threading.local):
@@ -142,7 +175,9 @@ def existing() -> Stream | None:
 def finished(storage: Storage, reason: str) -> Value:
     """A storage's value, once all that is pending in this thread, and in the one that wrote it, has run."""
     with lock:
-        current().cut(reason)
+        own = current()
+        own.close(reason)
+        own.settle(lambda run: run.is_sure and run.tape is not storage.value.tape)
         if (tape := storage.value.tape) is not None:
             tape.runner.finish(tape, reason)
         if storage.value.error is not None:

@@ -1,0 +1,45 @@
+"""Keeps `linear` whole, forward and backward. Broken up as PyTorch does it, a layer is sixteen operators and not two."""
+
+from typing import Any
+
+import torch
+
+from ..ops import products
+from ..torch_internals import autograd, operators, registration, tensors
+from .dispatch import HANDLERS
+from .record import Recorder
+from .tensor import DynamicTensor, LimberTensor
+
+_LINEAR = torch.ops.aten.linear.default
+_OURS = (LimberTensor, DynamicTensor)
+_in_parts: Any = operators.implicit_kernel(_LINEAR)
+_record = Recorder(None, products.linear, list(products.linear.kinds))
+
+
+def _is_usual(x: Any, weight: Any, bias: Any = None) -> bool:
+    """Any other call is left to PyTorch, with its errors, its strides and its subclasses."""
+    if type(x) not in _OURS or type(weight) is not LimberTensor:
+        return False
+    given, matrix = x._form, weight._form
+    dtype = matrix.dtype
+    if not (dtype.is_floating_point and given.dtype == dtype and matrix.ndim == 2 and matrix.is_contiguous):
+        return False
+    fits = bias is None or (type(bias) is LimberTensor and bias._form.dtype == dtype and bias._form.sizes == matrix.sizes[:1])
+    return fits and (given.ndim > 2 or (given.ndim == 2 and given.is_contiguous))
+
+
+def _below_autograd(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _is_usual(*args):
+        return _record(args, kwargs)
+    with tensors.without_torch_function():
+        return _in_parts(*args, **kwargs)
+
+
+def _above_autograd(keys: Any, *args: Any) -> Any:
+    return _differentiated(keys, *args) if _is_usual(*args) and autograd.is_plain() else _in_parts(*args)
+
+
+HANDLERS[_LINEAR] = _below_autograd
+# An operator with a kernel of the device's own gets PyTorch's derivative formula, which calls `linear_backward`.
+registration.register_kernel(_LINEAR, "PrivateUse1", _in_parts)
+_differentiated = autograd.intercept(_LINEAR, "AutogradPrivateUse1", _above_autograd)
