@@ -14,6 +14,7 @@ from ..layout.shapes import wrap_dim, wrap_dims
 from ..ops import Rule
 from ..ops.rule import Kind
 from ..runtime import stream
+from ..sites import Site
 from ..sizes import SYMBOLIC, Demand, collecting
 from ..torch_internals import operators
 from . import overlap, results
@@ -59,7 +60,7 @@ class Recorder:
     def _is_late(self, name: str) -> bool:
         return self.rule.kinds.get(name) in (Kind.SCALAR, Kind.ARRAY)
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site | None = None) -> Any:
         tape = stream.current().tape
         tokens: list[Any] = [self, torch.get_default_dtype(), ()]
         values: list[Value] = []
@@ -77,7 +78,7 @@ class Recorder:
                 overlap.refuse_partial(args[0], args[1:], tape)
         for demand in demands:
             tape.check(demand)
-        made = tape.record(fragment, values if inputs is None else [values[i] for i in inputs], late, sites.here())
+        made = tape.record(fragment, values if inputs is None else [values[i] for i in inputs], late, site or sites.here())
         if self.in_place:
             tape.write(args[0]._storage, made[0])
             return args[0]

@@ -40,6 +40,7 @@ def highest(dtype: Any) -> Any:
 
 def cast(x: Any, dtype: Any) -> jax.Array:
     """Converts an array or a number as PyTorch's CPU does: integers wrap, and a complex number loses its imaginary part."""
+    dtype = np.dtype(dtype)
     if isinstance(x, int | float | complex):
         x = np.asarray(x)
         with np.errstate(all="ignore"):

@@ -82,8 +82,8 @@ def _rows(x: Array) -> Array:
 
 @rule(forms=_linear_form, weight=CONTRACTION)
 def linear(input: Padded, weight: Padded, bias: Array | None, *, out: Extent) -> Array:
-    """The padding between the rows stays where it is."""
-    product = _dot(_rows(input.filled(0, along=-1)), weight.filled(0, along=1), 1, 1)
+    """The padding between the rows stays where it is. Backward needs it masked, and so one copy serves both."""
+    product = _dot(_rows(input.filled(0)), weight.filled(0, along=1), 1, 1)
     return (product if bias is None else product + bias).reshape(out.capacities)
 
 
@@ -97,7 +97,7 @@ def linear_backward(input: Padded, grad_output: Padded, weight: Padded, output_m
     grad = _rows(grad_output.filled(0))  # one masked copy serves all three
     gradients = (
         lambda: _dot(grad, weight.filled(0, along=0), 1, 0).reshape(input.capacities),
-        lambda: _dot(grad, _rows(input.filled(0, along=range(input.ndim - 1))), 0, 0),
+        lambda: _dot(grad, _rows(input.filled(0)), 0, 0),
         lambda: column_sums(grad),
     )
     return [gradient() for gradient, wanted in zip(gradients, output_mask) if wanted]
