@@ -5,9 +5,14 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
-from .dtypes import cast
+from ..graph import Form, dense_form
+from ..layout.shapes import Shape, require_same, wrap_dim
+from ..sizes import equal, require
+from .dtypes import cast, widened
 from .elementwise import broadcast_twice, pointwise
-from .rule import Array, Scalar, aten
+from .padded import Extent, Padded, shifted
+from .rearranging import join
+from .rule import Array, Axis, Scalar, aten, rule
 
 _CUBIC = 0.044715
 
@@ -164,6 +169,36 @@ def gelu(x: Array, approximate: str) -> Array:
 def gelu_backward(grad: Array, x: Array, approximate: str) -> Array:
     gate, slope = _gelu_gate(x, approximate)
     return grad * (gate + x * slope)
+
+
+def _halved_sizes(x: Form, dim: int) -> Shape:
+    dim = wrap_dim(dim, x.ndim)
+    require(equal(x.sizes[dim] % 2, 0), f"Halving dimension must be even, but dimension {dim} is size {x.sizes[dim]}")
+    return tuple(size // 2 if axis == dim else size for axis, size in enumerate(x.sizes))
+
+
+def _halves(x: Padded, half: Extent, dim: int) -> tuple[Array, Array]:
+    """The values, and their gates."""
+    array = cast(x.array, widened(x.dtype))
+    values, logits = (shifted(array, start, half.capacities[dim], dim) for start in (0, half.sizes[dim]))
+    return values, lax.logistic(logits)
+
+
+@rule(aten.glu, sizes=_halved_sizes)
+def glu(x: Padded, dim: Axis, *, out: Extent) -> Array:
+    values, gates = _halves(x, out, dim)
+    return values * gates
+
+
+def _glu_gradient_form(grad: Form, x: Form, dim: int) -> Form:
+    require_same(grad.sizes, _halved_sizes(x, dim), "the gradient and the output of glu must have the same sizes")
+    return dense_form(x.dtype, x.sizes)
+
+
+@rule(aten.glu_backward, forms=_glu_gradient_form)
+def glu_backward(grad: Padded, x: Padded, dim: Axis) -> Array:
+    values, gates = _halves(x, grad, dim)
+    return join([grad.like(grad.array * gates), grad.like(grad.array * gates * (1 - gates) * values)], dim)
 
 
 @pointwise(aten.softplus)

@@ -8,9 +8,9 @@ from jax import lax
 
 from .checks import ensure
 from .dtypes import cast, is_complex, is_inexact
-from .elementwise import binary, pointwise, quotient, rounded
+from .elementwise import binary, broadcast_sizes, pointwise, quotient, rounded
 from .padded import Extent
-from .rule import Array, Scalar, aten
+from .rule import Array, Scalar, aten, rule
 
 
 def scaled(x: Array, factor: Any) -> Array:
@@ -130,9 +130,23 @@ def where(condition: Array, a: Array, b: Array) -> Array:
     return jnp.where(condition, a, b)
 
 
-@pointwise(aten.masked_fill, masks=["mask"], widen=False)
+@pointwise(aten.masked_fill.Scalar, masks=["mask"], widen=False)
 def masked_fill(x: Array, mask: Array, value: Array) -> Array:
     return jnp.where(mask, value, x)
+
+
+@rule(aten.masked_fill.Tensor, sizes=broadcast_sizes)
+def masked_fill_from_tensor(x: Array, mask: Array, value: Array) -> Array:
+    converted = cast(value, x.dtype)
+    if x.dtype != bool and jnp.promote_types(value.dtype, x.dtype) != x.dtype:
+        if is_inexact(x.dtype):
+            fits = jnp.isfinite(converted) | ~jnp.isfinite(value)
+        else:  # an unsigned dtype takes a negative number too, and wraps it
+            limits, real = jnp.iinfo(x.dtype), cast(value, jnp.float64)
+            fits = (real >= float(limits.min or -limits.max)) & (real <= float(limits.max))
+        fits &= is_complex(x.dtype) or value.imag == 0
+        ensure(fits, RuntimeError, f"value cannot be converted to type {x.dtype} without overflow")
+    return jnp.where(mask, converted, x)
 
 
 def log_add_exp(a: Array, b: Array) -> Array:

@@ -62,7 +62,7 @@ def pointwise(
             dtype = JAX_DTYPE[common]
             for name in (*promoted, *masks):
                 if arguments.get(name) is not None:
-                    arguments[name] = cast(arguments[name], bool if name in masks else dtype)
+                    arguments[name] = cast(arguments[name], jnp.bool_ if name in masks else dtype)
             return function(**arguments, **({"out": out} if wants_out else {}))
 
         options = {"sizes": broadcast_sizes, "constants": constants, "sample": 1} | hooks
@@ -90,7 +90,7 @@ def _of_two(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def quotient(a: jax.Array, b: Any) -> jax.Array:
-    """`a / b`, correctly rounded. XLA multiplies by the reciprocal of a broadcast divisor, so that 49 / 49 < 1."""
+    """`a / b`, correctly rounded. XLA would multiply by a broadcast divisor's reciprocal, making 49 / 49 < 1."""
     return a / jnp.where(jnp.isnan(a), a, cast(b, a.dtype))
 
 

@@ -46,6 +46,7 @@ def ensure_elements(x: Padded, dim: Any, name: str, kind: type[Exception] = Inde
 
 @reduction(aten.sum)
 def sum_(x: Padded, dim: Axes, *, out: Extent) -> Array:
+    x, dim = x.reducible(dim)
     return total(accumulable(x, out), dim)
 
 
@@ -56,6 +57,7 @@ def nansum(x: Padded, dim: Axes, *, out: Extent) -> Array:
 
 @reduction(aten.mean)
 def mean(x: Padded, dim: Axes, *, out: Extent) -> Array:
+    x, dim = x.reducible(dim)
     return quotient(total(x.astype(widened(out.dtype)), dim), x.count(dim))
 
 
@@ -66,7 +68,7 @@ def prod(x: Padded, dim: Axes, *, out: Extent) -> Array:
 
 @reduction(aten.count_nonzero)
 def count_nonzero(x: Padded, dim: Axes) -> Array:
-    return total(x.astype(bool), dim)
+    return total(x.astype(jnp.bool_), dim)
 
 
 @reduction(aten.hash_tensor.default)
@@ -85,7 +87,7 @@ def _truths(op: Any, reduce: Any, identity: bool) -> None:
     @reduction(op, sizes=sizes)
     def truth(x: Padded, dim: Any) -> Array:
         axes = x.axes(dim) if x.ndim else []
-        return reduce(x.astype(bool).filled(identity, along=axes), axes)
+        return reduce(x.astype(jnp.bool_).filled(identity, along=axes), axes)
 
 
 _truths(aten.any, jnp.any, False)
@@ -151,7 +153,7 @@ def vector_norm(x: Padded, ord: float | None, dim: Axes, *, out: Extent) -> Arra
     if ord < 0 or ord == math.inf:
         ensure_elements(x, dim, "linalg.vector_norm", RuntimeError)
     if ord == 0:
-        return total(x.astype(bool), dim)
+        return total(x.astype(jnp.bool_), dim)
     if math.isinf(ord):
         return extreme(magnitudes, dim, largest=ord > 0)
     if ord == 1 or all(map(x.is_one, dim)):

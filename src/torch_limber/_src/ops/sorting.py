@@ -60,7 +60,7 @@ def kthvalue(x: Padded, k: Length, dim: Axis) -> tuple[Array, Array]:
 
 def _medians(op: Any, skips_nan: bool) -> None:
     def middle(x: Padded, dim: int) -> Array:
-        """The rank of the lower median. The NaNs sort last, so the number of other elements is the rank of the first."""
+        """The rank of the lower median. NaNs sort last, so the first one's rank is the count of the others."""
         size = x.sizes[dim]
         numbers = total(x.like(~jnp.isnan(x.array)), [dim])
         if skips_nan:

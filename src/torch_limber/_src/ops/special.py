@@ -38,7 +38,12 @@ def _digamma(x: Array) -> Array:
 
 def _zeta(x: Array, q: Array) -> Array:
     is_pole = (x == 1) | ((x > 1) & (q <= 0) & (q == jnp.floor(q)))
-    return jnp.where(is_pole, math.inf, lax.zeta(*jnp.broadcast_arrays(x, q)))
+    # XLA is right for a positive q alone. The terms with a negative base are a difference of two such sums.
+    fraction = q - jnp.floor(q)
+    starts = jnp.stack([jnp.where(q < 0, fraction, q), 1 - fraction, 1 + abs(q)], -1)
+    sums = lax.zeta(*jnp.broadcast_arrays(x[..., None], starts))
+    negative = jnp.where(q < 0, jnp.power(-1.0, x) * (sums[..., 1] - sums[..., 2]), 0)
+    return jnp.where(is_pole, math.inf, jnp.where(x < 1, math.nan, sums[..., 0] + negative))
 
 
 @pointwise(aten.polygamma)
@@ -49,7 +54,7 @@ def polygamma(n: int, x: Array) -> Array:
     if n > 1:
         return (-1) ** (n + 1) * jnp.exp(math.lgamma(n + 1)) * _zeta(cast(n + 1, wide.dtype), wide)
     rest = _zeta(cast(2, wide.dtype), jnp.where(x < 0.5, 1 - wide, wide))
-    return jnp.where(x < 0.5, (math.pi / jnp.sin(math.pi * x)) ** 2 - rest, rest)
+    return jnp.where(x < 0.5, (math.pi / jnp.sin(math.pi * x)) ** 2 - rest, jnp.where(x == math.inf, 0, rest))
 
 
 def _incomplete_gamma(function: Callable[..., Array], complete: int) -> Callable[..., Array]:

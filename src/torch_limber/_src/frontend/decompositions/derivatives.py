@@ -64,6 +64,11 @@ def cumprod_backward(grad: Tensor, x: Tensor, dim: int, y: Tensor) -> Tensor:
     return apply(scans.cumprod_gradient, grad, x, y, dim)
 
 
+@composite(aten.cummaxmin_backward.default)
+def cummaxmin_backward(grad: Tensor, x: Tensor, indices: Tensor, dim: int) -> Tensor:
+    return grad.new_zeros(x.shape).scatter_add(dim, indices, grad)
+
+
 @differentiated_as(aten.prod.dim_int)
 def prod_along(x: Tensor, dim: int, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     rows = x.movedim(dim, 0)
