@@ -70,6 +70,7 @@ def test_integer_arithmetic_reads_nothing_and_keeps_true_bounds(tree, values):
     size, want = evaluate(tree, scope.sizes), evaluate(tree, values)
     low, high = torch_limber.bounds(size)
     assert scope.reads == 0
+    assert {type(low), type(high)} <= {int, type(None)}
     assert (low is None or low <= want) and (high is None or want <= high)
     assert int(size) == want and torch_limber.bounds(size) == (want, want)
 
