@@ -18,7 +18,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import sites
-from ..sizes import FACES, Scope, concrete, node_of
+from ..sizes import FACES, Misjudged, Scope, concrete, node_of
 from ..torch_internals import symbolic, tensors
 from .dispatch import Function, call, depth, handles, lazily
 from .tensor import DynamicTensor, LimberTensor, is_ours, make_static
@@ -67,18 +67,22 @@ def _static(item: Any) -> Any:
     return concrete(item)
 
 
+def _wants_plain_sizes(error: RuntimeError) -> bool:
+    return isinstance(error, Misjudged) or any(text in str(error) for text in _INSISTS)
+
+
 def _on_device(func: Any, args: Any, kwargs: Any) -> Any:
     with lazily():
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            if func in _NOT_REPEATABLE or depth.value or not any(text in str(error) for text in _INSISTS):
+            if func in _NOT_REPEATABLE or depth.value or not _wants_plain_sizes(error):
                 raise
         return func(*_mapped(_static, args), **_mapped(_static, kwargs))
 
 
 def with_plain_sizes(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """The same second try for a C++ kernel that is run below autograd. It leaves the caller's tensors as they are."""
+    """The same second try for a kernel of PyTorch's below autograd. It leaves the caller's tensors as they are."""
 
     def static_alias(item: Any) -> Any:
         return _static(call(aten.detach.default, item) if isinstance(item, DynamicTensor) else item)
@@ -87,7 +91,7 @@ def with_plain_sizes(kernel: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return kernel(*args, **kwargs)
         except RuntimeError as error:
-            if not any(text in str(error) for text in _INSISTS):
+            if not _wants_plain_sizes(error):
                 raise
         return kernel(*_mapped(static_alias, args), **_mapped(static_alias, kwargs))
 
@@ -170,7 +174,14 @@ def _handing_out(original: Callable[..., Any]) -> Callable[..., Any]:
 
 @handles(aten.size.default)
 def _sizes_for_cpp(x: LimberTensor) -> list[int]:
-    return [int(size) for size in x.shape]
+    with tensors.without_torch_function():
+        return [int(size) for size in x.shape]
+
+
+@handles(aten.stride.default)
+def _strides_for_cpp(x: LimberTensor) -> list[int]:
+    with tensors.without_torch_function():
+        return [int(stride) for stride in x.stride()]
 
 
 def _fill_placeholder(placeholder: torch.Tensor, number: Any) -> None:

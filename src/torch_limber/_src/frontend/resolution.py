@@ -41,7 +41,7 @@ def _without_our_decomposition(op: Any) -> Handler:
     handler = on_cpu(op)
     for kernel in reversed(_pytorch_kernels(op)):
         is_python = kernel is operators.decomposition(op)
-        handler = _unless_circular(like_the_cpu(op, kernel) if is_python else with_plain_sizes(kernel), handler)
+        handler = _unless_circular(with_plain_sizes(like_the_cpu(op, kernel) if is_python else kernel), handler)
     return handler
 
 

@@ -47,7 +47,13 @@ def infer(recorder: Recorder, arguments: dict[str, Any], tape: Tape) -> Form | S
         return call_hook(rule.forms, arguments)
     if rule.sizes:
         values, kinds = ([side.get(name) for name in recorder.names] for side in (arguments, rule.kinds))
-        found = from_cpu(recorder.op, values, kinds, [rule.sample], recorder.in_place)
+        try:
+            found = from_cpu(recorder.op, values, kinds, [rule.sample], recorder.in_place)
+        except Undecided:
+            # The hook may know what a symbol has to be, which saves reading it.
+            with contextlib.suppress(RuntimeError, LookupError, ValueError):
+                call_hook(rule.sizes, arguments)
+            raise
         sizes = call_hook(rule.sizes, arguments)
         if isinstance(found, Form):
             return enlarged(found, sizes)
@@ -95,7 +101,7 @@ def from_cpu(
 ) -> Any:
     """The forms that the CPU gives in miniature, for arguments in the order of the schema.
 
-    A refusal is confirmed at full size, with tensors full of each of `samples`. That puts the real sizes in its message.
+    A refusal is confirmed at full size, on tensors full of each of `samples`, which puts the real sizes in its message.
     """
     try:
         small = tuple(map(_shrunk, arguments, kinds))

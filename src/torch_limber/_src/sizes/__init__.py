@@ -19,7 +19,7 @@ from .expr import (
 )
 from .reals import Real
 from .scope import Demand, DynamicShapeError, Scope, Unproved, collecting, require, require_equal
-from .symnode import FACES, SYMBOLIC, SizeNode, bounds, concrete, face, node_of, unwrapped
+from .symnode import FACES, SYMBOLIC, Misjudged, SizeNode, bounds, concrete, face, node_of, unwrapped
 
 __all__ = [
     "FACES",
@@ -27,6 +27,7 @@ __all__ = [
     "Demand",
     "DynamicShapeError",
     "Expr",
+    "Misjudged",
     "Real",
     "Scope",
     "Size",

@@ -35,6 +35,10 @@ _FACE_OF: dict[type, Any] = dict(zip((int, float, bool), FACES))
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
+class Misjudged(RuntimeError):
+    """PyTorch took a size not to be 1, and ran into a check. The size has been read since, so it may try again."""
+
+
 class _Doubts(threading.local):
     #: The last questions that were answered with a default.
     recent: tuple[Any, ...] = ()
@@ -145,7 +149,11 @@ class SizeNode:
             return defer(demand) or scope.check(demand) or self.read()
         # Code that broadcasts assumes that neither size is 1 and then expects them to be equal. That is a guess.
         guessed = any(_asks_if_one(doubt, atom.symbols) for doubt in doubts.recent)
-        return (atom.op == "zero" and not guessed and scope.unify(atom.args[0], demand)) or self.read()
+        if (atom.op == "zero" and not guessed and scope.unify(atom.args[0], demand)) or self.read():
+            return True
+        if guessed:
+            raise Misjudged(demand.message)
+        return False
 
     add = _binary("add", operator.add)
     sub = _binary("sub", operator.sub)

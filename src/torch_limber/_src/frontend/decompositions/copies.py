@@ -22,13 +22,19 @@ def _copy_of(view: Any, op: Any) -> None:
 
 
 for _name in (
-    *("alias", "as_strided", "diagonal", "expand", "narrow", "permute", "select", "slice", "split", "split_with_sizes"),
+    *("alias", "as_strided", "diagonal", "expand", "permute", "select", "slice", "split", "split_with_sizes"),
     *("squeeze", "t", "transpose", "unbind", "unfold", "unsqueeze", "view_as_complex", "view_as_real"),
 ):
     for _op in operators.functional_overloads(getattr(aten, f"{_name}_copy")):
         _copy_of(getattr(aten, _name), _op)
 _copy_of(Tensor.reshape, aten.view_copy.default)
 _copy_of(Tensor.view, aten.view_copy.dtype)
+
+
+@decomposes(aten.narrow_copy.default)
+def narrow_copy(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    check(dim < x.dim(), RuntimeError, f"narrow_copy(): dimension {dim} is out of range for {x.dim()} dimensions")
+    return x.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
 
 
 def _with_its_storage(x: LimberTensor) -> Tensor:

@@ -1,6 +1,7 @@
 """General products of dynamic tensors. PyTorch's own would read the sizes; these take the same steps without."""
 
 import contextlib
+import itertools
 import math
 import string
 from collections.abc import Sequence
@@ -13,23 +14,10 @@ from ...torch_internals.symbolic import check
 from ..dispatch import composite
 from ..escapes import when_dynamic
 from ..tensor import DynamicTensor
+from .shapes import common_shape, is_one
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
-
-
-def _is_one(size: Any) -> bool:
-    return unwrapped(size) == 1
-
-
-def _common(*shapes: Sequence[Any]) -> list[Any]:
-    """Broadcasts shapes. Two sizes that are not provably equal are read, since either may be 1."""
-    common: list[Any] = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for dim, size in enumerate(shape, len(common) - len(shape)):
-            if not _is_one(size) and (_is_one(common[dim]) or (size != common[dim] and common[dim] == 1)):
-                common[dim] = size
-    return common
 
 
 def _can_fold(x: Tensor) -> bool:
@@ -45,7 +33,7 @@ def matmul(a: Tensor, b: Tensor) -> Any:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return aten._unsafe_view(rows.mm(b) if b.dim() == 2 else rows.mv(b), (*a.shape[:-1], *b.shape[1:]))
     left, right = a if a.dim() > 1 else a.unsqueeze(0), b if b.dim() > 1 else b.unsqueeze(1)
-    batch = _common(left.shape[:-2], right.shape[:-2])
+    batch = common_shape(left.shape[:-2], right.shape[:-2])
     left, right = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (left, right))
     return aten._unsafe_view(left.bmm(right), (*batch, *a.shape[-2:-1], *b.shape[-1:] * (b.dim() > 1)))
 
@@ -64,6 +52,34 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: Tensor | None = None) ->
     rows, columns = [d for d in range(a.dim()) if d not in ours], [d for d in range(b.dim()) if d not in theirs]
     product = _grouped(a, rows, ours).mm(_grouped(b, theirs, columns))
     return product.reshape([*map(a.size, rows), *map(b.size, columns)])
+
+
+@when_dynamic(torch.inner, Tensor.inner)
+def inner(a: Tensor, other: Tensor) -> Any:
+    if not (a.dim() and other.dim()):
+        return NotImplemented
+    check(a.size(-1) == other.size(-1), RuntimeError, "inner() the last dimension must match on both input tensors")
+    return tensordot(a, other, ([-1], [-1]))
+
+
+@when_dynamic(torch.kron, Tensor.kron)
+def kron(a: Tensor, other: Tensor) -> Tensor:
+    rank = max(a.dim(), other.dim())
+    pairs = list(zip(*([1] * (rank - x.dim()) + list(x.shape) for x in (a, other))))
+    blocks = a.reshape([size for m, _ in pairs for size in (m, 1)])
+    cells = other.reshape([size for _, n in pairs for size in (1, n)])
+    return (blocks * cells).reshape([m * n for m, n in pairs])
+
+
+@when_dynamic(torch.linalg.multi_dot)
+def multi_dot(tensors: Sequence[Tensor]) -> Any:
+    if not 2 <= len(tensors) < len(string.ascii_letters) or any(x.dim() != 2 for x in tensors):
+        return NotImplemented
+    for a, b in itertools.pairwise(tensors):
+        check(a.size(1) == b.size(0), RuntimeError, "multi_dot(): the tensors cannot be multiplied")
+    letters = string.ascii_letters[: len(tensors) + 1]
+    product = einsum(f"{','.join(map(''.join, itertools.pairwise(letters)))}->{letters[0]}{letters[-1]}", *tensors)
+    return product if product is NotImplemented else product.contiguous()
 
 
 def _speck(x: Tensor) -> Tensor:
@@ -104,8 +120,8 @@ def _aligned(x: Tensor, labels: list[Any], order: list[Any]) -> Tensor:
 
 def _sum_of_products(a: Tensor, b: Tensor, summed: list[int]) -> Tensor:
     """The summed dimensions stay, with size 1."""
-    _common(a.shape, b.shape)
-    in_a, in_b = ({d for d in range(x.dim()) if not _is_one(x.size(d))} for x in (a, b))
+    common_shape(a.shape, b.shape)
+    in_a, in_b = ({d for d in range(x.dim()) if not is_one(x.size(d))} for x in (a, b))
     for dim in summed:
         a = a.sum(dim, keepdim=True, dtype=a.dtype) if dim in in_a - in_b else a
         b = b.sum(dim, keepdim=True, dtype=b.dtype) if dim in in_b - in_a else b
@@ -143,10 +159,10 @@ def einsum(equation: str, *operands: Any) -> Any:
     inputs, output = _labels(equation, operands)
     order = list(dict.fromkeys(label for labels in (output, *inputs) for label in labels))
     pending = [_aligned(x, labels, order) for x, labels in zip(operands, inputs)]
-    inner = range(len(output), len(order))
+    summed = range(len(output), len(order))
     for step in _path(equation, operands):
         b, a = (pending.pop(i) for i in sorted(step, reverse=True))
-        pending.append(_sum_of_products(a, b, [d for d in inner if all(_is_one(x.size(d)) for x in pending)]))
-    if len(operands) == 1 and inner:
-        return pending[0].sum(list(inner))
-    return pending[0].view(pending[0].shape[: len(output)]) if inner else pending[0]
+        pending.append(_sum_of_products(a, b, [d for d in summed if all(is_one(x.size(d)) for x in pending)]))
+    if len(operands) == 1 and summed:
+        return pending[0].sum(list(summed))
+    return pending[0].view(pending[0].shape[: len(output)]) if summed else pending[0]

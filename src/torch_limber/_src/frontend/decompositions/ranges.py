@@ -34,10 +34,14 @@ def arange(start: Any, end: Any, step: Any = 1, dtype: torch.dtype | None = None
         RuntimeError,
         "upper bound and lower bound inconsistent with step sign",
     )
+    if dtype == torch.int64 and not is_whole:  # for this one dtype the CPU counts after it has dropped the fractions
+        check(int(step) != 0, ValueError, "step must be nonzero")
+        start, end, step, is_whole = int(start), int(end), int(step), True
     if is_whole:
         size = torch.sym_max((end - start + step - (1 if step > 0 else -1)) // step, 0)
     else:
         size = math.ceil((float(end) - float(start)) / float(step))
+    check(isinstance(size, torch.SymInt) or size < 2**63, RuntimeError, "invalid size, possible overflow?")
     return apply(creation.ramp, [size], start, step, dtype=dtype)
 
 

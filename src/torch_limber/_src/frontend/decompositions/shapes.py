@@ -1,0 +1,83 @@
+"""Functions that cut up or assemble dynamic tensors. PyTorch's own would read the sizes."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...layout.shapes import wrap_dim
+from ...sizes import bounds, unwrapped
+from ...torch_internals.symbolic import check
+from ..escapes import when_dynamic
+
+Tensor = torch.Tensor
+
+
+def is_one(size: Any) -> bool:
+    return unwrapped(size) == 1
+
+
+def common_shape(*shapes: Sequence[Any]) -> list[Any]:
+    """Broadcasts shapes. Two sizes that are not provably equal are read, since either may be 1."""
+    common: list[Any] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(common) - len(shape)):
+            if not is_one(size) and (is_one(common[dim]) or (size != common[dim] and common[dim] == 1)):
+                common[dim] = size
+    return common
+
+
+@when_dynamic(torch.chunk, Tensor.chunk)
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    """A short dimension gives fewer chunks than were asked for, so the size is read unless that cannot happen."""
+    if type(chunks) is not int or chunks < 1 or not input.dim() or type(unwrapped(size := input.size(dim))) is int:
+        return NotImplemented
+    if unwrapped(size % chunks) != 0 and (bounds(size)[0] or 0) <= chunks * (chunks - 1):
+        return NotImplemented
+    each = (size + chunks - 1) // chunks
+    return input.split_with_sizes([*[each] * (chunks - 1), size - each * (chunks - 1)], dim)
+
+
+@when_dynamic(torch.tensor_split, Tensor.tensor_split)
+def tensor_split(input: Tensor, sections: Any, dim: int = 0) -> Any:
+    if type(sections) is not int or sections < 1 or not input.dim():
+        return NotImplemented
+    each, spare = input.size(dim) // sections, input.size(dim) % sections
+    edges = [i * each + torch.sym_min(i, spare) for i in range(sections + 1)]
+    return tuple(torch.ops.aten.slice(input, dim, start, end) for start, end in itertools.pairwise(edges))
+
+
+@when_dynamic(torch.block_diag)
+def block_diag(*blocks: Tensor) -> Any:
+    if any(block.dim() > 2 for block in blocks):
+        return NotImplemented
+    matrices = [torch.atleast_2d(block) for block in blocks]
+    edges = list(itertools.accumulate((matrix.size(1) for matrix in matrices), initial=0))
+    rows = [
+        torch.cat([matrix.new_zeros(matrix.size(0), start), matrix, matrix.new_zeros(matrix.size(0), edges[-1] - end)], 1)
+        for matrix, (start, end) in zip(matrices, itertools.pairwise(edges))
+    ]
+    return torch.cat(rows)
+
+
+@when_dynamic(torch.take_along_dim, Tensor.take_along_dim)
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return input.reshape(-1).gather(0, indices.reshape(-1))
+    if input.dim() != indices.dim() or not input.dim():
+        return NotImplemented
+    check(indices.dtype == torch.int64, RuntimeError, f"take_along_dim(): indices must be int64, got {indices.dtype}")
+    dim = wrap_dim(dim, input.dim())
+    others = [[1 if d == dim else size for d, size in enumerate(x.shape)] for x in (input, indices)]
+    sizes = [-1 if d == dim else size for d, size in enumerate(common_shape(*others))]
+    return input.expand(sizes).gather(dim, (indices % input.size(dim)).expand(sizes))
+
+
+@when_dynamic(torch.masked_select, Tensor.masked_select)
+def masked_select(input: Tensor, mask: Tensor) -> Any:
+    """As indexing, whose derivative reads no size."""
+    if mask.dtype != torch.bool or mask.device != input.device:
+        return NotImplemented
+    shape = common_shape(input.shape, mask.shape)
+    return input.expand(shape)[mask.expand(shape)]

@@ -1,0 +1,213 @@
+"""Runs one entry of PyTorch's operator database on the device and on the CPU, in each of several aspects."""
+
+import dataclasses
+import random
+import warnings
+import zlib
+
+import hypothesis
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+import torch_limber
+from support import DEV, strides, through_mask
+
+# PyTorch's test utilities freeze the backends' flags and load a Hypothesis profile of their own.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal.common_methods_invocations import op_db
+hypothesis.settings.load_profile("seeded")
+
+OTHER_DTYPES = (torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float64, torch.complex64)
+#: These take or make sparse tensors, or exist only for CUDA.
+_FOREIGN = ("sparse.", "to_sparse", "jiterator", "torch._scaled_mm")
+#: Their values are random, unwritten, or fixed only up to a sign or an order. Sizes, dtypes and strides still count.
+_OPEN_VALUES = (
+    *("empty", "new_empty", "resize_", "rand", "normal", "bernoulli", "multinomial", "uniform", "cauchy"),
+    *("exponential", "geometric", "log_normal", "svd", "pca_lowrank", "linalg.svd", "linalg.eig"),
+    *("nn.functional.rrelu", "nn.functional.fractional_max_pool", "nn.functional.max_unpool"),
+    *("nn.functional.multi_head_attention", "nn.functional.dropout", "nn.functional.alpha_dropout"),
+    "nn.functional.feature_alpha_dropout",
+)
+#: Each returns the index of one of several equal elements.
+_OPEN_INDICES = ("topk", "kthvalue", "mode", "median", "nanmedian")
+
+
+def name_of(op):
+    return ".".join(filter(None, (op.name, op.variant_test_name)))
+
+
+OPERATORS = {name_of(op): op for op in op_db if op.supported_dtypes("cpu") and not op.name.startswith(_FOREIGN)}
+
+
+@dataclasses.dataclass
+class Notes:
+    """What a comparison cost the device, whether or not it held."""
+
+    calls: int = 0
+    fallbacks: set = dataclasses.field(default_factory=set)
+    #: Pairs such as ("first", "backward"): which dimension was dynamic, and in which pass a size was read.
+    reads: set = dataclasses.field(default_factory=set)
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _main_dtype(op):
+    supported = op.supported_dtypes("cpu")
+    return next(dtype for dtype in (torch.float32, *OTHER_DTYPES[::-1], *supported) if dtype in supported)
+
+
+def _samples(op, dtype, seed, grad=False):
+    """In a seeded order, each with its tensors strided and its dropout off."""
+    torch.manual_seed(seed)
+    found = [(s.input, s.args, s.kwargs) for s in op.sample_inputs("cpu", dtype, requires_grad=grad, set_seed=False)]
+    random.Random(seed).shuffle(found)
+    for sample in found:
+        # A copy of the input does not bring along the rest of its storage.
+        is_partial = op.name.startswith("as_strided") and sample[0].storage_offset()
+        if not (is_partial or sample[2].get("dropout_p")) and all(t.layout == torch.strided for t in _tensors(sample)):
+            yield sample
+
+
+def _moved(op, sample, device, dynamic=None):
+    masks = {}
+
+    def move(leaf):
+        if not isinstance(leaf, torch.Tensor):
+            return device if isinstance(leaf, str | torch.device) and str(leaf) == "cpu" else leaf
+        if op.name == "tensor_split" and leaf is not sample[0]:  # PyTorch wants these indices on the host
+            return leaf
+        data = leaf.detach().clone()
+        data = data.to(device) if dynamic is None else through_mask(data, dynamic, device, masks)
+        return data.requires_grad_(leaf.requires_grad)
+
+    return tree_map(move, sample)
+
+
+def _plain(op, sample):
+    first, args, kwargs = sample
+    return op(first, *args, **kwargs)
+
+
+def _in_place(op, sample):
+    first, args, kwargs = sample
+    op.inplace_variant(first, *args, **kwargs)
+    return first
+
+
+def _into_out(op, sample):
+    first, args, kwargs = sample
+    result = op(first, *args, **kwargs)
+    outs = [tensor.new_empty(0) for tensor in _tensors(result)]
+    op(first, *args, **kwargs, out=outs[0] if isinstance(result, torch.Tensor) else tuple(outs))
+    return outs
+
+
+def _gradients(result, sample):
+    outputs = [t for t in _tensors(result) if t.requires_grad and t.is_floating_point()]
+    inputs = [t for t in _tensors(sample) if t.requires_grad]
+    if not (outputs and inputs):
+        return ()
+    return torch.autograd.grad(outputs, inputs, [1.5 + t.detach().tanh() for t in outputs], allow_unused=True)
+
+
+def _assert_same(op, got, want, tolerance, with_strides):
+    got, want = tree_leaves(got), tree_leaves(want)
+    assert len(got) == len(want)
+    for position, (ours, theirs) in enumerate(zip(got, want)):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs or (ours != ours and theirs != theirs)
+            continue
+        host = ours.detach().cpu()
+        assert (host.shape, host.dtype) == (theirs.shape, theirs.dtype)
+        assert not with_strides or strides(ours) == strides(theirs)
+        is_open = op.name.startswith(_OPEN_VALUES) and not op.name.endswith(("svdvals", "eigvalsh"))
+        if not (is_open or (position and op.name in _OPEN_INDICES and not want[0].dtype == torch.float32)):
+            torch.testing.assert_close(host, theirs.detach(), rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def _compare(op, notes, samples, call=_plain, dims=(None, None), tolerance=1e-3):
+    """One sample for each of `dims`. All are recorded before any is read, so that they share a program."""
+    pairs = []
+    for dim in dims:
+        for sample in samples:
+            try:
+                theirs = _moved(op, sample, "cpu", dim)
+                want = call(op, theirs)
+                want = want, _gradients(want, theirs)
+            except Exception:  # the database lists some calls that the CPU itself refuses
+                continue
+            ours = _moved(op, sample, DEV, dim)
+            before = torch_limber.metrics()
+            got = call(op, ours)
+            between = torch_limber.metrics()
+            pairs.append(((got, _gradients(got, ours)), want))
+            after = torch_limber.metrics()
+            notes.calls += 1
+            notes.fallbacks |= {name for name, n in after.fallbacks.items() if n > before.fallbacks.get(name, 0)}
+            for stage, start, end in (("forward", before, between), ("backward", between, after)):
+                if end.size_reads > start.size_reads:
+                    notes.reads.add(("first" if dim == 0 else "last", stage))
+            break
+    for got, want in pairs:
+        _assert_same(op, got, want, tolerance, with_strides=dims[0] is None)
+
+
+def static(op, notes, seed):
+    _compare(op, notes, _samples(op, _main_dtype(op), seed))
+
+
+def dynamic(op, notes, seed):
+    """Forward and backward, with the first and then the last dimension of every input out of a mask."""
+    dtype = _main_dtype(op)
+    if not op.name.startswith("as_strided"):  # its strides are written for the layout that the sample had
+        samples = _samples(op, dtype, seed + 1, grad=op.supports_autograd and dtype.is_floating_point)
+        _compare(op, notes, samples, dims=(0, -1), tolerance=2e-3)
+
+
+def writing(op, notes, seed):
+    """The in-place form or the `out=` form, by turns where there are both."""
+    calls = [_in_place] * bool(op.inplace_variant) + [_into_out] * bool(op.supports_out)
+    if calls:
+        _compare(op, notes, _samples(op, _main_dtype(op), seed), _pick(op, calls, seed), dims=(None,))
+
+
+def dtypes(op, notes, seed):
+    """One other dtype, which the seed chooses."""
+    others = [dtype for dtype in OTHER_DTYPES if dtype in op.supported_dtypes("cpu") and dtype != _main_dtype(op)]
+    if others:
+        dtype = _pick(op, others, seed)
+        _compare(op, notes, _samples(op, dtype, seed), dims=(None,), tolerance=3e-2 if dtype.itemsize == 2 else 1e-3)
+
+
+def _pick(op, choices, seed):
+    return choices[(zlib.crc32(name_of(op).encode()) + seed) % len(choices)]
+
+
+def _refusal(op, sample, device):
+    try:
+        tree_map(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, _plain(op, _moved(op, sample, device)))
+    except Exception as error:
+        return next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+    return None
+
+
+def errors(op, notes, seed):
+    for position, error in enumerate(op.error_inputs("cpu") if op.error_inputs_func else ()):
+        sample = error.sample_input.input, error.sample_input.args, error.sample_input.kwargs
+        if wanted := _refusal(op, sample, "cpu"):
+            notes.calls += 1
+            assert _refusal(op, sample, DEV) is wanted, f"bad input {position}: {error.error_regex}"
+
+
+def observe(name, aspect, seed):
+    """The notes, and the exception if the comparison did not hold."""
+    notes = Notes()
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            aspect(OPERATORS[name], notes, seed)
+            torch_limber.sync()
+        except Exception as error:
+            return notes, error
+    return notes, None

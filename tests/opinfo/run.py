@@ -1,0 +1,90 @@
+"""Runs the whole operator database, and writes docs/operators.md from what it saw. Arguments go to pytest.
+
+OPINFO_SEED draws other samples and other dtypes. Only a whole run with the default seed writes the page.
+"""
+
+import os
+import pathlib
+import sys
+import textwrap
+from importlib import metadata
+
+import pytest
+from gaps import GAPS
+
+HERE = pathlib.Path(__file__).resolve().parent
+PAGE = HERE.parents[1] / "docs" / "operators.md"
+INTRODUCTION = """\
+# Operators
+
+<!-- Written by `make opinfo`. Do not edit. -->
+
+limber is tested on {total} entries of the operator database of PyTorch {version}, against the CPU: values, dtypes,
+strides, gradients, in-place and `out=` forms, and errors. Each entry is in one of three groups.
+
+| group | entries | what it costs |
+| --- | --- | --- |
+| [on the device](#on-the-device) | {lazy} | nothing: a size that depends on data stays on the device |
+| [reads a size](#reads-a-size) | {reading} | with a size that depends on data, the graph is cut to find it |
+| [falls back](#falls-back) | {falling} | the graph is cut, and the operator runs on the CPU |
+"""
+READING = """\
+All of these run on the device, and with static sizes none cuts the graph. The test is harsh: it takes the first, or the
+last, dimension of *every* input out of a mask, weights included. A size is then read where it decides a rank or a number
+of results, where it might be 1 and so broadcast, or where an axis cannot be padded. Such an axis (the length of a Fourier
+transform, the side of a matrix whose eigenvectors or singular vectors are wanted) is also compiled anew for each size.
+Each line comes from two samples, so other arguments may read more or less. `torch_limber.strict()` finds a read in your
+own program.
+"""
+
+
+class Observations:
+    def __init__(self):
+        self.rows = {}
+
+    def pytest_runtest_logreport(self, report):
+        self.rows.update({row[0]: row[1:] for key, row in report.user_properties if key == "operator"})
+
+
+def _table(heading, rows):
+    lines = [heading, ["---"] * len(heading), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def page(rows):
+    falling, reading, lazy = [], [], []
+    for name, (is_forward, fallbacks, reads) in sorted(rows.items()):
+        if fallbacks:
+            parts = ", ".join(f"`{part}`" for part in fallbacks) + ("" if is_forward else " (not in a plain call)")
+            falling.append([f"`{name}`", parts, GAPS.get(name, {}).get("device", "")])
+        elif reads:
+            passes = (", ".join(sorted((p for d, p in reads if d == dim), reverse=True)) for dim in ("first", "last"))
+            reading.append([f"`{name}`", *passes])
+        else:
+            lazy.append(f"`{name}`")
+    counts = {"total": len(rows), "lazy": len(lazy), "reading": len(reading), "falling": len(falling)}
+    others = [[f"`{n}`", test, cause] for n in sorted(GAPS) for test, cause in GAPS[n].items() if test != "device"]
+    sections = [
+        INTRODUCTION.format(version=metadata.version("torch").partition("+")[0], **counts),
+        "## Falls back\n\n" + _table(["operator", "what runs on the CPU", "why"], falling),
+        *["## Known differences\n\n" + _table(["operator", "test", "cause"], others)] * bool(others),
+        f"## Reads a size\n\n{READING}\n" + _table(["operator", "first dimension", "last dimension"], reading),
+        "## On the device\n\n" + textwrap.fill(", ".join(lazy), 120) + "\n",
+    ]
+    return "\n".join(sections)
+
+
+def main(arguments):
+    os.environ["OPINFO_EVERY"] = "1"
+    seen = Observations()
+    status = pytest.main([str(HERE / "test_database.py"), "-q", "--tb=line", *arguments], plugins=[seen])
+    is_narrowed = any(argument.startswith(("-k", "-x", "--lf", "--maxfail", "--deselect")) for argument in arguments)
+    has_finished = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+    if has_finished and not is_narrowed and os.environ.get("OPINFO_SEED", "0") == "0":
+        PAGE.write_text(page(seen.rows))
+        print(f"wrote {PAGE}")
+    return status
+
+
+if __name__ == "__main__":
+    raise SystemExit(main(sys.argv[1:]))
