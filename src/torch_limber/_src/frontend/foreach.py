@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from ..torch_internals import operators
-from .dispatch import Handler, call
+from .dispatch import Handler, handler_for, run
+from .tensor import LimberTensor
 
 aten = torch.ops.aten
 _PREFIX = "_foreach_"
@@ -27,12 +28,17 @@ def handler(op: Any) -> Handler | None:
     # An argument such as `value` may be positional here and a keyword there.
     keywords = [{"scalars": "value"}.get(p.name, p.name) for p in parameters[positional:] if not p.is_keyword]
 
+    def one(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(args[0], LimberTensor):
+            return run(handler_for(single), args, kwargs)
+        return operators.call_on_cpu(single, args, kwargs)  # a list may mix devices, so PyTorch finds this one's
+
     def each(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
         if len(lengths) > 1 or 0 in lengths:
             raise RuntimeError(f"{op} needs lists of one length, which is not 0, but got lengths {sorted(lengths)}")
         rows = zip(*(arg if isinstance(arg, list | tuple) else itertools.repeat(arg) for arg in args))
-        results = [call(single, *row[:positional], **dict(zip(keywords, row[positional:])), **kwargs) for row in rows]
+        results = [one(row[:positional], dict(zip(keywords, row[positional:]), **kwargs)) for row in rows]
         if operators.is_mutable(op):
             torch.autograd.graph.increment_version([tensor for tensor in args[0] if not tensor.is_inference()])
             return None

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ..ops import BINDINGS
 from ..torch_internals import operators, tensors
 from . import foreach, mutation
@@ -34,7 +36,7 @@ def _without_our_decomposition(op: Any) -> Handler:
     if handler := foreach.handler(op):
         return handler
     functional = mutation.functional_form(op)
-    if functional is not None and is_supported(functional) and not operators.implicit_kernel(op):
+    if functional is not None and is_supported(functional) and not _does_the_work(op, functional):
         if functional in BINDINGS and functional not in DECOMPOSITIONS and mutation.is_in_place(op):
             return Recorder(functional, *BINDINGS[functional], in_place=op)
         return mutation.through_functional(op, functional)
@@ -43,6 +45,16 @@ def _without_our_decomposition(op: Any) -> Handler:
         is_python = kernel is operators.decomposition(op)
         handler = _unless_circular(with_plain_sizes(like_the_cpu(op, kernel) if is_python else kernel), handler)
     return handler
+
+
+def _does_the_work(op: Any, functional: Any) -> bool:
+    """Whether PyTorch has written an operator that writes in terms of others, and its functional form in terms of it."""
+    if operators.implicit_kernel(op):
+        return True
+    has_other_way = any(functional in table for table in (HANDLERS, DECOMPOSITIONS, BINDINGS))
+    if has_other_way or operators.decomposition(functional) or torch.Tag.generated in op.tags:
+        return False
+    return operators.explicit_kernel(op) is not None
 
 
 def _pytorch_kernels(op: Any) -> list[Callable[..., Any]]:

@@ -1,0 +1,117 @@
+"""In-place, `out=` and `_foreach_*` operators."""
+
+import pytest
+import torch
+
+import torch_limber
+from support import DEV, assert_like_cpu, noise
+
+
+def outcome(call, device):
+    try:
+        return call(noise(4, 4).to(device)).cpu()
+    except Exception as error:
+        return type(error)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch.add(x, 1, out=x.new_empty(0, dtype=torch.float64)),
+        lambda x: torch.add(x, 1, out=x.new_empty(0, dtype=torch.int64)),
+        lambda x: torch.mm(x, x, out=x.new_empty(4, 4, dtype=torch.float64)),
+        lambda x: torch.argmax(x, 0, out=x.new_empty(4)),
+        lambda x: torch.sum(x * 9, 0, out=x.new_empty(4, dtype=torch.int64)),
+        lambda x: torch.linalg.vector_norm(x * 1j, out=x.new_empty(())),
+        lambda x: torch.arange(5, out=x.new_empty(0, dtype=torch.int16)),
+        lambda x: torch.linspace(0, 1, 5, out=x.new_empty(0, dtype=torch.float64)),
+        lambda x: torch.eye(3, out=x[:3, 1:]),
+        lambda x: x.long().div_(2),
+        lambda x: x[0].add_(x),
+        lambda x: x[0].expand(4, 4).mul_(2),
+        lambda x: x[1:].add_(x[:-1]),
+        lambda x: x.add_(x),
+        lambda x: torch.neg(x[:-1], out=x[1:]),
+        lambda x: torch.gather(x, 0, (x > 0).long(), out=x),
+        lambda x: x.scatter_add_(0, (x > 0).long(), x),
+        lambda x: torch.scatter(x, 0, (x > 0).long(), 1.0, out=x),
+        lambda x: torch.cat([x[:2], x[2:]], out=x),
+    ],
+)
+def test_a_write_is_done_or_refused_as_on_the_cpu(call):
+    got, want = outcome(call, DEV), outcome(call, "cpu")
+    if isinstance(want, type):
+        assert got is want
+    else:
+        torch.testing.assert_close(got, want)
+
+
+def test_a_resized_out_gets_the_cpus_strides():
+    def outs(x):
+        return (
+            torch.exp(x.t(), out=x.new_empty(0)),
+            torch.linalg.inv(x, out=x.new_empty(0)),
+            *torch.sort(x.t(), out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64))),
+        )
+
+    assert_like_cpu(outs, noise(4, 4, dtype=torch.float64))
+
+
+def test_resizing_an_out_that_has_elements_warns():
+    x = noise(3).to(DEV)
+    with pytest.warns(UserWarning, match="was resized"):
+        assert torch.neg(x, out=x.new_empty(2)).shape == (3,)
+
+
+def test_an_empty_out_takes_a_dynamic_size_without_a_read(poison):
+    assert_like_cpu(lambda x: torch.exp(x, out=x.new_empty(0)), noise(5, 2), dynamic=0)
+
+
+def test_an_out_that_turns_out_to_fit_keeps_its_place():
+    def written(x):
+        canvas = torch.zeros(5, 6, device=x.device)
+        torch.exp(x, out=canvas[:, ::3])
+        return canvas
+
+    assert_like_cpu(written, noise(5, 2), dynamic=0, reads=1)
+
+
+def test_no_result_is_written_if_one_of_them_is_refused():
+    x = noise(4).to(DEV)
+    values = x.new_zeros(4)
+    with pytest.raises(RuntimeError):
+        torch.sort(x, out=(values, x.new_empty(4, dtype=torch.bool)))
+    assert values.tolist() == [0] * 4
+
+
+def test_foreach_operators_match_the_cpu():
+    def stepped(a, b):
+        xs, ys = [a.clone(), b.clone()], [a.cos() + 2, b.cos() + 2]
+        torch._foreach_add_(xs, ys, alpha=0.5)
+        torch._foreach_mul_(xs, a.sum())
+        torch._foreach_lerp_(xs, ys, 0.1)
+        torch._foreach_addcdiv_(xs, ys, ys, [0.5, -2.0])
+        torch._foreach_addcmul_(xs, ys, ys, torch.tensor([1.0, 3.0]))
+        torch._foreach_maximum_(xs, ys)
+        return xs, torch._foreach_norm(xs), torch._foreach_pow(2.0, ys), torch._foreach_div(ys, [2, 3])
+
+    assert_like_cpu(stepped, noise(3, 2), noise(4))
+
+
+def test_foreach_counts_versions_and_takes_a_mix_of_devices():
+    ours, host = noise(3).to(DEV), noise(3)
+    version = ours._version
+    torch._foreach_add_([ours, host], 1.0)
+    assert ours._version > version
+    torch.testing.assert_close(ours.cpu(), host)
+    with pytest.raises(RuntimeError, match="length"):
+        torch._foreach_add([ours], [ours, ours])
+
+
+def test_an_assertion_fails_late_and_takes_back_what_followed():
+    x = torch.ones(2).to(DEV)
+    torch._assert_async(x.sum() < 0, "the sum is not negative")
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="the sum is not negative"):
+        torch_limber.sync()
+    assert x.tolist() == [1, 1]

@@ -1,0 +1,74 @@
+import pytest
+import torch
+from torch import linalg
+
+from support import DEV, assert_like_cpu, counting, noise
+
+ROWS = noise(5, 7, dtype=torch.float64)
+
+
+def gram(x):
+    return x @ x.mH
+
+
+SQUARE = {
+    "cholesky": lambda x: linalg.cholesky(gram(x), upper=True),
+    "solve": lambda x: (linalg.solve(gram(x).tril(1), x), linalg.inv(gram(x))),
+    "slogdet": lambda x: linalg.slogdet(gram(x).flip(0)),
+    "triangular": lambda x: linalg.solve_triangular(gram(x), x.mT, upper=False, left=False),
+    "exponential": lambda x: linalg.matrix_exp(gram(x).triu() / 4),
+}
+
+
+@pytest.mark.parametrize("name", SQUARE)
+def test_a_matrix_whose_side_depends_on_data_is_not_read(name, poison):
+    assert_like_cpu(SQUARE[name], ROWS, dynamic=0, grad=True)
+
+
+@pytest.mark.parametrize("dynamic", [0, 1])
+def test_rectangular_factors_take_padding(dynamic, poison):
+    x = noise(5, 7, dtype=torch.complex128)
+    assert_like_cpu(lambda x: (linalg.lu(x), linalg.qr(x), linalg.qr(x.mT), linalg.svdvals(x)), x, dynamic=dynamic)
+
+
+def test_spectral_factors_rebuild_each_matrix_of_a_dynamic_batch(poison):
+    def rebuilt(x):
+        u, s, vh = linalg.svd(x, full_matrices=False)
+        values, vectors = linalg.eigh(gram(x))
+        roots, basis = linalg.eig(x[..., :3])
+        general = (basis * roots[:, None]) @ linalg.inv(basis)
+        return (u * s[:, None]) @ vh, (vectors * values[:, None]) @ vectors.mT, values, general
+
+    assert_like_cpu(rebuilt, noise(4, 3, 5, dtype=torch.float64), dynamic=0)
+
+
+def test_cholesky_names_the_minor_that_is_not_positive(plain_and_poison):
+    diagonals = torch.tensor([[1.0, 2, 3], [1, -2, 3], [1, 2, 0], [-1, -1, -1]])
+    assert linalg.cholesky_ex(diagonals.diag_embed().to(DEV)).info.tolist() == [0, 2, 3, 1]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        linalg.cholesky,
+        linalg.inv,
+        lambda a: linalg.solve(a, a),
+        lambda a: linalg.inv_ex(a, check_errors=True)[0],
+        lambda a: linalg.svdvals(a * torch.nan),
+    ],
+)
+def test_a_failed_factorisation_raises_linalg_error(call):
+    with pytest.raises(linalg.LinAlgError):
+        call(torch.ones(3, 3).to(DEV)).cpu()
+
+
+def test_a_new_side_compiles_nothing():
+    def solved(side, device):
+        x = noise(side, 20, dtype=torch.float64).to(device)
+        return torch.cholesky_solve(x, linalg.cholesky(gram(x))).cpu()
+
+    for side in (14, 13):
+        solved(side, DEV)
+    with counting() as counts:
+        torch.testing.assert_close(solved(11, DEV), solved(11, "cpu"))
+    assert counts["compiles"] == 0
