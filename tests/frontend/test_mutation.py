@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from support import DEV, assert_like_cpu, noise
 
 import torch_limber
-from support import DEV, assert_like_cpu, noise
 
 
 def outcome(call, device):

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from support import DEV, assert_like_cpu, noise, strides
 
 import torch_limber
-from support import DEV, assert_like_cpu, noise, strides
 
 
 @torch.library.custom_op("limber_tests::shift", mutates_args=["total"], device_types="cpu")
@@ -14,7 +14,9 @@ def shift(x: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
 
 
 def test_a_decomposition_gets_the_cpus_strides():
-    assert_like_cpu(lambda x: (x.mT.diag_embed(), x.mT.rot90(), torch.addr(x[0].t(), x[0, 0], x[0, :, 0])), noise(2, 3, 4))
+    assert_like_cpu(
+        lambda x: (x.mT.diag_embed(), x.mT.rot90(), torch.addr(x[0].t(), x[0, 0], x[0, :, 0])), noise(2, 3, 4)
+    )
 
 
 def test_a_decomposition_refuses_what_the_cpu_refuses():

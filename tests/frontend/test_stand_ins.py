@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from support import DEV, assert_like_cpu, noise, strides, through_mask
 
 X = noise(5, 4, dtype=torch.float64)
@@ -67,3 +66,9 @@ def test_cpp_that_asks_for_plain_strides_gets_them():
         return torch.stft(x, 4, window=weight(x, 4), return_complex=True).abs()
 
     assert_like_cpu(spectrogram, noise(3, 12, dtype=torch.float64), dynamic=0, grad=True, reads=1)
+
+
+def test_an_int_index_past_a_dynamic_size_is_an_index_error():
+    x = through_mask(X, 0, DEV, {})
+    with pytest.raises(IndexError):
+        x[5].cpu()

@@ -7,10 +7,10 @@ import zlib
 
 import hypothesis
 import torch
+from support import DEV, strides, through_mask
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_limber
-from support import DEV, strides, through_mask
 
 # PyTorch's test utilities freeze the backends' flags and load a Hypothesis profile of their own.
 with torch.backends.__allow_nonbracketed_mutation():
@@ -123,7 +123,7 @@ def _assert_same(op, got, want, tolerance, with_strides):
         assert (host.shape, host.dtype) == (theirs.shape, theirs.dtype)
         assert not with_strides or strides(ours) == strides(theirs)
         is_open = op.name.startswith(_OPEN_VALUES) and not op.name.endswith(("svdvals", "eigvalsh"))
-        if not (is_open or (position and op.name in _OPEN_INDICES and not want[0].dtype == torch.float32)):
+        if not (is_open or (position and op.name in _OPEN_INDICES and want[0].dtype != torch.float32)):
             torch.testing.assert_close(host, theirs.detach(), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 

@@ -5,7 +5,6 @@ import os
 import zlib
 
 import pytest
-
 from opinfo import comparing
 from opinfo.gaps import GAPS
 

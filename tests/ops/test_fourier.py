@@ -1,9 +1,9 @@
 import pytest
 import torch
+from support import DEV, assert_like_cpu, noise
 from torch import fft
 
 import torch_limber
-from support import DEV, assert_like_cpu, noise
 
 
 def spectra(x):

@@ -1,8 +1,7 @@
 import pytest
 import torch
-from torch import linalg
-
 from support import DEV, assert_like_cpu, counting, noise
+from torch import linalg
 
 ROWS = noise(5, 7, dtype=torch.float64)
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-
 from support import DEV, assert_like_cpu, counting, noise
 
 X = noise(5, 4)

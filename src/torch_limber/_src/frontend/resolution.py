@@ -48,7 +48,7 @@ def _without_our_decomposition(op: Any) -> Handler:
 
 
 def _does_the_work(op: Any, functional: Any) -> bool:
-    """Whether PyTorch has written an operator that writes in terms of others, and its functional form in terms of it."""
+    """Whether PyTorch has a kernel for this writing form, which the functional form would only call in turn."""
     if operators.implicit_kernel(op):
         return True
     has_other_way = any(functional in table for table in (HANDLERS, DECOMPOSITIONS, BINDINGS))

@@ -138,12 +138,12 @@ class SizeNode:
     def statically_known_true(self, *_where: Any) -> bool:
         return provably(self.expr)
 
-    def expect_true(self, *_where: Any) -> bool:
+    def expect_true(self, file: str = "", line: int = 0) -> bool:
         """Leaves the condition to the device to check, where that is safe."""
         condition, scope = self.expr, self.scope
         if scope is None:
             return bool(condition)
-        demand = Demand(condition, *torch_symbolic.pending_check_error())
+        demand = Demand(condition, *torch_symbolic.pending_check_error(file))
         atom = lone_atom(condition)
         if atom is None or not any(a.op == "zero" for a in (atom, *_conjuncts(atom))):
             return defer(demand) or scope.check(demand) or self.read()

@@ -9,8 +9,10 @@ import torch
 _CHECK = torch._check_with.__code__
 
 
-def pending_check_error() -> tuple[type[Exception], str]:
-    """The exception type and message of the `torch._check` that is asking, if one is."""
+def pending_check_error(file: str) -> tuple[type[Exception], str]:
+    """The exception type and message of the check that is asking from `file`, as far as they can be told."""
+    if file.endswith("TensorIndexing.h"):
+        return IndexError, "index is out of bounds for a dimension whose size depends on data"
     frame: Any = sys._getframe(2)
     for _ in range(3):
         if frame is not None and frame.f_code is _CHECK:

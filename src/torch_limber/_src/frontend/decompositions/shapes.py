@@ -55,7 +55,9 @@ def block_diag(*blocks: Tensor) -> Any:
     matrices = [torch.atleast_2d(block) for block in blocks]
     edges = list(itertools.accumulate((matrix.size(1) for matrix in matrices), initial=0))
     rows = [
-        torch.cat([matrix.new_zeros(matrix.size(0), start), matrix, matrix.new_zeros(matrix.size(0), edges[-1] - end)], 1)
+        torch.cat(
+            [matrix.new_zeros(matrix.size(0), start), matrix, matrix.new_zeros(matrix.size(0), edges[-1] - end)], 1
+        )
         for matrix, (start, end) in zip(matrices, itertools.pairwise(edges))
     ]
     return torch.cat(rows)
