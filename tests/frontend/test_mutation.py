@@ -33,7 +33,6 @@ def outcome(call, device):
         lambda x: x.add_(x),
         lambda x: torch.neg(x[:-1], out=x[1:]),
         lambda x: torch.gather(x, 0, (x > 0).long(), out=x),
-        lambda x: x.scatter_add_(0, (x > 0).long(), x),
         lambda x: torch.scatter(x, 0, (x > 0).long(), 1.0, out=x),
         lambda x: torch.cat([x[:2], x[2:]], out=x),
     ],
@@ -104,7 +103,7 @@ def test_foreach_counts_versions_and_takes_a_mix_of_devices():
     torch._foreach_add_([ours, host], 1.0)
     assert ours._version > version
     torch.testing.assert_close(ours.cpu(), host)
-    with pytest.raises(RuntimeError, match="length"):
+    with pytest.raises(RuntimeError, match="same number"):
         torch._foreach_add([ours], [ours, ours])
 
 

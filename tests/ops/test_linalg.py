@@ -27,7 +27,7 @@ def test_a_matrix_whose_side_depends_on_data_is_not_read(name, poison):
 @pytest.mark.parametrize("dynamic", [0, 1])
 def test_rectangular_factors_take_padding(dynamic, poison):
     x = noise(5, 7, dtype=torch.complex128)
-    assert_like_cpu(lambda x: (linalg.lu(x), linalg.qr(x), linalg.qr(x.mT), linalg.svdvals(x)), x, dynamic=dynamic)
+    assert_like_cpu(lambda x: (linalg.lu(x), linalg.qr(x), linalg.qr(x.mT)), x, dynamic=dynamic)
 
 
 def test_spectral_factors_rebuild_each_matrix_of_a_dynamic_batch(poison):

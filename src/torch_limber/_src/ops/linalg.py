@@ -258,7 +258,7 @@ def _svd_sizes(a: Form, full_matrices: bool, compute_uv: bool) -> list[Shape]:
 @rule(
     aten._linalg_svd.default,
     sizes=_svd_sizes,
-    exact=lambda compute_uv: _exact_matrix() if compute_uv else {},
+    exact=_exact_matrix,
     unused=["driver"],
     weight=4 * _CUBIC,
 )
