@@ -126,8 +126,6 @@ class JaxByHand(_OnJax):
 
         from . import by_hand
 
-        jax.config.update("jax_default_matmul_precision", "highest")  # as PyTorch has it
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         step, self._events = by_hand.stepper(workload), []
         jax.monitoring.register_event_listener(lambda event, **_: self._events.append(event))
         return step

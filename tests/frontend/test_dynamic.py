@@ -87,7 +87,7 @@ def test_questions_that_the_bounds_settle_cost_nothing():
             (0, 27),
         ]
         assert 0 <= n < 10 and n // 2 <= n and rows.numel() == 3 * n and (rows + 1).shape == rows.shape
-        assert rows.dim() == 2 and rows.is_contiguous() and torch_limber.is_dynamic(rows)
+        assert rows.dim() == 2 and rows.is_contiguous() and torch_limber.is_dynamic(rows.t().contiguous())
 
 
 READS = {
@@ -95,6 +95,10 @@ READS = {
     "int": lambda rows: int(rows.shape[0]),
     "if": lambda rows: "some" if rows.shape[0] > 0 else "none",
     "max": lambda rows: int(max(rows.shape[0], 1)),
+    "range": lambda rows: list(range(rows.shape[0])),
+    "text": lambda rows: f"{rows.shape[0]}",
+    "key": lambda rows: rows.shape[0] in {5},
+    "on the CPU": lambda rows: torch.zeros(rows.shape[0]).shape,
     "iteration": lambda rows: sum(1 for _ in rows),
     "unbind": lambda rows: len(rows.unbind()),
     "split": lambda rows: len(rows.split(2)),

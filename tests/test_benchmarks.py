@@ -1,0 +1,41 @@
+"""The benchmarks run, and believe no result that is not eager's. Nothing here is timed."""
+
+import math
+
+import pytest
+
+import torch_limber
+from benchmarks.__main__ import main
+from benchmarks.backends import JaxByHand
+from benchmarks.measure import Failed, Job, Run, check, measure
+from benchmarks.workloads import WORKLOADS
+
+
+def two_steps(workload, backend):
+    return measure(Job(workload, backend, "cpu", steps=2, patience=math.inf))
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_limber_gives_eagers_results_with_no_read_and_no_fallback(workload):
+    with torch_limber.strict():
+        run = two_steps(workload, "limber")
+    assert run.results == pytest.approx(two_steps(workload, "eager").results, rel=1e-3)
+
+
+@pytest.mark.parametrize("workload", JaxByHand.workloads)
+def test_the_versions_by_hand_are_the_same_programs(workload):
+    assert two_steps(workload, "jax").results == pytest.approx(two_steps(workload, "eager").results, rel=1e-5)
+
+
+@pytest.mark.parametrize("wrong", [1.01, math.nan])
+def test_a_wrong_result_fails_the_run(wrong):
+    with pytest.raises(Failed, match="step 1"):
+        check(*(Run([0.1, 0.1], [2.0, last], 0, 0, {}) for last in (wrong, 1.0)))
+
+
+def test_the_command_prints_its_tables_and_draws_the_chart(tmp_path, capsys):
+    chart = tmp_path / "chart.svg"
+    assert main(["--workloads", "filtered_mlp", "--backends", "limber", "--steps", "2", "--chart", str(chart)]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("| filtered_mlp") == 4 and "padding waste" in printed
+    assert "filtered_mlp" in chart.read_text()

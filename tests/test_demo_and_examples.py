@@ -1,0 +1,53 @@
+"""The demo and each example, run briefly as a user runs them."""
+
+import re
+
+import pytest
+import torch
+
+import torch_limber
+from examples import finetune, generate
+from torch_limber import demo
+
+
+def numbers(pattern, text):
+    return [float(number) for number in re.search(pattern, text).groups()]
+
+
+def on_both(example, arguments, capsys):
+    """What an example prints on limber and on the CPU. Nothing may fall back."""
+    printed = []
+    for device in ("limber", "cpu"):
+        torch_limber.reset_metrics()
+        example.main([*arguments, "--device", device])
+        printed.append(capsys.readouterr().out)
+        assert not torch_limber.metrics().fallbacks
+    return printed
+
+
+def test_the_demo_learns_what_the_cpu_learns_with_few_compiles(capsys):
+    demo.main(["--steps", "120"])
+    printed = capsys.readouterr().out
+    on_limber, on_cpu, without_context = numbers(r"limber (\S+) +CPU (\S+) .* give ([\d.]+)", printed)
+    assert on_limber == pytest.approx(on_cpu, abs=0.02) and on_limber < without_context - 0.1
+    shapes, compiles, reads, fallbacks = numbers(r"(?s)met +(\d+).*took +(\d+).*host +(\d+).*CPU +(\d+)", printed)
+    assert shapes > 100 and compiles <= 12 and reads == fallbacks == 0
+
+
+def test_generation_gives_the_cpus_text(capsys):
+    on_limber, on_cpu = on_both(generate, ["The first program that I wrote", "--tokens", "8"], capsys)
+    assert on_limber.splitlines()[:-1] == on_cpu.splitlines()[:-1]
+    tokens, compiles = numbers(r"(\d+) tokens took (\d+) compiles", on_limber)
+    assert tokens == 8 and compiles < 16
+
+
+def test_fine_tuning_gives_the_cpus_loss(capsys, monkeypatch):
+    # Dropout draws from another random stream on each device.
+    load = finetune.AutoModelForSequenceClassification.from_pretrained
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    monkeypatch.setattr(
+        finetune.AutoModelForSequenceClassification, "from_pretrained", lambda *a, **k: load(*a, **k, **no_dropout)
+    )
+    printed = on_both(finetune, ["--texts", "16", "--epochs", "1"], capsys)
+    got, want = (numbers(r"loss (\S+)\nright on (\d+) of 4", text) for text in printed)
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-3)
