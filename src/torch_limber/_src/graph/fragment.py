@@ -177,12 +177,18 @@ class Builder:
         return Argument("static", math.nan if isinstance(value, float) and value != value else value, repr(value))
 
     def _sizes(self, sizes: Sequence[Size], exact: Collection[int] = ()) -> tuple[Term, ...]:
-        return tuple(
-            [
-                int(size) if axis in exact or size == 1 else EMPTY if size == 0 else self._term(size, "s")
-                for axis, size in enumerate(sizes)
-            ]
-        )
+        terms: list[Term] = []
+        numbers = self._numbers
+        for size in sizes:
+            if size == 1 or (exact and len(terms) in exact):
+                terms.append(int(size))
+            elif type(size) is int and size > 1:  # the usual case of `_term`, which each new length pays for
+                terms.append(("int", len(numbers)))
+                numbers.append(size)
+                self._kinds.append("s")
+            else:
+                terms.append(EMPTY if size == 0 else self._term(size, "s"))
+        return tuple(terms)
 
     def _term(self, number: Any, kind: str) -> Term:
         if isinstance(number, Expr):

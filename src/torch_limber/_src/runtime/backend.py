@@ -15,11 +15,14 @@ import numpy as np
 from ..graph import Value
 
 _COMPILE_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_parallel_codegen_split_count": 1},
+    "cpu": {
+        # YNNPACK's reductions need no compiling, but its convolutions are slower than Eigen's.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
+    },
 }
 #: For a draft. On the CPU they make a compile ten times quicker, and the code about that much slower.
 _DRAFT_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
+    "cpu": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1, "xla_cpu_experimental_ynn_fusion_type": ""},
 }
 
 _started_in: int | None = None

@@ -21,6 +21,9 @@ DRAFT = FREE // 2
 DRAFT_SLOWDOWN = 10
 #: The share of its work that a program would save if its sizes were constants, padding apart.
 MASKING = 0.05
+#: A heavy program whose sizes jump about is likely to run for long, and a compile hurts least at the start. So in its
+#: first runs it gets a tighter program at once, if that does no more than this share of the work.
+HEAVY, EARLY_RUNS, EARLY_SHARE = 100 * FREE, 10, 0.8
 #: A capacity counts as nearly full from this share on.
 NEARLY_FULL = 0.85
 
@@ -39,6 +42,10 @@ def rung(size: float, per_octave: int) -> int:
 def coarse(size: float) -> int:
     """Lengths tend to stop at a power of two. Long axes get more rungs, since doubling them may not fit in memory."""
     return rung(size, 1 if size <= 128 else 2)
+
+
+def medium(size: float) -> int:
+    return rung(size, 2)
 
 
 def fine(size: float) -> int:

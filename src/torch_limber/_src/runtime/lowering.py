@@ -15,11 +15,12 @@ from jax import lax
 from .. import debug
 from ..graph.fragment import EMPTY, Argument, Node, Spec, Term
 from ..graph.tape import SLOT_BITS
-from ..ops import RULES, checks
+from ..ops import BUILT_IN, RULES, checks
 from ..ops.dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
 from ..ops.padded import Extent, Padded, Unmerged, refit
 from ..ops.rule import Kind
 from ..sizes import reals
+from . import backend, transposes
 from .plan import Plan
 
 #: Smaller buffers are not worth donating.
@@ -89,8 +90,11 @@ class Lowering:
         def program(*arguments: jax.Array) -> list[jax.Array]:
             return self._trace(arguments[: len(numbers)], arguments[len(numbers) :])
 
+        rules = {node.rule for structure in self.graph.structures for node in structure.nodes}
+        has_images = backend.device().platform == "cpu" and "aten.convolution" in rules and rules <= BUILT_IN
+        function = transposes.carried_forward(program) if has_images else program
         with jax.default_matmul_precision(self.graph.key.precision):
-            return jax.jit(program, donate_argnums=donated, keep_unused=True).lower(*numbers, *self.leaves.values())
+            return jax.jit(function, donate_argnums=donated, keep_unused=True).lower(*numbers, *self.leaves.values())
 
     def _allocated(self, spec: Spec, position: int) -> jax.ShapeDtypeStruct:
         terms = (self.grouping.resolve(size, position) for size in spec.sizes)

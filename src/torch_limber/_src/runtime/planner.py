@@ -40,7 +40,7 @@ class Planner:
         self._numbers: Numbers | None = None
         self._archive = None if is_probe else Archive(graph)
         self._outputs: set[int] = set()
-        self._most_work = 0
+        self._most_work = self._runs = 0
         self._waste: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._streak: tuple[list[int], int] = ([], 0)
 
@@ -190,6 +190,12 @@ class Planner:
         bounds = grouping.bounds(arguments)
         tight = Capacities(arguments, [max(int(min(capacity.for_count(n), b)), 1) for n, b in zip(counts, bounds)])
         saving = program.work - tight.work(grouping)
+        self._runs += 1
+        if sizes and self._runs <= capacity.EARLY_RUNS and program.work >= capacity.HEAVY:
+            early = capacity.for_sizes(sizes, sizes, grouping.sizes(seen.first), capacity.medium)
+            bucket = tight._replace(arguments=dict(zip(grouping.sized, early)), symbols=program.plan.capacities.symbols)
+            if bucket.work(grouping) <= capacity.EARLY_SHARE * program.work:
+                return Wanted("a much shorter size among the first runs", None, (grouping, bucket))
         self._streak = sizes, self._streak[1] + 1 if sizes == self._streak[0] else 1
         if sizes and self._streak[1] * max(saving, capacity.MASKING * program.work) >= price:
             self._streak = [], 0
