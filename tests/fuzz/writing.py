@@ -59,7 +59,9 @@ class Writer:
         self.random = random.Random(seed)
         self.exact = self.random.random() < 0.75
         self.grad = self.random.random() < 0.25
-        self.dtype = self.pick([torch.float64] if self.grad else [torch.float32] * 2 + [torch.int32] * 2 + [torch.cfloat])
+        self.dtype = self.pick(
+            [torch.float64] if self.grad else [torch.float32] * 2 + [torch.int32] * 2 + [torch.cfloat]
+        )
         self.names, self.lines, self.dynamic = namespace("cpu", LENGTHS), [], set()
         for _ in range(self.pick([1, 1, 2])):
             sizes = [self.pick([*LENGTHS, *LENGTHS, 1, 2, 5]) for _ in range(self.pick([1, 2, 2, 3, 3, 4]))]
@@ -139,7 +141,9 @@ class Writer:
 
     def view_expand(self, t, x, d):
         at = self.between(0, x.dim())
-        return f"@ = {t}.unsqueeze({at}).expand({', '.join(['-1'] * at + [self.pick('2ac')] + ['-1'] * (x.dim() - at))})"
+        return (
+            f"@ = {t}.unsqueeze({at}).expand({', '.join(['-1'] * at + [self.pick('2ac')] + ['-1'] * (x.dim() - at))})"
+        )
 
     def view_regroup(self, t, x, d):
         if d is not None:
@@ -157,7 +161,9 @@ class Writer:
     def view_piece(self, t, x, d):
         if d is not None:
             sizes = f"[1, {t}.shape[{d}] - 1]"
-            return f"@ = {t}.{self.pick([f'split(2, {d})', f'split({sizes}, {d})', f'chunk(2, {d})', f'unbind({d})'])}[-1]"
+            return (
+                f"@ = {t}.{self.pick([f'split(2, {d})', f'split({sizes}, {d})', f'chunk(2, {d})', f'unbind({d})'])}[-1]"
+            )
 
     def view_strided(self, t, x, d):
         if self.exact and x.numel():
@@ -186,9 +192,17 @@ class Writer:
         return f"# = pattern({self.pick(LENGTHS)}, {self.pick([4, 5])}, {self.between(0, 4)}).nonzero().shape[0]"
 
     def make_copy(self, t, x, d):
-        copies = [f"{t}.clone()", f"{t} * 2", f"{t} + {self.operand(t, x)}", f"torch.ones_like({t})", f"{t}.flip({d or 0})"]
+        copies = [
+            f"{t}.clone()",
+            f"{t} * 2",
+            f"{t} + {self.operand(t, x)}",
+            f"torch.ones_like({t})",
+            f"{t}.flip({d or 0})",
+        ]
         if self.exact:
-            copies += [f"{t}.contiguous()"] + [f"{t}.contiguous(memory_format=torch.channels_last)"] * (x.dim() == 4) * 3
+            copies += [f"{t}.contiguous()"] + [f"{t}.contiguous(memory_format=torch.channels_last)"] * (
+                x.dim() == 4
+            ) * 3
         return f"@ = {self.pick(copies)}"
 
     def make_mixture(self, t, x, d):
@@ -212,7 +226,9 @@ class Writer:
         if overlaps(x):  # the CPU notices only a stride of 0, and otherwise the result is not defined
             is_noticed = any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride()))
             return f"{t}.add_(1)" if is_noticed else None
-        other = self.operand(t, x, lambda y: shares(x, y) and not (x.is_contiguous() and y.is_contiguous() and self.exact))
+        other = self.operand(
+            t, x, lambda y: shares(x, y) and not (x.is_contiguous() and y.is_contiguous() and self.exact)
+        )
         lines = [f"{t}.add_({other})", f"{t}.copy_({other})", f"{t}.mul_(-1)", f"{t}.sub_(2)"]
         if not self.grad:
             lines += [f"torch.add({t}, {other}, out={t})", f"{t}.copy_({self.new(x.shape[-1:], x.dtype)}.cpu())"]

@@ -16,13 +16,17 @@ _LOWER_PRECISION = {
     *("scaled_dot_product_attention", "_native_multi_head_attention"),
 }
 _WIDEST = {"cat", "stack", "index_copy"}
+_NARROWER_THAN_DOUBLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def _is_eligible(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.device.type == NAME and leaf.dtype in _NARROWER_THAN_DOUBLE
+    return isinstance(leaf, torch.Tensor) and leaf.dtype in _NARROWER_THAN_DOUBLE and leaf.device.type == NAME
 
 
-_NARROWER_THAN_DOUBLE = (torch.float16, torch.bfloat16, torch.float32)
+def _cast(argument: Any, dtype: torch.dtype) -> Any:
+    if type(argument) in (list, tuple):
+        return [_cast(item, dtype) for item in argument]
+    return argument.to(dtype) if _is_eligible(argument) else argument
 
 
 def _kernel(op: Any) -> Callable[..., Any]:
@@ -36,8 +40,7 @@ def _kernel(op: Any) -> Callable[..., Any]:
         elif name not in _LOWER_PRECISION:
             dtype = torch.float32
         with registration.without_key(_KEY):
-            args, kwargs = tensors.tree_map(lambda leaf: leaf.to(dtype) if _is_eligible(leaf) else leaf, (args, kwargs))
-            return op(*args, **kwargs)
+            return op(*_cast(args, dtype), **{key: _cast(value, dtype) for key, value in kwargs.items()})
 
     return kernel
 

@@ -15,7 +15,7 @@ from .record import Recorder, plain_arguments
 from .results import call_hook
 from .signature import recipes, remember, scan
 from .tensor import LimberTensor, form_of_host, forms, is_ours, wrap
-from .transfer import peek, snapshot, upload
+from .transfer import item, peek, snapshot, upload
 
 aten = torch.ops.aten
 _copy_on_device = Recorder(aten.copy.default, *BINDINGS[aten.copy.default], in_place=aten.copy_.default)
@@ -36,9 +36,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     return _copy_on_device((target, source), {})
 
 
-@handles(aten._local_scalar_dense)
-def _item(x: LimberTensor) -> Any:
-    return peek(x).item()
+handles(aten._local_scalar_dense)(item)
 
 
 @handles(aten.equal)
@@ -48,12 +46,20 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _elsewhere(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
     """An operator that is given one of our tensors, and asked for a result on another device."""
-    x, *rest = tensors.tree_map(concrete, args)
-    if op is aten._to_copy.default:
-        return operators.call_on_cpu(op, [peek(x).resolve_conj().resolve_neg()], kwargs | {"non_blocking": False})
+    name = operators.base_name(op)
+
+    def on_host(leaf: Any) -> Any:
+        if not isinstance(leaf, LimberTensor):
+            return concrete(leaf)
+        if leaf is args[0] and (name.endswith("_like") or name.startswith("new_")):  # its elements play no part
+            sizes, strides = [*map(int, leaf.shape)], [*map(int, leaf.stride())]
+            return torch.empty_strided(sizes, strides, dtype=leaf.dtype, device="meta")
+        return peek(leaf)
+
     with tensors.without_torch_function():
-        like = torch.empty_strided([*map(int, x.shape)], [*map(int, x.stride())], dtype=x.dtype, device="meta")
-    return operators.call_on_cpu(op, [like, *rest], kwargs)
+        hosts = [[*map(on_host, arg)] if isinstance(arg, list | tuple) else on_host(arg) for arg in args]
+    # Nothing is gained by not waiting, and PyTorch would ask for pinned memory.
+    return operators.call_on_cpu(op, hosts, kwargs | {"non_blocking": False} if "non_blocking" in kwargs else kwargs)
 
 
 def with_options(op: Any, handler: Handler) -> Handler:

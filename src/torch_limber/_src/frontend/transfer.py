@@ -12,15 +12,19 @@ from ..graph.paths import memory_order
 from ..layout.layout import preserved
 from ..ops.dtypes import JAX_DTYPE
 from ..runtime import backend, stream
-from ..torch_internals import operators, tensors
+from ..torch_internals import tensors
 from .tensor import LimberTensor, form_of_host, settled_form, wrap
+
+_MOST_DIMENSIONS = 64
 
 
 def snapshot(source: torch.Tensor, form: Form) -> Value:
     """A value that holds a copy of `source`, broadcast and converted to the dense form `form`."""
-    with operators.without_dispatch_modes(), tensors.without_torch_function(), torch.no_grad():
-        host = torch.empty(form.sizes, dtype=form.dtype, device="cpu").copy_(source)  # type: ignore[arg-type]
-        data = host.view(-1).view(torch.uint8).numpy().view(JAX_DTYPE[form.dtype]).reshape(form.sizes)
+    if form.ndim > _MOST_DIMENSIONS:
+        raise RuntimeError(f"only tensors with up to {_MOST_DIMENSIONS} dims are supported")
+    with tensors.without_torch_dispatch(), tensors.without_torch_function():
+        host = torch.empty(form.sizes, dtype=form.dtype, device="cpu").copy_(source.detach())  # type: ignore[arg-type]
+        data = (host.view(torch.int16) if form.dtype == torch.bfloat16 else host).numpy().view(JAX_DTYPE[form.dtype])
     stream.current().tape.uploaded += data.nbytes + 1024
     return Value(form, sites.here(), data=data)
 
@@ -71,9 +75,15 @@ def final_form(tensor: LimberTensor, reason: str) -> Form:
 
 def peek(tensor: LimberTensor, reason: str = "a value was read") -> Any:
     """A CPU tensor with the same form and values. It may share memory with the device: never write to it."""
-    with stream.lock, operators.without_dispatch_modes(), tensors.without_torch_function():
+    with stream.lock, tensors.without_torch_dispatch(), tensors.without_torch_function():
         form = final_form(tensor, reason)
         return over(storage_bytes(tensor._storage, reason), form)
+
+
+def item(tensor: LimberTensor) -> Any:
+    """The element of a tensor that has one. A loop reads its loss through this, which so skips making a CPU tensor."""
+    form, value = final_form(tensor, "a value was read"), tensor._storage.value
+    return backend.fetch(value).item() if form is value.form and value.data is not None else peek(tensor).item()
 
 
 def download(tensor: LimberTensor) -> torch.Tensor:

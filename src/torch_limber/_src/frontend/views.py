@@ -21,6 +21,7 @@ from .tensor import DynamicTensor, LimberTensor, wrap
 
 aten = torch.ops.aten
 _NEVER_LATE = itertools.repeat(False)
+_is_inferring = torch.is_inference_mode_enabled
 
 
 def _of_layout(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -49,18 +50,6 @@ def _view_as_complex(x: Form) -> Form:
     return form_of(x.dtype.to_complex(), views.view_as_complex(x.layout), neg=x.neg)
 
 
-def _derive(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The view's form or forms, and the tape that they are bound to, if any."""
-    tape = stream.current().tape
-    tokens = [function, tuple(kwargs)]
-    scan((*args, *kwargs.values()) if kwargs else args, _NEVER_LATE, tape, tokens, [], [])
-    key = tuple(tokens)
-    found, is_bound, demands = recipes.get(key) or remember(key, _recipe(function, key[2:], key[1]))
-    for demand in demands:
-        tape.check(demand)
-    return found, tape if is_bound or args[0]._scope is not None or (tape.facts and _is_dynamic(args)) else None
-
-
 def _is_dynamic(args: tuple[Any, ...]) -> bool:
     return any(isinstance(leaf, torch.SymInt) for leaf in tensors.tree_leaves(args))
 
@@ -77,23 +66,31 @@ def _recipe(function: Callable[..., Any], tokens: tuple[Any, ...], keywords: tup
 
 
 def alias(x: LimberTensor, form: Form, tape: Tape | None) -> LimberTensor:
-    if torch.is_inference_mode_enabled() == (is_inference := x.is_inference()):
+    """A view is an inference tensor only if its base is."""
+    if type(x) is LimberTensor and _is_inferring() == x.is_inference():
         return wrap(form, x._storage, tape, x)
-    with tensors.inference_mode(is_inference):  # a view is an inference tensor only if its base is
-        return wrap(form, x._storage, tape, x)
+    with tensors.without_subclass_function():
+        if _is_inferring() == (is_inference := x.is_inference()):
+            return wrap(form, x._storage, tape, x)
+        with tensors.inference_mode(is_inference):
+            return wrap(form, x._storage, tape, x)
 
 
 def _viewer(op: Any, function: Callable[..., Any]) -> Handler:
     in_place = operators.is_mutable(op)
 
     def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        found, tape = _derive(function, args, kwargs)
+        tape, x = stream.current().tape, args[0]
+        tokens = [function, tuple(kwargs)]
+        scan((*args, *kwargs.values()) if kwargs else args, _NEVER_LATE, tape, tokens, [], [])
+        key = tuple(tokens)
+        found, is_bound, demands = recipes.get(key) or remember(key, _recipe(function, key[2:], key[1]))
+        for demand in demands:
+            tape.check(demand)
+        scope = tape if is_bound or x._scope is not None or (tape.facts and _is_dynamic(args)) else None
         if in_place:
-            return change(args[0], found, args[0], tape)
-        with tensors.without_subclass_function():
-            if type(found) is list:
-                return [alias(args[0], form, tape) for form in found]
-            return alias(args[0], found, tape)
+            return change(x, found, x, scope)
+        return [alias(x, form, scope) for form in found] if type(found) is list else alias(x, found, scope)
 
     return handler
 
@@ -101,8 +98,7 @@ def _viewer(op: Any, function: Callable[..., Any]) -> Handler:
 def _detach(args: tuple[Any, ...], kwargs: dict[str, Any]) -> LimberTensor:
     """Autograd saves tensors through this, so it must neither wait for a size nor raise an old error."""
     x = args[0]
-    with tensors.without_subclass_function():
-        result = alias(x, x._form, x._scope)
+    result = alias(x, x._form, x._scope)
     if x._scope is not None:
         result._born = x._born
     if isinstance(x, DynamicTensor):

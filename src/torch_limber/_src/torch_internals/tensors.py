@@ -14,6 +14,7 @@ share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 get_data = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 no_torch_function = torch._C._disabled_torch_function_impl
+without_torch_dispatch = torch._C._DisableTorchDispatch
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_function = torch._C.DisableTorchFunctionSubclass
 inference_mode = torch._C._InferenceMode
