@@ -13,12 +13,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
+from recipes import follow
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 import torch_limber
 
@@ -109,6 +111,13 @@ def uneven_and_dynamic_lengths():
     with torch_limber.strict():
         dist.all_gather(parts, mine[mine[:, 0] > 0])
     same(torch.cat(parts), torch.cat(kept))
+    long = [noise(3 + 3000 * r, seed=r) for r in RANKS]
+    parts = [torch.empty_like(x, device=DEV) for x in long]
+    dist.all_gather(parts, long[rank].to(DEV))
+    same(torch.cat(parts), torch.cat(long))
+    nothing, kept_here = torch.empty(0, device=DEV), torch.empty_like(long[rank], device=DEV)
+    dist.all_to_all(*([x if r == rank else nothing for r in RANKS] for x in (kept_here, parts[rank])))
+    same(kept_here, long[rank])
     splits = [[0, 20], [13, 7]]
     received = [row[rank] for row in splits]
     output = torch.empty(sum(received), 3, device=DEV)
@@ -172,8 +181,9 @@ def ranks_that_disagree_all_raise_and_can_go_on():
         dist.all_reduce(x)
     with pytest.raises(RuntimeError, match="called something else"):
         dist.all_reduce(x[:5], [Op.SUM, Op.MAX][rank])
-    with pytest.raises(IndexError):
-        dist.all_reduce(x[torch.tensor([9], device=DEV)])
+    if rank == 0:  # a late error comes before the other rank has heard of the collective
+        with pytest.raises(IndexError):
+            dist.all_reduce(x[torch.arange(5, 10, device=DEV)])
     dist.all_reduce(x[:5])
     assert x.tolist() == [2] * 5 + [1] * rank
 
@@ -215,12 +225,12 @@ def train_like_one_process(model, use_rare=lambda step, rank: True):
 
 @scenario
 def ddp():
-    train_like_one_process(DistributedDataParallel(Net().to(DEV), device_ids=[0], gradient_as_bucket_view=True))
+    train_like_one_process(follow("Several processes", model=Net()).model)
 
 
 @scenario
 def ddp_with_unused_parameters():
-    model = DistributedDataParallel(Net().to(DEV), find_unused_parameters=True)
+    model = DistributedDataParallel(Net().to(DEV), [0], find_unused_parameters=True, gradient_as_bucket_view=True)
     train_like_one_process(model, lambda step, rank: step == rank)
 
 
@@ -256,9 +266,64 @@ def dtensor_and_tensor_parallelism():
     same(model.up.weight.grad, reference.up.weight.grad)
 
 
+def assert_one_step_on_both_ranks_rows(layer):
+    """The rows are 1 and 3, so their mean gradient takes a weight from 0 to -2. A rank on its own would get -1 or -3."""
+    assert layer.weight.item() == -2
+
+
+def one_weight():
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(layer.weight)
+    return layer
+
+
+@scenario
+def accelerate_and_trainer():
+    from transformers import Trainer, TrainingArguments
+
+    layer, rows = one_weight(), torch.tensor([[1.0], [3.0]])
+    parts = {"model": layer, "optimizer": torch.optim.SGD(layer.parameters(), 1), "loader": DataLoader(rows)}
+    done = follow("Accelerate in several processes", **parts)
+    for row in done.loader:
+        done.accelerator.backward(done.model(row).sum())
+        done.optimizer.step()
+    assert layer.weight.device.type == DEV and done.accelerator.gather(row).tolist() == rows.tolist()
+    assert_one_step_on_both_ranks_rows(layer)
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return {"loss": super().forward(x).sum()}
+
+    model, options = Model(one_weight()), {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps": 1}
+    arguments = TrainingArguments(sys.argv[1], use_cpu=True, per_device_train_batch_size=1, report_to=[], **options)
+    Trainer(model, arguments, train_dataset=[{"x": row} for row in rows]).train()
+    assert model[0].weight.device.type == DEV
+    assert_one_step_on_both_ranks_rows(model[0])
+
+
+@scenario
+def lightning_strategy():
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def training_step(self, x):
+            assert x.device.type == DEV
+            return self.layer(x).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1)
+
+    model, options = Model(), {"max_steps": 1, "barebones": True}
+    model.layer = one_weight()
+    follow("Lightning in several processes", options=options).trainer.fit(
+        model, DataLoader(torch.tensor([[1.0], [3.0]]))
+    )
+    assert_one_step_on_both_ranks_rows(model.layer)
+
+
 @scenario
 def nothing_fell_back():
-    assert not torch_limber.metrics().fallbacks
+    assert not (found := torch_limber.metrics().fallbacks), found
 
 
 @scenario

@@ -25,7 +25,9 @@ def outcomes(tmp_path_factory):
     """A process takes seconds to start, so one pair of them goes through all the scenarios."""
     folder = tmp_path_factory.mktemp("ranks")
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    subprocess.run([sys.executable, "-m", "torch.distributed.run", *options, RANKS, folder], check=True, timeout=600)
+    command = [sys.executable, "-m", "torch.distributed.run", *options, RANKS, folder]
+    path = os.pathsep.join(filter(None, [str(RANKS.parents[1]), os.environ.get("PYTHONPATH")]))
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True, timeout=600)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 from jax.experimental import pallas
+from recipes import follow
 from support import DEV, assert_like_cpu, counting, noise, nothing_runs
 from torch import func
 
@@ -130,3 +131,12 @@ def test_mistakes_are_refused_at_the_call():
         exact(x, noise(3, 2))
     with pytest.raises(TypeError, match="dot_general"):
         exact(x, x)
+
+
+def test_the_recipe(poison):
+    def run(x, weight):
+        if x.device.type == DEV:
+            return follow("Your own kernels", x=x, weight=weight).y
+        return torch.nn.functional.rms_norm(x[x[:, 0] > 0], [3], weight, 1e-6)
+
+    assert_like_cpu(run, noise(6, 3), noise(3, seed=1), grad=True)

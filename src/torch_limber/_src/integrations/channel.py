@@ -72,18 +72,22 @@ class Channel:
         if any((tensor.dtype, tensor.device) != (first.dtype, first.device) for tensor in rest):
             raise ValueError(f"the tensors of {what} must all have one dtype and be on one device")
         sends, expects = ([0 if tensor is None else length_of(tensor) for tensor in side] for side in (given, wanted))
-        longest = self.agree(
-            f"{what} of {first.dtype}", *(lengths or [side * (self.size // len(side)) for side in (sends, expects)])
-        )
-        if longest == 0:
-            return
         dtype = first.dtype.to_real() if first.is_complex() else first.dtype
-        message = torch.zeros(len(given), collectives.room_for(longest), dtype=dtype, device=first.device)
+        message = torch.zeros(len(given), collectives.room_for(max(*sends, *expects)), dtype=dtype, device=first.device)
         for row, (tensor, length) in enumerate(zip(given, sends)):
             if tensor is not None and length:
                 message[row, :length].copy_(_real(tensor.resolve_conj()).reshape(length))
-        if self.size > 1:
-            message = _tensor(self._run(what, collective, how, _array(message)), message)
+        out, back = lengths or [side * (self.size // len(side)) for side in (sends, expects)]
+        agreed = f"{what} of {first.dtype}", out, back
+        if self.size == 1:
+            self.agree(*agreed)
+        else:
+            # All that can fail on one rank alone comes before the header, and no other thread comes after it.
+            with stream.lock:
+                rows = _array(message)
+                if missing := collectives.room_for(self.agree(*agreed)) - rows.shape[1]:
+                    rows = np.pad(rows, [(0, 0), (0, missing)])
+                message = _tensor(self._run(what, collective, how, rows), message)
         for row, (tensor, length) in enumerate(zip(wanted, expects)):
             if tensor is not None and length:
                 part = message[row, :length]
@@ -95,7 +99,8 @@ class Channel:
         if self.size == 1:
             return rows
         try:
-            return collectives.clique(self.device_ids).run(collective, how, rows, self.seconds)
+            with stream.lock:
+                return collectives.clique(self.device_ids).run(collective, how, rows, self.seconds)
         except collectives.Lost as error:
             raise dist.DistBackendError(f"{what} failed: {error}") from None
 
@@ -108,8 +113,7 @@ def _array(message: torch.Tensor) -> Any:
     """The cut is what takes the message past its checks and overflows, so that the collective runs just once."""
     if not isinstance(message, LimberTensor):
         return message.view(torch.uint8).numpy().view(JAX_DTYPE[message.dtype])
-    with stream.lock:
-        return backend.staged(stream.finished(message._storage, _REASON), tuple(message.shape))
+    return backend.staged(stream.finished(message._storage, _REASON), tuple(message.shape))
 
 
 def _tensor(array: Any, like: torch.Tensor) -> torch.Tensor:

@@ -89,11 +89,11 @@ class Clique:
         """Runs a collective on a NumPy or device array, and waits for it."""
         if self._lost:
             raise Lost(f"an earlier collective failed, and the ranks are no longer in step: {self._lost}")
+        self._lost = "it was interrupted"
         shape = (self._size * rows.shape[0], rows.shape[1])
         program = _program(self._sharding, collective, how, shape, rows.dtype)
         with jax.enable_x64(True):
             whole = jax.make_array_from_single_device_arrays(shape, self._sharding, [backend.put(rows)])
-        self._lost = "it was interrupted"
         try:
             result = self._in_background(functools.partial(_execute, program, whole)).result(seconds)
         except TimeoutError:
