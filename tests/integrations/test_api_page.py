@@ -10,7 +10,9 @@ from recipes import DOCS
 import torch_limber
 
 PAGE = (DOCS / "api.md").read_text()
-SUBMODULES = [f"torch_limber.{m.name}" for m in pkgutil.iter_modules(torch_limber.__path__) if m.name[0] != "_"]
+#: The demo is a command, and has no names to offer.
+MODULES = {module.name for module in pkgutil.iter_modules(torch_limber.__path__)} - {"_src", "__main__", "demo"}
+SUBMODULES = [f"torch_limber.{name}" for name in sorted(MODULES)]
 
 
 def listed(heading):

@@ -48,8 +48,8 @@ def test_loading_generating_saving_and_a_pipeline(tmp_path):
     assert done.tokens.tolist() == want.tolist()
     assert done.generator.model.lm_head.weight is done.generator.model.model.embed_tokens.weight
     torch.testing.assert_close(to_host(dict(done.generator.model.state_dict())), reference.state_dict(), rtol=0, atol=0)
-    (answer,) = done.generator("a b", max_new_tokens=4, do_sample=False)
-    assert answer["generated_text"] == tokenizer.decode(want[0])
+    (answer,) = done.generator("a b", max_new_tokens=4, do_sample=False, return_tensors=True)
+    assert answer["generated_token_ids"] == want[0].tolist()
 
 
 def test_a_resumed_trainer_repeats_an_unbroken_one(tmp_path):
@@ -102,3 +102,5 @@ def test_a_peft_adapter_trains_saves_and_merges(tmp_path):
     want = reference(ids).logits
     assert not torch.allclose(want, tiny_model()(ids).logits)
     torch.testing.assert_close(merged(ids.to(DEV)).logits.cpu(), want)
+    on_the_cpu = peft.PeftModel.from_pretrained(tiny_model(), tmp_path)  # its weights still go by way of the device
+    torch.testing.assert_close(on_the_cpu(ids).logits, want)

@@ -1,51 +1,20 @@
 """Making Dynamo leave some frames, and all that they call, to the interpreter. Nothing here imports it."""
 
-import functools
-import importlib.abc
-import importlib.util
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-_DYNAMO = "torch._dynamo"
+from .imports import when_imported
 
 
 class _Met(BaseException):
     """Ends a trace. Dynamo would turn an `Exception` into a graph break, or into an error of its own."""
 
 
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self._name, self._callback, self._is_searching = name, callback, False
-
-    def find_spec(self, name: str, *_: Any) -> Any:  # type: ignore[override]
-        if name != self._name or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        execute = spec.loader.exec_module
-
-        def exec_module(module: Any) -> None:
-            execute(module)
-            sys.meta_path.remove(self)
-            self._callback()
-
-        spec.loader.exec_module = exec_module
-        return spec
-
-
 def step_aside(folder: str, holds_ours: Callable[[Any], bool], is_ours: Callable[[Any], bool]) -> None:
     """Skips code from `folder`, calls with an argument that `holds_ours`, and code whose trace meets one that is."""
-    patch = functools.partial(_patch, folder, holds_ours, is_ours)
-    if _DYNAMO in sys.modules:
-        patch()
-    else:
-        sys.meta_path.insert(0, _AfterImport(_DYNAMO, patch))
+    when_imported("torch._dynamo", lambda: _patch(folder, holds_ours, is_ours))
 
 
 def _patch(folder: str, holds_ours: Callable[[Any], bool], is_ours: Callable[[Any], bool]) -> None:

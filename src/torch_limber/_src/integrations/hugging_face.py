@@ -1,0 +1,48 @@
+"""Hugging Face's libraries take this device for the accelerator, even in code that never asked for it."""
+
+import sys
+from typing import Any
+
+import torch
+
+from ..frontend.tensor import NAME
+from ..torch_internals.imports import when_imported
+
+
+class _File:
+    """An open safetensors file whose tensors arrive on a device."""
+
+    def __init__(self, file: Any, device: torch.device) -> None:
+        self._file, self._device = file, device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def __enter__(self) -> Any:
+        return _File(self._file.__enter__(), self._device)
+
+    def __exit__(self, *error: Any) -> None:
+        self._file.__exit__(*error)
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        return self._file.get_tensor(name).to(self._device)
+
+    def get_tensors(self) -> dict[str, torch.Tensor]:
+        return {name: tensor.to(self._device) for name, tensor in self._file.get_tensors().items()}
+
+
+def _serve_safetensors() -> None:
+    """PEFT loads adapters onto the accelerator, and safetensors knows only a fixed list of devices."""
+    module: Any = sys.modules["safetensors.torch"]
+    safe_open = module.safe_open
+
+    def open_anywhere(filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+        if str(device).partition(":")[0] != NAME:
+            return safe_open(filename, framework, device, **options)
+        return _File(safe_open(filename, framework, "cpu", **options), torch.device(device))
+
+    module.safe_open = open_anywhere
+
+
+def register() -> None:
+    when_imported("safetensors.torch", _serve_safetensors)
