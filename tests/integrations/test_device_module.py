@@ -1,4 +1,5 @@
 import gc
+import runpy
 import subprocess
 import sys
 
@@ -104,6 +105,12 @@ def test_pinning_gives_a_copy_that_says_so():
     assert pinned.is_pinned() and not x.is_pinned() and torch.equal(pinned, x)
 
 
+@pytest.mark.parametrize("device", ["cpu", DEV])
+def test_data_parallel_leaves_its_module_where_it_is(device):
+    layer, x = torch.nn.Linear(2, 2).to(device), noise(3, 2).to(device)
+    assert torch.equal(torch.nn.DataParallel(layer)(x), layer(x))
+
+
 def test_code_that_stays_on_the_cpu_starts_nothing():
     program = """
         import sys
@@ -122,8 +129,6 @@ def test_code_that_stays_on_the_cpu_starts_nothing():
 
 
 def test_the_module_describes_the_installation(capsys, monkeypatch, tmp_path):
-    import runpy
-
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
     runpy.run_module("torch_limber", run_name="__main__")
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())

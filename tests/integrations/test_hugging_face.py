@@ -68,6 +68,24 @@ def test_a_resumed_trainer_repeats_an_unbroken_one(tmp_path):
     torch.testing.assert_close(train(str(tmp_path / "checkpoint-2")), whole)
 
 
+@pytest.mark.parametrize(("device", "dtype"), [("cpu", torch.float32), (DEV, torch.bfloat16), (DEV, torch.float16)])
+def test_trainer_goes_where_the_variable_says_and_can_cast_there(device, dtype, tmp_path, monkeypatch):
+    monkeypatch.delenv("ACCELERATE_TORCH_DEVICE")
+    if device == DEV:
+        monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", DEV)
+    model, seen = tiny_model(), []
+    model.lm_head.register_forward_hook(lambda _, __, logits: seen.append((logits.device.type, logits.dtype)))
+    options = {
+        "max_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+    }
+    transformers.Trainer(model, transformers.TrainingArguments(str(tmp_path), **options), train_dataset=ROWS).train()
+    assert seen == [(device, dtype)]
+
+
 def test_accelerate_trains_as_the_cpu_does_and_restores_its_state(tmp_path):
     def parts():
         model = tiny_model()
@@ -99,8 +117,8 @@ def test_a_peft_adapter_trains_saves_and_merges(tmp_path):
         torch.optim.SGD(net.parameters(), lr=0.1).step()
     model.save_pretrained(tmp_path)
     merged = peft.PeftModel.from_pretrained(tiny_model().to(DEV), tmp_path).merge_and_unload()
-    want = reference(ids).logits
-    assert not torch.allclose(want, tiny_model()(ids).logits)
-    torch.testing.assert_close(merged(ids.to(DEV)).logits.cpu(), want)
+    assert not torch.allclose(reference(ids).logits, tiny_model()(ids).logits)
+    assert merged.device.type == DEV
+    torch.testing.assert_close(to_host(dict(merged.state_dict())), reference.merge_and_unload().state_dict())
     on_the_cpu = peft.PeftModel.from_pretrained(tiny_model(), tmp_path)  # its weights still go by way of the device
-    torch.testing.assert_close(on_the_cpu(ids).logits, want)
+    torch.testing.assert_close(on_the_cpu.merge_and_unload().state_dict(), to_host(dict(merged.state_dict())))

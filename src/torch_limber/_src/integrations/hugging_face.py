@@ -1,5 +1,6 @@
 """Hugging Face's libraries take this device for the accelerator, even in code that never asked for it."""
 
+import os
 import sys
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 
 from ..frontend.tensor import NAME
 from ..torch_internals.imports import when_imported
+
+_HAS_BF16 = "is_torch_bf16_gpu_available"
 
 
 class _File:
@@ -44,5 +47,21 @@ def _serve_safetensors() -> None:
     module.safe_open = open_anywhere
 
 
+def _serve_trainer() -> None:
+    """Trainer uses this device only if a variable says so, but Accelerate, which moves its model, does regardless."""
+    module: Any = sys.modules["transformers.training_args"]
+    post_init, has_bf16 = module.TrainingArguments.__post_init__, getattr(module, _HAS_BF16, bool)
+
+    def agree_on_a_device(self: Any) -> None:
+        post_init(self)
+        state = getattr(self, "distributed_state", None)
+        if state is not None and state.device.type == NAME:
+            state.device = self.device
+
+    module.TrainingArguments.__post_init__ = agree_on_a_device
+    setattr(module, _HAS_BF16, lambda: NAME in os.environ.get("ACCELERATE_TORCH_DEVICE", "") or has_bf16())
+
+
 def register() -> None:
+    when_imported("transformers.training_args", _serve_trainer)
     when_imported("safetensors.torch", _serve_safetensors)

@@ -62,6 +62,14 @@ def register_device(name: str, module: ModuleType) -> None:
     variable._execution_engine = _Engine(variable._execution_engine)  # type: ignore[assignment]
     pinning.register()
     _serve_accelerator_api(module)
+    _hide_from_data_parallel(name)
+
+
+def _hide_from_data_parallel(name: str) -> None:
+    """`DataParallel` scatters with CUDA's functions. Where it finds no accelerator, it just calls its module."""
+    module: Any = sys.modules["torch.nn.parallel.data_parallel"]
+    find = module._get_available_device_type
+    module._get_available_device_type = lambda: None if (found := find()) == name else found
 
 
 def _serve_accelerator_api(module: Any) -> None:
