@@ -20,7 +20,7 @@ VIEWS = {
     "diagonal across the first": lambda x: x.diagonal(-1, 0, 2),
     "unfold with gaps": lambda x: x.unfold(2, 2, 3),
     "unfold the first": lambda x: x.unfold(0, 2, 2),
-    "as_strided": lambda x: x[1].as_strided((3, 2), (7, 17), 5),
+    "as_strided": lambda x: x.as_strided((3, 2), (7, 17), 5),
     "view_as_complex": lambda x: torch.view_as_real(torch.view_as_complex(x.view(-1, 3, 2))[:, 1]),
     "negative": lambda x: torch.view_as_complex(x.view(-1, 3, 2)).conj().imag,
 }

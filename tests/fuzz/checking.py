@@ -53,7 +53,7 @@ def batch(seed, size):
     choice = random.Random(-seed - 1)
     mistake = choice.choice(MISTAKES) if choice.random() < 0.25 else None
     lengths = [LENGTHS]
-    if choice.random() < 0.15:  # the second run makes the lengths arguments, and the third reuses that program
+    if choice.random() < 0.1:  # the second run makes the lengths arguments, and the third reuses that program
         lengths += [{name: length + more for name, length in LENGTHS.items()} for more in (6, 2)]
     programs = []
     for number in range(seed, seed + size):

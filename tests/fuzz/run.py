@@ -25,7 +25,7 @@ def main():
         if text := report(batch(options.seed + done, BATCH)):
             faults += 1
             print(f"\nWith --seed {options.seed + done} --programs {BATCH}:\n{text}\n", flush=True)
-        if (done + BATCH) % 250 == 0 or done + BATCH >= options.programs:
+        if (done + BATCH) % 100 == 0 or done + BATCH >= options.programs:
             print(f"{done + BATCH} programs, {faults} faults", flush=True)
     return faults > 0
 

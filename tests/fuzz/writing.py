@@ -19,10 +19,16 @@ def namespace(device, lengths):
         parts = torch.randint(-4, 5, (2, *sizes), generator=torch.Generator().manual_seed(seed))
         return (parts[0] + 1j * parts[1] if dtype.is_complex else parts[0]).to(dtype).clone().to(device)
 
-    def pattern(length, period, kept):
-        return torch.arange(length, device=device) * 3 % period < kept
+    def place(sizes):  # what the host can make costs nothing to compile
+        return "cpu" if all(type(size) is int for size in sizes) else device
 
-    return {"torch": torch, "new": new, "pattern": pattern, "device": device, **lengths}
+    def pattern(length, period, kept):
+        return (torch.arange(length, device=place([length])) * 3 % period < kept).to(device)
+
+    def ramp(like):
+        return torch.arange(like.numel(), device=place(like.shape)).view(like.shape).to(device, like.dtype)
+
+    return {"torch": torch, "new": new, "pattern": pattern, "ramp": ramp, "device": device, **lengths}
 
 
 def variables(names):
@@ -166,7 +172,7 @@ class Writer:
             )
 
     def view_strided(self, t, x, d):
-        if self.exact and x.numel():
+        if self.exact and x.numel() and not (self.grad and x._is_view()):  # reaching outside a view has no gradient
             sizes, strides = ([self.between(low, 4) for _ in range(2)] for low in (1, 0))
             return f"@ = {t}.as_strided({sizes}, {strides}, {self.pick([None, 0, 1, 3])})"
 
@@ -216,8 +222,7 @@ class Writer:
             for name in self.tensors()
             if (y := self.names[name]).dtype == x.dtype and y.shape == x.shape[x.dim() - y.dim() :]
         ]
-        ramp = f"torch.arange({t}.numel(), device=device).view({t}.shape).to({t}.dtype)"
-        return self.pick([*fits, ramp, ramp, self.new([], x.dtype)])
+        return self.pick([*fits, f"ramp({t})", f"ramp({t})", self.new([], x.dtype)])
 
     def write_fill(self, t, x, d):
         return self.pick([f"{t}.fill_({self.between(0, 9)})", f"{t}.zero_()"])

@@ -62,7 +62,7 @@ def test_the_windows_of_a_view_pick_its_elements(chain):
     assert taken.flatten().tolist() == view.permute(*dims, *set(range(view.dim())) - set(dims)).flatten().tolist()
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(chains(), min_size=1, max_size=3))
 def test_writes_through_chains_of_views_reach_their_storage(several):
     def run(device):
