@@ -166,6 +166,7 @@ def test_division_is_exact_where_the_cpus_is():
         )
 
     assert_like_cpu(divide, whole, rtol=0, atol=0)
+    assert_like_cpu(lambda x: (x.long() / 49, torch.arange(200, device=x.device) / 41), whole, rtol=0, atol=0)
 
 
 def test_logarithms_are_exact_at_powers_of_their_base():

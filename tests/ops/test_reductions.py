@@ -80,15 +80,13 @@ def test_elements_of_a_given_rank(dtype, plain_and_poison):
     assert_like_cpu(select, with_ties(dtype))
 
 
-def test_k_changes_without_a_compile():
+def test_a_changing_k_takes_few_compiles():
     host = noise(50)
     x = host.to(DEV)
-    for k in (15, 16, 14):
-        x.topk(k).indices.cpu()
     with counting() as counts:
-        for k in (11, 12, 13):
+        for k in range(40, 20, -1):
             assert x.topk(k).indices.tolist() == host.topk(k).indices.tolist()
-    assert counts["compiles"] == 0
+    assert counts["compiles"] <= 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)

@@ -68,6 +68,7 @@ REFUSED = {
     "an infinite range": lambda n: (1 / n).histc(),
     "a backward range": lambda n: n.float().histc(3, 2, 1),
     "a dim out of range": lambda n: n.unique(dim=1),
+    "segments that do not add up": lambda n: torch.segment_reduce(n.float(), "sum", lengths=n),
 }
 
 
@@ -116,3 +117,15 @@ def test_histograms(dynamic, poison):
         )
 
     assert_like_cpu(count, noise(40, 2), torch.tensor([-1.0, -0.2, 0.0, 1.5]), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max", "prod"])
+def test_segments(reduce, poison):
+    def reduce_segments(x):
+        lengths, offsets = torch.tensor([3, 0, 2, 4]).to(x.device), torch.tensor([1, 1, 5, 8]).to(x.device)
+        return (
+            torch.segment_reduce(x, reduce, lengths=lengths).nan_to_num(0, 0, 0),
+            torch.segment_reduce(x, reduce, offsets=offsets, initial=0.5),
+        )
+
+    assert_like_cpu(reduce_segments, WHOLE.double(), dynamic=0, grad=True)

@@ -42,7 +42,7 @@ def pointwise(
     """Like `rule`, for a function of elements.
 
     Each `Array` or unannotated parameter arrives as an array of the dtype that PyTorch computes in, whether the caller
-    gave a tensor or a number; those named in `masks` arrive as booleans. Without `widen`, 16-bit floats stay as they are.
+    gave a tensor or a number; those named in `masks` arrive as booleans. Without `widen`, 16-bit floats stay so.
     """
 
     def decorate(function: Callable[..., Any]) -> Rule:

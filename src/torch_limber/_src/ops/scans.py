@@ -39,7 +39,7 @@ def _moved(array: Array, by: int, fill: Any, axis: int) -> Array:
 
 @rule(forms=lambda grad: dense_form(grad.dtype, grad.sizes), weight=8)
 def cumprod_gradient(grad: Padded, x: Padded, y: Padded, dim: Axis) -> Array:
-    """With `tail[i] = grad[i] + x[i + 1] * tail[i + 1]`, it is `y[i - 1] * tail[i]`. Nothing divides, so zeros are fine."""
+    """`y[i - 1] * tail[i]`, where `tail[i] = grad[i] + x[i + 1] * tail[i + 1]`. Nothing divides, so zeros are fine."""
 
     def compose(later: tuple[Array, Array], earlier: tuple[Array, Array]) -> tuple[Array, Array]:
         return earlier[0] * later[0], earlier[1] + earlier[0] * later[1]
