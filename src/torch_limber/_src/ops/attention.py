@@ -1,4 +1,4 @@
-"""Scaled dot-product attention as one operator, with its gradient, on tensors of sizes [batch, heads, length, width]."""
+"""Scaled dot-product attention and its gradient, on tensors of sizes [batch, heads, length, width]."""
 
 import math
 from collections.abc import Collection
@@ -130,6 +130,7 @@ def attention_backward(
     slopes = weights * (slopes - expected) * _scale(query, scale)
     return [
         _product("bhqk,bhkd->bhqd", slopes, key.filled(0, along=2), heads).reshape(query.capacities),
-        _product("bhqk,bhqd->bhkd", slopes, query.filled(0, along=2), heads),
-        _product("bhqk,bhqd->bhkd", weights, g, heads),
+        # With the large operand second, XLA transposes the small result and not the weights.
+        _product("bhqd,bhqk->bhdk", query.filled(0, along=2), cast(slopes, g.dtype), heads).mT,
+        _product("bhqd,bhqk->bhdk", g, cast(weights, g.dtype), heads).mT,
     ]

@@ -127,7 +127,7 @@ def _output_sizes(x: Form, weight: Form, transposed: bool, output_padding: Any, 
 
 
 def _memory_format(x: Form, weight: Form, groups: int) -> torch.memory_format:
-    """Channels go last if they do in either operand. In three dimensions only oneDNN, which takes larger jobs, does so."""
+    """Channels go last if they do in either operand. In 3D only oneDNN, which takes the larger jobs, does so."""
     found = {suggested_format(x.layout), suggested_format(weight.layout)} - {torch.contiguous_format}
     if found and x.ndim == 5:
         is_large = x.sizes[0] != 1 or groups > 1 or min(weight.sizes[-2:]) > 3 or typical(x.numel) > 20480

@@ -77,7 +77,7 @@ def _multilabel_forms(x: Form, target: Form, reduction: int) -> list[Form]:
 
 
 def _pair_shortfalls(x: Padded, target: Padded) -> tuple[Array, Array]:
-    """For each sample, label and class: by how much the class misses the label's margin, and whether it is the label."""
+    """For each sample, label and class: how far the class is within the margin, and whether it is the label."""
     labels = target.filled(-1)
     ensure((labels >= -1) & (labels < x.sizes[1]), RuntimeError, "argument #2 'target' is out of range")
     is_listed = (jnp.cumsum(labels < 0, 1) == 0)[..., None]

@@ -1,5 +1,6 @@
 """Layer, batch and group normalisation, and their gradients."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..layout.shapes import Shape, require_same
 from ..sizes import Size, require, require_equal
 from .dtypes import cast, widened
 from .padded import Extent, Padded
+from .products import column_sums
 from .rule import Array, Lengths, Scalar, aten, rule
 from .windows import along
 
@@ -89,7 +91,9 @@ def layer_norm_backward(
     outer, inner = range(x.ndim - len(normalized_shape)), x.axes(range(-len(normalized_shape), 0))
     unit, scaled = (x.array - mean) * rstd, _affine(g, weight)
     back = (scaled - _mean(x, scaled, inner) - unit * _mean(x, scaled * unit, inner)) * rstd
-    return _wanted(output_mask, back, _total(x, g * unit, outer), _total(x, g, outer))
+    shape = x.capacities[len(outer) :]
+    rows = (x.where_real(terms, 0, along=outer).reshape(-1, math.prod(shape)) for terms in (g * unit, g))
+    return _wanted(output_mask, back, *(column_sums(terms).reshape(shape) for terms in rows))
 
 
 def _check_channels(x: Form, **arguments: Any) -> None:

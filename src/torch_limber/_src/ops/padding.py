@@ -73,7 +73,7 @@ def _from_edges(name: str, rank: int, source: Callable[[Array, Any], Array]) -> 
             yield Taps(axis, source(y.positions(axis).reshape(-1, 1) - before, x.sizes[axis]))
 
     def form_like(x: Form, sizes: Shape) -> Form:
-        keeps_format = x.ndim == rank + 2 and source is _reflected
+        keeps_format = x.ndim == rank + 2
         return dense_form(x.dtype, sizes, suggested_format(x.layout) if keeps_format else torch.contiguous_format)
 
     def padded_form(x: Form, padding: Sequence[Size]) -> Form:

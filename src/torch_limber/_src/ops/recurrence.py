@@ -27,6 +27,7 @@ def _gru(inputs: Array, hidden: Array, state: Sequence[Array]) -> list[Array]:
     return [new + lax.logistic(keep + hidden_keep) * (state[0] - new)]
 
 
+GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _CELLS: dict[str, Callable[..., list[Array]]] = {
     "lstm": _lstm,
     "gru": _gru,
@@ -41,7 +42,7 @@ def _looped(cell: str, names: Sequence[str], lengths: Any, reverse: bool, *array
 
     def step(state: list[Array], now: tuple[Array, Array]) -> tuple[list[Array], Array]:
         hidden = jnp.einsum("bp,ghp->bgh", state[0], given["weight"]) + given.get("bias", 0)
-        new = _CELLS[cell](now[1], hidden, state)
+        new = _CELLS[cell](now[1][:, : GATES[cell]], hidden[:, : GATES[cell]], state)
         if "projection" in given:
             new[0] = new[0] @ given["projection"].T
         if lengths is not None:
@@ -78,9 +79,9 @@ def recurrence(
 ) -> tuple[Array, ...]:
     """The layer's outputs and last state, or one of their derivatives.
 
-    `names` says what the first tensors are: "inputs" [steps, batch, gates, width], "h" and "weight"; and perhaps "c", "bias"
-    and "projection". Each of `counts` takes one more derivative, of a function with that many operands, which are
-    followed by the gradients of its results.
+    `names` says what the first tensors are: "inputs" [steps, batch, gates, width], "h" and "weight"; and perhaps
+    "c", "bias" and "projection". Each of `counts` takes one more derivative, of a function with that many operands,
+    which are followed by the gradients of its results.
     """
     inputs = tensors[0]
     ends = lengths[:, None] if lengths is not None else inputs.sizes[0] if inputs.is_padded(0) else None

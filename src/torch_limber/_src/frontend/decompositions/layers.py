@@ -10,8 +10,10 @@ import torch
 
 from ...ops import embedding, resampling
 from ...sizes import bounds
+from ...torch_internals.symbolic import check
 from ..counting import size_of
 from ..dispatch import composite
+from ..methods import is_dynamic
 from ..record import apply
 
 aten = torch.ops.aten
@@ -63,3 +65,26 @@ def one_hot(labels: Tensor, num_classes: Any = -1) -> Tensor:
     if num_classes == -1:
         num_classes = size_of(labels.max().clamp(min=0) + 1, None, "one_hot")
     return apply(embedding.one_hot, labels, num_classes)
+
+
+@composite(aten.max_pool1d.default)
+def max_pool1d(x: Tensor, *arguments: Any) -> Any:
+    return aten.max_pool1d_with_indices.default(x, *arguments)[0] if is_dynamic(x) else NotImplemented
+
+
+@composite(aten.adaptive_max_pool1d.default)
+def adaptive_max_pool1d(x: Tensor, output_size: Sequence[int]) -> Any:
+    return tuple(result.squeeze(-2) for result in aten.adaptive_max_pool2d(x.unsqueeze(-2), [1, *output_size]))
+
+
+@composite(aten._pad_circular.default)
+def pad_circular(x: Tensor, pad: Sequence[Any]) -> Any:
+    if len(pad) % 2 or x.dim() - len(pad) // 2 not in (1, 2) or min(bounds(amount)[0] for amount in pad) < 0:
+        return NotImplemented
+    for dim, before, after in zip(range(-1, -x.dim(), -1), pad[::2], pad[1::2]):
+        size = x.shape[dim]
+        check(
+            torch.sym_max(before, after) <= size, RuntimeError, "Padding value causes wrapping around more than once."
+        )
+        x = x.index_select(dim, torch.arange(-before, size + after, device=x.device) % size) if before or after else x
+    return x.clone(memory_format=torch.contiguous_format)

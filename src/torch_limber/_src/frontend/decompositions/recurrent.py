@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...ops.recurrence import recurrence
+from ...ops.recurrence import GATES, recurrence
 from ...sizes import unwrapped
 from ...torch_internals.differentiation import is_transforming
 from ...torch_internals.symbolic import check
@@ -20,7 +20,6 @@ from ..record import apply
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
-_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 class _Recurrence(torch.autograd.Function):
@@ -40,7 +39,7 @@ class _Recurrence(torch.autograd.Function):
 def _direction(
     cell: str, x: Tensor, lengths: Tensor | None, state: Sequence[Tensor], weights: dict[str, Tensor], reverse: bool
 ) -> tuple[Tensor, ...]:
-    gates, weight = (_GATES[cell], state[-1].shape[-1]), weights.pop("weight")
+    gates, weight = (GATES[cell], state[-1].shape[-1]), weights.pop("weight")
     inputs = F.linear(x, weights.pop("input_weight"), weights.pop("input_bias", None))
     for part in state:
         check(part.shape[0] == x.shape[1], RuntimeError, "the hidden state and the input differ in their batch size")
@@ -108,7 +107,7 @@ def _on_packed(cell: str, data: Tensor, batch_sizes: Tensor, *arguments: Any) ->
     return _packed(output, is_present), *state
 
 
-for _cell in _GATES:
+for _cell in GATES:
     composite(getattr(aten, _cell).input)(functools.partial(_on_padded, _cell))
     composite(getattr(aten, _cell).data)(functools.partial(_on_packed, _cell))
 
