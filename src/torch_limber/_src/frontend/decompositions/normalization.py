@@ -37,6 +37,11 @@ def native_batch_norm(
     return results
 
 
+@decomposes(aten._native_batch_norm_legit.out)
+def _into(*arguments: Any, **outs: Tensor) -> Any:
+    return call(aten.native_batch_norm.out, *arguments, **outs)
+
+
 @decomposes(aten._native_batch_norm_legit.no_stats)
 def _without_statistics(x: Tensor, weight: Any, bias: Any, *options: Any) -> Any:
     return native_batch_norm(x, weight, bias, None, None, *options)
