@@ -55,6 +55,8 @@ def cast(x: Any, dtype: Any) -> jax.Array:
     return lax.convert_element_type(x, dtype)
 
 
-def weakly_typed(scalar: jax.Array) -> jax.Array:
+def weakly_typed(scalar: Any) -> Any:
     """A traced scalar that promotes as a Python number does."""
+    if isinstance(scalar, int | float):
+        return scalar
     return lax.full_like(0.0 if is_float(scalar.dtype) else 0, scalar)
