@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
+from .. import sites
+from ..sizes import Undecided
 from ..torch_internals import operators
-from .dispatch import Handler, handler_for, run
+from .dispatch import Handler, Stale, handler_for, run
+from .record import Recorder
 from .tensor import LimberTensor
 
 aten = torch.ops.aten
@@ -28,18 +31,29 @@ def handler(op: Any) -> Handler | None:
     # An argument such as `value` may be positional here and a keyword there.
     keywords = [{"scalars": "value"}.get(p.name, p.name) for p in parameters[positional:] if not p.is_keyword]
 
-    def one(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(args[0], LimberTensor):
-            return run(handler_for(single), args, kwargs)
-        return operators.call_on_cpu(single, args, kwargs)  # a list may mix devices, so PyTorch finds this one's
+    is_in_place = operators.is_mutable(op)
+
+    def one(args: tuple[Any, ...], kwargs: dict[str, Any], site: sites.Site) -> Any:
+        if not isinstance(args[0], LimberTensor):  # a list may mix devices, so PyTorch finds this one's
+            return operators.call_on_cpu(single, args, kwargs)
+        found = handler_for(single)
+        if isinstance(found, Recorder):
+            try:
+                return found(args, kwargs, site)
+            except (Undecided, Stale):
+                pass
+        return run(found, args, kwargs)
 
     def each(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
         if len(lengths) > 1 or 0 in lengths:
             raise RuntimeError(f"{op} needs lists of one length, which is not 0, but got lengths {sorted(lengths)}")
-        rows = zip(*(arg if isinstance(arg, list | tuple) else itertools.repeat(arg) for arg in args))
-        results = [one(row[:positional], dict(zip(keywords, row[positional:]), **kwargs)) for row in rows]
-        if operators.is_mutable(op):
+        site, rows = sites.here(), zip(*(a if isinstance(a, list | tuple) else itertools.repeat(a) for a in args))
+        if len(args) > positional:
+            results = [one(row[:positional], dict(zip(keywords, row[positional:]), **kwargs), site) for row in rows]
+        else:
+            results = [one(row, kwargs, site) for row in rows]
+        if is_in_place:
             torch.autograd.graph.increment_version([tensor for tensor in args[0] if not tensor.is_inference()])
             return None
         return results
