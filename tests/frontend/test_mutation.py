@@ -26,6 +26,8 @@ def outcome(call, device):
         lambda x: torch.arange(5, out=x.new_empty(0, dtype=torch.int16)),
         lambda x: torch.linspace(0, 1, 5, out=x.new_empty(0, dtype=torch.float64)),
         lambda x: torch.eye(3, out=x[:3, 1:]),
+        lambda x: torch.linalg.matrix_rank(x, out=x.new_empty(0, dtype=torch.int64)),
+        lambda x: x[:1].clone().addbmm_(x[None], x[None]),
         lambda x: x.long().div_(2),
         lambda x: x[0].add_(x),
         lambda x: x[0].expand(4, 4).mul_(2),
@@ -50,6 +52,7 @@ def test_a_resized_out_gets_the_cpus_strides():
         return (
             torch.exp(x.t(), out=x.new_empty(0)),
             torch.linalg.inv(x, out=x.new_empty(0)),
+            torch.fft.fftn(x * 1j, dim=[0], out=x.new_empty(0, dtype=torch.complex128)),
             *torch.sort(x.t(), out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64))),
         )
 

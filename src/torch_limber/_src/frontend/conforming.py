@@ -11,7 +11,7 @@ import torch
 
 from ..graph import Form
 from ..layout.layout import innermost_first
-from ..ops import creation
+from ..ops import BINDINGS, creation
 from ..runtime import stream
 from ..sizes import node_of
 from ..torch_internals import operators, tensors
@@ -33,9 +33,16 @@ def _can_shrink(op: Any) -> bool:
     return op.namespace == "aten" and not (has_sizes or op.is_view or operators.is_random(op))
 
 
-def opinion(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The forms of the CPU's results in miniature, or None if there is no telling. Raises what the CPU would."""
-    if not _can_shrink(op):
+def opinion(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], functional: Any = None) -> Any:
+    """The forms of the CPU's results in miniature, or None if there is no telling. Raises what the CPU would.
+
+    An `out=` operator can be shrunk in the way that its `functional` form's rule is.
+    """
+    rule, names = BINDINGS.get(functional, (None, ()))
+    kinds = {}
+    if rule is not None and rule.sizes:
+        kinds = dict(zip(operators.argument_names(functional), map(rule.kinds.get, names)))
+    elif not _can_shrink(op):
         return None
     tape = stream.current().tape
 
@@ -48,7 +55,7 @@ def opinion(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     rest = [kwargs.get(p.name, p.default) for p in operators.parameters(op)[len(args) :]]
     arguments = described([*args, *rest])
-    return results.from_cpu(op, arguments, [None] * len(arguments), samples=[1, 0])
+    return results.from_cpu(op, arguments, list(map(kinds.get, operators.argument_names(op))), samples=[1, 0])
 
 
 def laid_out(x: torch.Tensor, order: list[int], dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -7,10 +7,12 @@ import torch
 
 from .. import sites
 from ..graph import Storage
-from ..runtime import report
+from ..layout.layout import Layout, preserved
+from ..runtime import report, stream
 from ..sizes import concrete
 from ..torch_internals import operators, tensors
 from .dispatch import Handler, call
+from .resizing import resize
 from .tensor import LimberTensor, is_ours
 from .transfer import final_form, over, storage_bytes, upload
 
@@ -58,7 +60,7 @@ def _to_host(leaf: Any, storages: dict[Storage, torch.Tensor], reason: str) -> A
 
 def _write_back(target: LimberTensor, host: torch.Tensor) -> LimberTensor:
     if target.shape != host.shape:
-        call(aten.resize_.default, target, host.shape)
+        resize(target, preserved(Layout.of(host)), stream.current().tape)
     return call(aten.copy_.default, target, host)
 
 

@@ -71,7 +71,7 @@ def through_functional(op: Any, functional: Any) -> Handler:
         results = tensors.tree_leaves(call(functional, *args, **rest))
         if len(results) != len(flat):
             raise RuntimeError(f"{op} has {len(results)} results, but was given {len(flat)} tensors to write to")
-        layouts = run(_new_layouts, (op, args, kwargs, flat, results), {}) if outs else [None] * len(flat)
+        layouts = run(_new_layouts, (op, functional, args, kwargs, flat, results), {}) if outs else [None] * len(flat)
         for target, result, layout in zip(flat, results, layouts):
             if result is not None:
                 run(_write, (op, target, result, layout, args[first_read:]), {})
@@ -88,11 +88,12 @@ def _must_resize(old: Form, new: Form) -> bool:
     raise Undecided  # if the sizes turn out to be the same, the tensor must keep its strides
 
 
-def _new_layouts(args: tuple[Any, ...], __: dict[str, Any]) -> list[Form | None]:
+def _new_layouts(args: tuple[Any, ...], _: dict[str, Any]) -> list[Form | None]:
     """For each `out=` tensor that must be resized, a form whose order of strides it takes. Refuses a wrong dtype."""
-    op, positional, keywords, targets, _ = args
+    op, functional, positional, keywords, targets, results = args
     tape = stream.current().tape
-    old, new = ([forms(tensor if tensor is not None else targets[0], tape)[0] for tensor in side] for side in args[3:])
+    old = [forms(target, tape)[0] for target in targets]
+    new = [form if result is None else forms(result, tape)[0] for form, result in zip(old, results)]
     resized = list(map(_must_resize, old, new))
     is_converted = any(a.dtype != b.dtype for a, b in zip(old, new))
     if not (is_converted or any(resized)):
@@ -100,10 +101,9 @@ def _new_layouts(args: tuple[Any, ...], __: dict[str, Any]) -> list[Form | None]
 
     def written_to(dtypes: Sequence[Form]) -> Any:
         empties = iter([dense_form(form.dtype, [0]) for form in dtypes])
-        outs = [p.name for p in operators.parameters(op) if p.is_written]
-        return opinion(
-            op, positional, keywords | {n: tensors.tree_map(lambda _: next(empties), keywords[n]) for n in outs}
-        )
+        written = [p.name for p in operators.parameters(op) if p.is_written]
+        outs = {name: tensors.tree_map(lambda _: next(empties), keywords[name]) for name in written}
+        return opinion(op, positional, keywords | outs, functional)
 
     found = None
     with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError):  # the functional form has accepted these

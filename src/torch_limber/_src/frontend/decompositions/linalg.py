@@ -8,7 +8,7 @@ from ...ops import linalg
 from ...torch_internals import operators
 from ...torch_internals.symbolic import check
 from ..conforming import laid_out
-from ..dispatch import call, decomposes
+from ..dispatch import call, composite, decomposes
 from ..record import apply
 
 aten = torch.ops.aten
@@ -139,6 +139,12 @@ def det(a: Tensor) -> tuple[Tensor, ...]:
 def slogdet(a: Tensor) -> tuple[Tensor, ...]:
     sign, diagonal, factors, pivots = _for_determinant("linalg.slogdet", a)
     return diagonal.sgn().prod(-1) * sign, diagonal.abs().log().sum(-1), factors, pivots
+
+
+@composite(*filter(operators.is_mutable, operators.overloads(aten.linalg_matrix_rank)))
+def matrix_rank_into(*args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    """For a tensor subclass, PyTorch's own forgets to write to `out`."""
+    return torch.add(aten.linalg_matrix_rank(*args, **kwargs), 0, out=out)
 
 
 @decomposes(aten.linalg_lstsq.default)

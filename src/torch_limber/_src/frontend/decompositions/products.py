@@ -11,7 +11,7 @@ import torch
 
 from ...sizes import bounds, unwrapped
 from ...torch_internals.symbolic import check
-from ..dispatch import composite
+from ..dispatch import composite, decomposes
 from ..escapes import when_dynamic
 from ..tensor import DynamicTensor
 from .shapes import common_shape, is_one
@@ -36,6 +36,12 @@ def matmul(a: Tensor, b: Tensor) -> Any:
     batch = common_shape(left.shape[:-2], right.shape[:-2])
     left, right = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (left, right))
     return aten._unsafe_view(left.bmm(right), (*batch, *a.shape[-2:-1], *b.shape[-1:] * (b.dim() > 1)))
+
+
+@decomposes(aten.addbmm_.default)
+def addbmm_(x: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+    """Alone among the in-place products, this one grows a tensor that broadcasts."""
+    return torch.addbmm(x, a, b, **scales, out=x)
 
 
 @when_dynamic(torch.tensordot)
