@@ -1,4 +1,4 @@
-"""`torch.compile` and `torch.func`."""
+"""`torch.compile`, `torch.func` and `torch.library`."""
 
 import copy
 
@@ -92,3 +92,11 @@ def test_an_ensemble_by_functional_call():
         return func.vmap(func.grad(lambda w: func.functional_call(nets[0], w, x).square().sum()))(weights)
 
     assert_like_cpu(run, noise(5, 3))
+
+
+def test_a_librarys_kernel_for_the_device_is_used():
+    @torch.library.custom_op("limber_tests::double", mutates_args=(), device_types=["cpu", DEV])
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    assert_like_cpu(double, noise(3))

@@ -89,6 +89,8 @@ def implicit_kernel(op: Any) -> Callable[..., Any] | None:
 
 def explicit_kernel(op: Any) -> Callable[..., Any] | None:
     """The C++ kernel that serves every device by calling other operators."""
+    if op.namespace != "aten" and (own := _kernel(op, _Key.PrivateUse1)):  # a library's own, as FSDP's are
+        return own
     # Beside a CPU kernel, the second kind only allocates the results and calls the `out=` overload.
     second = None if _kernel(op, _Key.CPU) else _kernel(op, _Key.CompositeExplicitAutogradNonFunctional)
     return _kernel(op, _Key.CompositeExplicitAutograd) or second
