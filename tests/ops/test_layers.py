@@ -154,3 +154,16 @@ def test_bad_arguments_are_refused(bad):
         with pytest.raises(RuntimeError):
             bad(floats(4, 3, 7, 8).to(device))
     torch_limber.sync()
+
+
+def test_volumes_and_shuffles_have_the_cpus_formats():
+    def layers(x):
+        pools = [pool(x, 2) for pool in (F.max_pool3d, F.avg_pool3d, F.adaptive_avg_pool3d, F.adaptive_max_pool3d)]
+        return pools, F.pixel_shuffle(x[:, :, 0], 2), F.pixel_unshuffle(x[:, :, 0], 2), F.channel_shuffle(x, 2)
+
+    assert_like_cpu(layers, floats(2, 4, 4, 4, 6).contiguous(memory_format=torch.channels_last_3d))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_a_factor_that_leaves_the_size_as_it_was(mode):
+    assert_like_cpu(lambda x: F.interpolate(x, scale_factor=1.15, mode=mode), floats(1, 2, 5, 5), grad=True)

@@ -30,9 +30,10 @@ def _check_image(x: Form, rank: int, integers: Sequence[torch.dtype] = ()) -> No
         require(size > 0, f"Expected the input to have non-zero size for non-batch dimensions, but got {x}")
 
 
-def _form_like(x: Form, lengths: Sequence[Size]) -> Form:
-    is_batched = x.ndim == len(lengths) + 2
-    memory_format = suggested_format(x.layout) if is_batched else torch.contiguous_format
+def _form_like(x: Form, lengths: Sequence[Size], is_max_pool: bool = False) -> Form:
+    """Of the CPU's kernels for volumes, only plain max pooling keeps the channels last."""
+    keeps_format = x.ndim == len(lengths) + 2 and (x.ndim == 4 or is_max_pool)
+    memory_format = suggested_format(x.layout) if keeps_format else torch.contiguous_format
     return dense_form(x.dtype, (*x.sizes[: -len(lengths)], *lengths), memory_format)
 
 
@@ -40,11 +41,11 @@ def _with_indices(form: Form) -> list[Form]:
     return [form, form_of(torch.int64, form.layout)]
 
 
-def _gradient_form(grad: Form, x: Form, lengths: Sequence[Size]) -> Form:
+def _gradient_form(grad: Form, x: Form, lengths: Sequence[Size], is_max_pool: bool = False) -> Form:
     sizes = (*x.sizes[: -len(lengths)], *lengths)
     require_same(grad.sizes, sizes, f"Expected a gradient of sizes {list(sizes)}, but got {grad}")
     require(grad.dtype == x.dtype, f"expected dtype {x.dtype} for the gradient, but got {grad.dtype}")
-    return _form_like(x, x.sizes[-len(lengths) :])
+    return _form_like(x, x.sizes[-len(lengths) :], is_max_pool)
 
 
 def _windows(rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1, **_: Any) -> list[Window]:
@@ -175,17 +176,17 @@ def _pooling(rank: int) -> None:
         return getattr(aten, name.format(f"{rank}d"))
 
     def sliding_form(**arguments: Any) -> Form:
-        return _form_like(arguments["x"], _slid(rank, **arguments))
+        return _form_like(arguments["x"], _slid(rank, **arguments), "dilation" in arguments)
 
     def sliding_gradient_form(**arguments: Any) -> Form:
         return _gradient_form(arguments["grad"], arguments["x"], _slid(rank, **arguments))
 
-    def gradient_form(grad: Form, x: Form, indices: Form | None = None) -> Form:
+    def gradient_form(grad: Form, x: Form, indices: Form | None = None, dilation: Any = None) -> Form:
         _check_image(x, rank)
         if indices:
             require_same(indices.sizes, grad.sizes, f"Expected indices that match the gradient {grad}, got {indices}")
             require(indices.dtype == torch.int64, f"Expected indices of dtype int64, but got {indices}")
-        return _gradient_form(grad, x, grad.sizes[-rank:])
+        return _gradient_form(grad, x, grad.sizes[-rank:], dilation is not None)
 
     def sliding_constants(**arguments: Any) -> dict[str, Any]:
         return _sliding_constants(rank, **arguments)
@@ -269,7 +270,7 @@ def _pooling(rank: int) -> None:
         require(all(step > 0 for step in stride), f"strides should be greater than zero, but got {stride}")
         form = _adapted(rank, x, output_size)
         require(x.sizes[-rank - 1] > 0, f"Expected the input to have channels, but got {x}")
-        return form if rank == 2 else dense_form(x.dtype, form.sizes)
+        return form
 
     @rule(op("max_unpool{}"), forms=unpooled_form, unused=[*_WINDOW, "output_size"], weight=4)
     def max_unpool(x: Padded, indices: Padded, *, out: Extent) -> Array:

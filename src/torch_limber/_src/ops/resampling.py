@@ -31,6 +31,7 @@ class _Stretch(NamedTuple):
     align_corners: bool
     #: Whether the CPU's kernel copies, whatever the factor, where the sizes allow it.
     takes_shortcuts: Any
+    is_gradient: bool = False
 
     @property
     def sizes(self) -> tuple[Any, Any]:
@@ -95,7 +96,9 @@ def cubic_weights(t: Array) -> list[Array]:
 
 
 def _cubic(stretch: _Stretch) -> Taps:
-    index, t = _split(stretch, stretch.sources())
+    x, y = stretch[:2]
+    is_copy = stretch.is_gradient & (x.sizes[2] == y.sizes[2]) & (x.sizes[3] == y.sizes[3])
+    index, t = _split(stretch, jnp.where(is_copy, stretch.positions, stretch.sources()))
     return stretch.taps(index - 1, cubic_weights(t))
 
 
@@ -183,7 +186,7 @@ def _interpolation(name: str, taps_for: Callable[[_Stretch], Taps]) -> None:
         out: Extent,
     ) -> Array:
         array = grad.astype(widened(grad.dtype)).filled(0, along=range(2, grad.ndim))
-        for taps in all_taps(out, grad, (scales, scales_d, scales_h, scales_w), align_corners, True):
+        for taps in all_taps(out, grad, (scales, scales_d, scales_h, scales_w), align_corners, True, True):
             array = taps.spread(array, out.capacities[taps.axis])
         return array
 

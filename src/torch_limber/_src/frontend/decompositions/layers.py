@@ -1,4 +1,4 @@
-"""Layers whose composites in PyTorch would read a size, or a value, to choose what to call."""
+"""Layers for which PyTorch's own way would read a size or a value, or lose the memory format."""
 
 import fractions
 import functools
@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...layout.layout import Layout, suggested_format
 from ...ops import embedding, resampling
 from ...sizes import bounds
+from ...torch_internals import operators
 from ...torch_internals.symbolic import check
 from ..counting import size_of
-from ..dispatch import composite
+from ..dispatch import composite, decomposes
 from ..methods import is_dynamic
 from ..record import apply
 
@@ -88,3 +90,11 @@ def pad_circular(x: Tensor, pad: Sequence[Any]) -> Any:
         )
         x = x.index_select(dim, torch.arange(-before, size + after, device=x.device) % size) if before or after else x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def _keeping_format(shuffle: Any, x: Tensor, count: int) -> Tensor:
+    return shuffle(x, count).contiguous(memory_format=suggested_format(Layout.of(x)))
+
+
+for _op in (aten.pixel_shuffle.default, aten.pixel_unshuffle.default, aten.channel_shuffle.default):
+    decomposes(_op)(functools.partial(_keeping_format, operators.decomposition(_op)))
