@@ -113,7 +113,7 @@ def test_a_long_half_precision_sum_accumulates_in_float32():
 
 
 GRADIENTS = {
-    "cumsum": lambda x: (x.cumsum(0), x.cumsum(1, dtype=torch.float64)),
+    "cumsum": lambda x: (x.cumsum(0), x.cumsum(1, dtype=torch.float64), x.logcumsumexp(0)),
     "cumprod": lambda x: (x.cumprod(0), x.relu().cumprod(0), (x * (x > -1)).cumprod(1)),
     "prod": lambda x: (x.prod(), x.prod(0), (x * (x > -1)).prod(-1, keepdim=True)),
     "var": lambda x: (x.var(), x.std(0), torch.var_mean(x, 1, keepdim=True), torch.std_mean(x, 0, correction=0)),
@@ -179,3 +179,18 @@ def test_an_axis_that_turns_out_empty_is_refused_as_on_the_cpu(function):
         function(noise(0))
     with pytest.raises(refusal.type):
         function(through_mask(noise(0), 0, DEV, {})).cpu()
+
+
+@pytest.mark.parametrize("quantile", [torch.quantile, torch.nanquantile])
+def test_quantiles_of_a_dynamic_tensor(quantile, poison):
+    def quantiles(x):
+        several = torch.tensor([0.0, 0.3, 1.0]).to(x.device)
+        overall = quantile(x, 0.4, keepdim=True), quantile(x, several, interpolation="higher")
+        return overall, quantile(x, several, 0), quantile(x, 0.7, -1, True, interpolation="midpoint")
+
+    assert_like_cpu(quantiles, noise(6, 7).masked_fill(AWKWARD.isnan(), NAN), dynamic=0)
+
+
+def test_a_fraction_out_of_range_is_refused():
+    with pytest.raises(RuntimeError, match="must be in the range"):
+        noise(5).to(DEV).quantile(torch.tensor(-0.01).to(DEV)).cpu()

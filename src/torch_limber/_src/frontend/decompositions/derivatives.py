@@ -55,6 +55,32 @@ def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     return _Cumsum.apply(x.to(dtype or x.dtype), dim)
 
 
+class _Logcumsumexp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
+        y = x.logcumsumexp(dim)
+        ctx.dim = dim
+        ctx.save_for_backward(x, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        (grad,), (x, y) = grads, ctx.saved_tensors
+
+        def through(logarithm: Tensor) -> Tensor:
+            return ((logarithm - y.conj()).flip(ctx.dim).logcumsumexp(ctx.dim).flip(ctx.dim) + x.conj()).exp()
+
+        if grad.is_complex():
+            return through(grad.log()), None
+        size, nothing = grad.abs().log(), torch.finfo(grad.dtype).min  # each sign has a logarithm of its own
+        return through(size.where(grad > 0, nothing)) - through(size.where(grad < 0, nothing)), None
+
+
+@differentiated_as(aten.logcumsumexp.default)
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    return _Logcumsumexp.apply(x, dim)
+
+
 @composite(aten.cumprod_backward.default)
 def cumprod_backward(grad: Tensor, x: Tensor, dim: int, y: Tensor) -> Tensor:
     if not all(isinstance(tensor, LimberTensor) for tensor in (grad, x, y)):
