@@ -60,3 +60,12 @@ def test_bad_values_are_refused(kind, bad):
     for device in ("cpu", DEV):
         with pytest.raises(kind):
             bad(SCORES.to(device), LABELS.to(device)).cpu()
+
+
+@pytest.mark.parametrize("targets", [[[1, 1, 2], [3, 0, 0], [2, 2, 2], [0, 0, 0]], [1, 1, 2, 3, 2, 2, 2]])
+def test_ctc_with_repeated_empty_and_impossible_targets(targets, poison):
+    def loss(x, targets):
+        lengths = [6, 3, 4, 2], [3, 1, 3, 0]
+        return F.ctc_loss(x.log_softmax(2), targets, *lengths, reduction="none", zero_infinity=True)
+
+    assert_like_cpu(loss, noise(6, 4, 5, dtype=torch.float64), torch.tensor(targets), grad=True)

@@ -1,11 +1,13 @@
-"""Losses for which PyTorch would read a size, only to ask whether the input is empty."""
+"""Losses for which PyTorch would read a size, or which take arguments from the host."""
 
+import functools
+import operator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ..dispatch import composite
+from ..dispatch import call, composite, decomposes
 from ..escapes import when_dynamic
 from ..methods import is_dynamic
 
@@ -28,3 +30,16 @@ def _with_soft_labels(
     if target.is_floating_point() and (reduction, size_average, reduce) == ("mean", None, None):
         return F.cross_entropy(x, target, reduction="none", **options).mean()
     return NotImplemented
+
+
+def _with_lengths_on_device(op: Any, first: int, *arguments: Any) -> Any:
+    """CTC takes its targets and its two lengths, from the argument `first` on, on any device or as lists."""
+    given = arguments[first : first + 3]
+    placed = [torch.as_tensor(x).to(arguments[0].device) for x in given]
+    if all(map(operator.is_, placed, given)):
+        return NotImplemented
+    return call(op, *arguments[:first], *placed, *arguments[first + 3 :])
+
+
+for _op, _first in ((aten._ctc_loss, 1), (aten._ctc_loss_backward, 2)):
+    decomposes(_op)(functools.partial(_with_lengths_on_device, _op.Tensor, _first))
