@@ -67,5 +67,7 @@ def _earlier_count(mask: LimberTensor) -> Any:
     node = node_of(count)
     if node is None:
         return count
-    scope: Any = node.scope
-    return node.expr if scope is None else None if scope.is_settled else count
+    home: Any = node.home
+    if not home.is_settled:
+        return count  # even if it is taken to be known, since that check may yet fail
+    return node.expr if node.scope is None else None

@@ -32,7 +32,9 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """With a cut here, a loop has the same programs however often it reads."""
     if _is_ours(optimizer):
-        stepped = [state for parameter, state in optimizer.state.items() if getattr(parameter, "grad", None) is not None]
+        stepped = [
+            state for parameter, state in optimizer.state.items() if getattr(parameter, "grad", None) is not None
+        ]
         stream.current().on_failure(lambda: _uncount(stepped))
         stream.current().close("an optimizer finished a step")
 

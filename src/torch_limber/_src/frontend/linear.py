@@ -24,7 +24,9 @@ def _is_usual(x: Any, weight: Any, bias: Any = None) -> bool:
     dtype = matrix.dtype
     if not (dtype.is_floating_point and given.dtype == dtype and matrix.ndim == 2 and matrix.is_contiguous):
         return False
-    fits = bias is None or (type(bias) is LimberTensor and bias._form.dtype == dtype and bias._form.sizes == matrix.sizes[:1])
+    fits = bias is None or (
+        type(bias) is LimberTensor and bias._form.dtype == dtype and bias._form.sizes == matrix.sizes[:1]
+    )
     return fits and (given.ndim > 2 or (given.ndim == 2 and given.is_contiguous))
 
 

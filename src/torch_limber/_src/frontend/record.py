@@ -78,7 +78,9 @@ class Recorder:
                 overlap.refuse_partial(args[0], args[1:], tape, self.in_place)
         for demand in demands:
             tape.check(demand)
-        made = tape.record(fragment, values if inputs is None else [values[i] for i in inputs], late, site or sites.here())
+        made = tape.record(
+            fragment, values if inputs is None else [values[i] for i in inputs], late, site or sites.here()
+        )
         if self.in_place:
             tape.write(args[0]._storage, made[0])
             return args[0]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +23,12 @@ _COMPILE_OPTIONS: dict[str, dict[str, Any]] = {
 }
 #: For a draft. On the CPU they make a compile ten times quicker, and the code about that much slower.
 _DRAFT_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1, "xla_cpu_experimental_ynn_fusion_type": ""},
+    "cpu": {
+        "xla_backend_optimization_level": 0,
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": 1,
+        "xla_cpu_experimental_ynn_fusion_type": "",
+    },
 }
 
 _started_in: int | None = None
@@ -52,8 +58,8 @@ def _keep_freed_memory() -> None:
     By default glibc maps each large block afresh, and faulting its pages in takes as long as the run's arithmetic.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold, arena_max = -1, -2, -3, -8
-        settings = {mmap_threshold: 1 << 28, trim_threshold: 1 << 30, top_pad: 1 << 26, arena_max: int(os.environ.get("AM",0))}
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        settings = {mmap_threshold: 1 << 28, trim_threshold: 1 << 30, top_pad: 1 << 26}
         for setting, value in settings.items():
             ctypes.CDLL(None).mallopt(setting, value)
 
@@ -65,6 +71,18 @@ def compile_options(is_draft: bool) -> dict[str, Any]:
 
 def has_drafts() -> bool:
     return device().platform in _DRAFT_OPTIONS
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """The JAX settings that the rules are written for, whatever the user's own JAX code has chosen."""
+    with (
+        jax.enable_x64(True),
+        jax.default_device(device()),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def put(array: np.ndarray) -> jax.Array:

@@ -75,7 +75,9 @@ class Forecaster:
             value.origin = self._serial, ~len(arrivals), len(tape.calls)
             arrivals[~len(arrivals)] = weakref.ref(value)
 
-    def cut(self, planner: Planner, numbers: np.ndarray, leaves: Sequence[Value], outputs: dict[int, Value]) -> Head | None:
+    def cut(
+        self, planner: Planner, numbers: np.ndarray, leaves: Sequence[Value], outputs: dict[int, Value]
+    ) -> Head | None:
         """Learns from a tape that has just been closed, and hands over the program that was started for it."""
         head, self._head = self._head, None
         if self._last is not None and planner.programs and planner.programs[-1].work >= LEAST_WORK:
@@ -96,7 +98,9 @@ class Forecaster:
         forecast = self._armed
         return forecast.position if forecast and forecast.repeats >= forecast.needed_repeats else None
 
-    def _learn(self, last: Planner, planner: Planner, numbers: np.ndarray, leaves: Sequence[Value], outputs: Any) -> None:
+    def _learn(
+        self, last: Planner, planner: Planner, numbers: np.ndarray, leaves: Sequence[Value], outputs: Any
+    ) -> None:
         forecast = self._after.get(last)
         if forecast is None or forecast.planner() is not planner:
             needed = forecast.needed_repeats if forecast else 1

@@ -75,7 +75,9 @@ class Graph:
 
     @functools.cached_property
     def leaf_dtypes(self) -> dict[int, Any]:
-        inputs = (pair for edges, structure in zip(self.key.edges, self.structures) for pair in zip(edges, structure.inputs))
+        inputs = (
+            pair for edges, structure in zip(self.key.edges, self.structures) for pair in zip(edges, structure.inputs)
+        )
         return {~edge: spec.dtype for edge, spec in inputs if edge < 0}
 
     def ancestors(self, positions: Sequence[int]) -> list[int]:

@@ -44,7 +44,7 @@ class Program:
     @classmethod
     def build(cls, plan: Plan) -> Program:
         lowering = Lowering(plan)
-        with jax.enable_x64(True), jax.default_device(backend.device()):
+        with backend.tracing():
             executable, name, was_compiled = executables.build(lowering.lower(), backend.compile_options(plan.is_draft))
         leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
         return cls(plan, executable, Interface(name, leaves, lowering.donations, lowering.faults), was_compiled)
@@ -66,7 +66,9 @@ class Program:
             value, dtype = leaves[leaf], dtypes[leaf]
             if value is None or value.data is None or value.form.dtype != dtype:
                 return False
-            if value.data.shape != shape and (value.form.ndim != len(shape) or any(map(int.__gt__, value.form.sizes, shape))):
+            if value.data.shape != shape and (
+                value.form.ndim != len(shape) or any(map(int.__gt__, value.form.sizes, shape))
+            ):
                 return False
         return True
 

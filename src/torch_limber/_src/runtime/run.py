@@ -154,7 +154,9 @@ class Run:
                     planner.counts.observe(probe.settle())
                 program = planner.build(numbers, wanted, outputs, self.released)
         blamed = None if wanted.number is None else self.calls[planner.graph.position_of(wanted.number)]
-        report.made(program, "counts to find first" if planner.is_probe else wanted.reason, blamed, self.tape.cut, timer.seconds)
+        report.made(
+            program, "counts to find first" if planner.is_probe else wanted.reason, blamed, self.tape.cut, timer.seconds
+        )
         return program
 
     def _at(self, position: int, kind: type[Exception], message: str) -> Failed:

@@ -61,7 +61,9 @@ def _evaluate(closed: core.ClosedJaxpr, arguments: Any) -> list[_Stored]:
         return _plain(atom.val) if isinstance(atom, core.Literal) else values[atom]
 
     for equation in jaxpr.eqns:
-        values.update(zip(equation.outvars, _apply(equation.primitive, list(map(read, equation.invars)), equation.params)))
+        values.update(
+            zip(equation.outvars, _apply(equation.primitive, list(map(read, equation.invars)), equation.params))
+        )
     return list(map(read, jaxpr.outvars))
 
 
@@ -73,7 +75,9 @@ def _apply(primitive: core.Primitive, operands: list[_Stored], params: dict[str,
         return [operands[0]._replace(order=tuple(map(params["permutation"].index, operands[0].order)))]
     lead = max((operand for operand in operands if operand.is_permuted), key=lambda x: x.array.size, default=None)
     if lead is not None and (name in _ELEMENTWISE or name in _PER_AXIS):
-        moved = {key: params[key] and tuple(params[key][axis] for axis in lead.order) for key in _PER_AXIS.get(name, ())}
+        moved = {
+            key: params[key] and tuple(params[key][axis] for axis in lead.order) for key in _PER_AXIS.get(name, ())
+        }
         return [_Stored(primitive.bind(*(x.as_(lead.order) for x in operands), **params | moved), lead.order)]
     if name == "reduce_sum":
         x = operands[0]
