@@ -11,7 +11,10 @@ from ..torch_internals.checkpointing import before_recomputation
 from .tensor import NAME
 
 
-_has_stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+#: With fewer weights than this, a second program on each step costs more than it saves.
+_LEAST_WEIGHTS = 1 << 14
+#: For each optimizer that has taken a step, whether its update is a program of its own.
+_is_separate: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool] = weakref.WeakKeyDictionary()
 
 
 def _is_ours(optimizer: torch.optim.Optimizer) -> bool:
@@ -25,8 +28,12 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     A first step makes the optimizer's state, which a late error would leave without values, so that one waits.
     """
     if _is_ours(optimizer):
-        stream.current().cut("an optimizer began a step", wait=optimizer not in _has_stepped)
-        _has_stepped.add(optimizer)
+        is_first = optimizer not in _is_separate
+        if is_first or _is_separate[optimizer]:
+            stream.current().cut("an optimizer began a step", wait=is_first)
+        if is_first:
+            weights = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
+            _is_separate[optimizer] = bool(weights >= _LEAST_WEIGHTS)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -36,7 +43,10 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             state for parameter, state in optimizer.state.items() if getattr(parameter, "grad", None) is not None
         ]
         stream.current().on_failure(lambda: _uncount(stepped))
-        stream.current().close("an optimizer finished a step")
+        if _is_separate.get(optimizer):
+            stream.current().close("an optimizer finished a step")  # to launch it would be to wait for the gradients
+        else:
+            stream.current().cut("an optimizer finished a step", wait=False)
 
 
 def _uncount(states: list[dict[str, Any]]) -> None:
