@@ -267,7 +267,7 @@ def dtensor_and_tensor_parallelism():
 
 
 def assert_one_step_on_both_ranks_rows(layer):
-    """The rows are 1 and 3, so their mean gradient takes a weight from 0 to -2. A rank on its own would get -1 or -3."""
+    """The rows are 1 and 3, so their mean gradient takes a weight from 0 to -2. A rank alone would get -1 or -3."""
     assert layer.weight.item() == -2
 
 

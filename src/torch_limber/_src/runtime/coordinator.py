@@ -21,7 +21,7 @@ def serve(host: str, size: int, seconds: float) -> None:
     # Unless it is recoverable, the service answers one rank's death by aborting all the others.
     _service = _jax.get_distributed_runtime_service(address, size, recoverable=True)
     print(address, host, lifeline.getsockname()[1], flush=True)
-    ranks = []
+    ranks: list[socket.socket] = []
     lifeline.settimeout(seconds)
     with contextlib.suppress(TimeoutError):
         while len(ranks) < size:

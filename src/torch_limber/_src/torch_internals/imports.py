@@ -11,7 +11,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self._name, self._callback, self._is_searching = name, callback, False
 
-    def find_spec(self, name: str, *_: Any) -> Any:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> Any:
         if name != self._name or self._is_searching:
             return None
         self._is_searching = True
