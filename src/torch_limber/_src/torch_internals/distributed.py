@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 #: Collectives are not differentiated, and do not count as writes to a tensor that autograd has saved.
 unseen_by_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -31,8 +31,8 @@ class NamedGroup(dist.ProcessGroup):
     def getGroupDesc(self) -> str:
         return self._description
 
-    group_name = property(getGroupName)  # type: ignore[assignment]
-    group_desc = property(getGroupDesc)  # type: ignore[assignment]
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
 
 
 def done(result: Any) -> dist.Work:
