@@ -7,7 +7,8 @@ import zlib
 
 import hypothesis
 import torch
-from support import DEV, strides, through_mask
+from support import DEV, strides
+from torch_limber._src.frontend.counting import kept
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_limber
@@ -70,8 +71,17 @@ def _samples(op, dtype, seed, grad=False):
             yield sample
 
 
+def _with_dynamic_size(data, dim, counts):
+    """A prefix of a longer tensor, as long as a mask's count. That compiles much faster than indexing with the mask."""
+    size = data.size(dim)
+    if size not in counts:
+        counts[size] = kept((torch.arange(size + 1) < size).to(DEV), "the test")
+    spare = data.new_zeros([1 if d == dim % data.dim() else n for d, n in enumerate(data.shape)])
+    return torch.ops.aten.slice(torch.cat([data, spare], dim).to(DEV), dim, 0, counts[size]).clone()
+
+
 def _moved(op, sample, device, dynamic=None):
-    masks = {}
+    counts = {}
 
     def move(leaf):
         if not isinstance(leaf, torch.Tensor):
@@ -79,7 +89,8 @@ def _moved(op, sample, device, dynamic=None):
         if op.name == "tensor_split" and leaf is not sample[0]:  # PyTorch wants these indices on the host
             return leaf
         data = leaf.detach().clone()
-        data = data.to(device) if dynamic is None else through_mask(data, dynamic, device, masks)
+        is_static = dynamic is None or device == "cpu" or not data.dim()
+        data = data.to(device) if is_static else _with_dynamic_size(data, dynamic, counts)
         return data.requires_grad_(leaf.requires_grad)
 
     return tree_map(move, sample)

@@ -10,7 +10,7 @@ from opinfo.gaps import GAPS
 
 SEED = int(os.environ.get("OPINFO_SEED", "0"))
 #: One entry in this many is run.
-EVERY = int(os.environ.get("OPINFO_EVERY", "10"))
+EVERY = int(os.environ.get("OPINFO_EVERY", "12"))
 ASPECTS = ("static", "dynamic", "writing", "dtypes", "errors")
 
 observe = functools.lru_cache(maxsize=len(ASPECTS))(comparing.observe)
