@@ -14,6 +14,7 @@ def outcome(call, device):
         return type(error)
 
 
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 @pytest.mark.parametrize(
     "call",
     [
@@ -36,6 +37,7 @@ def outcome(call, device):
         lambda x: torch.neg(x[:-1], out=x[1:]),
         lambda x: torch.gather(x, 0, (x > 0).long(), out=x),
         lambda x: torch.scatter(x, 0, (x > 0).long(), 1.0, out=x),
+        lambda x: x.scatter_add_(0, (x > 0).long(), x),
         lambda x: torch.cat([x[:2], x[2:]], out=x),
     ],
 )

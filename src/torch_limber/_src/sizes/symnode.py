@@ -175,7 +175,8 @@ class SizeNode:
     ge = _binary("ge", operator.ge)
 
     bitwise_and, bitwise_or, bitwise_xor = map(_by_value, (operator.and_, operator.or_, operator.xor))
-    lshift, rshift, is_integer = map(_by_value, (operator.lshift, operator.rshift, float.is_integer))
+    lshift, rshift = map(_by_value, (operator.lshift, operator.rshift))
+    is_integer = _by_value(float.is_integer)
     sym_cos, sym_cosh, sym_sin, sym_sinh = map(_by_value, (math.cos, math.cosh, math.sin, math.sinh))
     sym_tan, sym_tanh, sym_log2 = map(_by_value, (math.tan, math.tanh, math.log2))
     sym_asin, sym_acos, sym_atan = map(_by_value, (math.asin, math.acos, math.atan))

@@ -28,7 +28,7 @@ class Parameter(NamedTuple):
 def parameters(op: Any) -> tuple[Parameter, ...]:
     def default(argument: Any) -> Any:
         value = argument.default_value
-        enums = {"ScalarType": _DTYPE_CODES, "MemoryFormat": _FORMAT_CODES}
+        enums: dict[str, dict[int, Any]] = {"ScalarType": _DTYPE_CODES, "MemoryFormat": _FORMAT_CODES}
         return next((codes[value] for name, codes in enums.items() if name in str(argument.real_type)), value)
 
     return tuple(
@@ -104,9 +104,14 @@ def call_on_cpu(op: Any, args: Any, kwargs: Any) -> Any:
     """Calls a kernel as it is, whatever modes the caller has turned on."""
     with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), without_dispatch_modes():
         tensor = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
-        if tensor is not None and not torch._C._should_allow_numbers_as_tensors(base_name(op).removesuffix("_")):
+        if tensor is not None and _refuses_numbers(op):
             args = [_wrapped(arg, tensor) if "Tensor" in p.type else arg for p, arg in zip(parameters(op), args)]
         return op(*args, **kwargs)
+
+
+def _refuses_numbers(op: Any) -> bool:
+    is_overload = isinstance(op, torch._ops.OpOverload)
+    return is_overload and not torch._C._should_allow_numbers_as_tensors(base_name(op).removesuffix("_"))
 
 
 def _wrapped(argument: Any, beside: torch.Tensor) -> Any:
