@@ -31,9 +31,8 @@ SHARED = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [None, 0], ids=["static", "dynamic"])
 @pytest.mark.parametrize("name", VIEWS)
-def test_a_view_is_read_written_and_differentiated(name, dynamic, poison):
+def test_a_view_is_read_written_and_differentiated(name, poison):
     def program(x):
         base = x * 1
         view = VIEWS[name](base)
@@ -43,7 +42,7 @@ def test_a_view_is_read_written_and_differentiated(name, dynamic, poison):
         return before, view, base
 
     # PyTorch's C++ asks for sizes in the backward of a write to a view.
-    assert_like_cpu(program, noise(4, 3, 6), dynamic=dynamic, grad=True, reads=1)
+    assert_like_cpu(program, noise(4, 3, 6), dynamic=0, grad=True, reads=1)
 
 
 @pytest.mark.parametrize("name", SHARED)

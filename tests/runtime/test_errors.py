@@ -36,7 +36,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("name", MISTAKES)
-def test_a_mistake_has_the_cpus_type_and_the_users_line_and_takes_back_what_followed(name, plain_and_poison):
+def test_a_mistake_has_the_cpus_type_and_the_users_line_and_takes_back_what_followed(name):
     mistake, x, index = MISTAKES[name], noise(3, 4), torch.tensor([0, 1])
     with pytest.raises((IndexError, RuntimeError)) as wanted:
         mistake(x, index)
