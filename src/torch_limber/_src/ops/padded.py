@@ -72,7 +72,14 @@ class Extent:
     def where_real(self, array: Any, otherwise: Any, along: Along = None) -> jax.Array:
         """`array`, which broadcasts against this extent, with `otherwise` in place of the padding."""
         mask = self.mask(along)
-        return array if mask is None else jnp.where(mask, array, cast(otherwise, array.dtype))
+        if mask is None:
+            return array
+        shape = jnp.broadcast_shapes(mask.shape, array.shape)  # as `jnp.where` does, in a third of the time to trace
+        return lax.select(*(_broadcast(x, shape) for x in (mask, array, cast(otherwise, array.dtype))))
+
+
+def _broadcast(x: Any, shape: tuple[int, ...]) -> jax.Array:
+    return x if x.shape == shape else lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)

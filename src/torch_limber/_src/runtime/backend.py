@@ -19,6 +19,8 @@ _COMPILE_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
         # YNNPACK's reductions need no compiling, but its convolutions are slower than Eigen's.
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
+        # This pass would drop the barriers that break up long chains.
+        "xla_disable_hlo_passes": "cse_barrier_expander",
     },
 }
 #: For a draft. On the CPU they make a compile ten times quicker, and the code about that much slower.

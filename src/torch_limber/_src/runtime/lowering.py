@@ -21,10 +21,13 @@ from ..ops.padded import Extent, Padded, Unmerged, refit
 from ..ops.rule import Kind
 from ..sizes import reals
 from . import backend, transposes
+from .graph import flat_arguments
 from .plan import Plan
 
 #: Smaller buffers are not worth donating.
 LEAST_DONATION = 1 << 20
+#: The time to compile one kernel grows faster than its length, so a longer chain of cheap rules is broken up.
+_LONGEST_FUSION = 96
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -55,6 +58,8 @@ class _Held(NamedTuple):
     array: jax.Array
     terms: tuple[Term, ...]
     unmerged: Unmerged | None = None
+    #: How many cheap rules in a row, which XLA would fuse into one kernel, lead up to it.
+    depth: int = 0
 
 
 class Lowering:
@@ -151,9 +156,13 @@ class Lowering:
             self.faults.append(Fault(position, check.kind, check.message))
         results = results if isinstance(results, list | tuple) else [] if results is None else [results]
         made = []
+        depths = (held[argument.value].depth for argument in flat_arguments(node) if argument.kind == "operand")
+        depth = (1 + max(depths, default=0)) % _LONGEST_FUSION if rule.weight <= 1 else 0
         for result, out, spec in zip(results, outs, node.results, strict=True):
             array, unmerged = (result.array, result.unmerged) if isinstance(result, Padded) else (result, None)
-            made.append(self._hold(_fitted(array, out), spec, position, unmerged))
+            array = _fitted(array, out)
+            array = lax.optimization_barrier(array) if depth == _LONGEST_FUSION - 1 else array
+            made.append(self._hold(array, spec, position, unmerged)._replace(depth=depth))
         return made
 
     def _argument(self, argument: Argument, kind: Kind | None, held: list[_Held], position: int) -> Any:
@@ -163,7 +172,7 @@ class Lowering:
             return self._value(self.grouping.resolve(argument.value, position))
         if argument.kind == "static":
             return argument.value
-        array, had, unmerged = held[argument.value]
+        array, had, unmerged, _ = held[argument.value]
         terms = [self.grouping.resolve(size, position) for size in argument.detail]
         if [term == 1 for term in terms] != [term == 1 for term in had]:
             lengths = iter([length for length, term in zip(array.shape, had) if term != 1])
