@@ -30,7 +30,7 @@ def on_allocation(name: str, allocate: Callable[[Any], Any]) -> None:
         is_ours = place is not None and torch.device(place).type == name
         return allocate(*args or [0]) if is_ours else native(cls, *args, **kwargs)
 
-    torch.UntypedStorage.__new__ = new  # type: ignore[method-assign, assignment]
+    torch.UntypedStorage.__new__ = new  # type: ignore[method-assign]
 
 
 def save_as_host_data(name: str, on_signs: Callable[[torch.Tensor], None]) -> None:

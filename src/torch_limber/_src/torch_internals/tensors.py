@@ -10,7 +10,7 @@ import torch.utils._pytree
 from torch.optim.optimizer import _foreach_supported_types
 
 make_wrapper = torch.Tensor._make_wrapper_subclass
-share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+share_storage = torch._functionalize_unsafe_set
 get_data = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 no_torch_function = torch._C._disabled_torch_function_impl
@@ -61,8 +61,8 @@ def extend_subclassing(wrapper: type, make: Callable[..., torch.Tensor]) -> None
             return make(cls, data, requires_grad)
         return new_parameter(getattr(cls, "_host_class", cls), data, requires_grad)
 
-    torch.Tensor._make_subclass = staticmethod(subclass)  # type: ignore[method-assign, assignment]
-    torch.nn.Parameter.__new__ = parameter  # type: ignore[method-assign, assignment]
+    torch.Tensor._make_subclass = staticmethod(subclass)  # type: ignore[method-assign]
+    torch.nn.Parameter.__new__ = parameter  # type: ignore[method-assign]
 
 
 def describe(tensor: torch.Tensor, host: torch.Tensor, class_name: str) -> str:
