@@ -194,3 +194,7 @@ def test_quantiles_of_a_dynamic_tensor(quantile, poison):
 def test_a_fraction_out_of_range_is_refused():
     with pytest.raises(RuntimeError, match="must be in the range"):
         noise(5).to(DEV).quantile(torch.tensor(-0.01).to(DEV)).cpu()
+
+
+def test_hashes(poison):
+    assert_like_cpu(lambda x: (x.hash_tensor(), x.long().hash_tensor(0)), noise(3, 4) * 9)

@@ -65,7 +65,7 @@ def pointwise(
                     arguments[name] = cast(arguments[name], jnp.bool_ if name in masks else dtype)
             return function(**arguments, **({"out": out} if wants_out else {}))
 
-        options = {"sizes": broadcast_sizes, "constants": constants, "sample": 1} | hooks
+        options: dict[str, Any] = {"sizes": broadcast_sizes, "constants": constants, "sample": 1} | hooks
         return register(Rule(name_for(function, ops), lower, kinds, **options), function, ops, unused)
 
     return decorate

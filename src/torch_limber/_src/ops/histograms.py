@@ -12,7 +12,7 @@ from ..sizes import require
 from .checks import ensure
 from .dtypes import cast, widened
 from .elementwise import quotient, rounded
-from .padded import Extent, Padded
+from .padded import Extent, Padded, refit
 from .reductions import extreme
 from .rule import Array, Scalar, aten, rule
 from .searching import insertion_points
@@ -78,6 +78,6 @@ def histogram(x: Padded, edges: Sequence[Padded], weight: Array | None, density:
         place = jnp.minimum(insertion_points(along, values, right=True), last) - 1
         is_inside = x.where_real((values >= along.array[0]) & (values <= along.array[last]), False, range(x.ndim - 1))
         places.append(jnp.where(is_inside, place, out.capacities[axis])[..., 0])
-        volumes = volumes[..., None] * jnp.resize(jnp.roll(along.array, -1) - along.array, out.capacities[axis])
+        volumes = volumes[..., None] * refit(jnp.roll(along.array, -1) - along.array, [out.capacities[axis]])
     counts = jnp.zeros(out.capacities, x.dtype).at[tuple(places)].add(1 if weight is None else weight, mode="drop")
     return counts / jnp.sum(counts) / volumes if density else counts

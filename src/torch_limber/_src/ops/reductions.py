@@ -75,7 +75,7 @@ def count_nonzero(x: Padded, dim: Axes) -> Array:
 def hash_tensor(x: Padded, dim: Axes, mode: int) -> Array:
     wide = cast(x.array, jnp.float64 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int64)
     ensure_elements(x, dim, "hash_tensor")
-    return jnp.bitwise_xor.reduce(x.where_real(lax.bitcast_convert_type(wide, jnp.uint64), 0, along=dim), dim)
+    return lax.reduce_xor(x.where_real(lax.bitcast_convert_type(wide, jnp.uint64), 0, along=dim), dim)
 
 
 def _truths(op: Any, reduce: Any, identity: bool) -> None:
