@@ -1,7 +1,7 @@
 """Fine-tunes a pretrained encoder to tell prose from code, on batches whose length changes at every step.
 
-Each batch is padded only to its own longest text, and the last of an epoch is short. Apart from the import and the
-device's name, this is the script that you would write for any other device.
+Each batch is padded only to its own longest text, and the last of an epoch is short. The loop is the one that you
+would write for any other device.
 """
 
 import argparse
@@ -35,7 +35,9 @@ def main(arguments: list[str] | None = None) -> None:
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=2).to(options.device)
+    # Transformers looks for hand-written kernels in `train()`, and refuses a device that it has none for.
+    model = AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=2, use_kernels=False)
+    model.to(options.device)
 
     def collate(pairs: list[tuple[str, int]]) -> dict[str, torch.Tensor]:
         texts, labels = zip(*pairs)

@@ -121,11 +121,11 @@ def programs_for(lengths):
 
 def test_a_static_model_has_no_masks_and_no_padding():
     explanation = programs_for([21, 21, 21])
-    (text,) = explanation.hlo()
+    text = "".join(explanation.hlo())
     assert not re.findall(r"\b(?:compare|select|dynamic-slice)\(", text)
     assert "f32[7,3,21]" in text and explanation.padding_waste == 0
 
 
 def test_the_same_model_on_changing_lengths_has_both():
     explanation = programs_for([21, 23, 19])
-    assert "compare(" in explanation.hlo()[-1] and explanation.padding_waste > 0
+    assert "compare(" in "".join(explanation.hlo()) and explanation.padding_waste > 0
