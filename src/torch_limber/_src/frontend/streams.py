@@ -18,7 +18,7 @@ from .tensor import NAME
 
 class Stream(torch.Stream):
     def __new__(cls, device: Any = None, priority: int = 0) -> Stream:
-        return super().__new__(cls, torch.device(NAME, 0))  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device(NAME, 0))
 
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self._outer: list[torch.Stream] = []
@@ -49,7 +49,7 @@ class Event(torch.Event):
     """To record one with `enable_timing` runs what is pending, and so the time between two is that of their work."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Event:
-        return super().__new__(cls, torch.device(NAME))  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device(NAME))
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self._is_timed, self._is_pending = enable_timing, False

@@ -39,7 +39,7 @@ def _collective(method: Callable[..., Any]) -> Callable[..., dist.Work]:
 
 class ProcessGroup(distributed.NamedGroup):
     def __init__(self, channel: Channel) -> None:
-        super().__init__(channel.rank, channel.size)  # type: ignore[arg-type, call-arg]
+        super().__init__(channel.rank, channel.size)  # type: ignore[call-arg]
         self._channel = channel
         #: The sends and receives that nobody has waited for: (source, target, tag, tensor).
         self._posted: list[tuple[int, int, int, Tensor]] = []
@@ -82,10 +82,10 @@ class ProcessGroup(distributed.NamedGroup):
     @_collective
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
         for tensor in tensors:
-            sides = ([tensor], [None]) if self._root(opts) == self.rank() else ([None], [tensor])
+            given, wanted = (tensor, None) if self._root(opts) == self.rank() else (None, tensor)
             lengths = [length_of(tensor)] * self.size()
             what = self._named(f"broadcast from rank {opts.rootRank}")
-            self._channel.exchange(what, collectives.broadcast, *sides, lengths=(lengths, lengths))
+            self._channel.exchange(what, collectives.broadcast, [given], [wanted], lengths=(lengths, lengths))
         return tensors
 
     @_collective
@@ -154,10 +154,10 @@ class ProcessGroup(distributed.NamedGroup):
             ranks, lengths = sorted((source, target)), [length_of(tensor)] * 2
             device_ids = tuple(self._channel.device_ids[rank] for rank in ranks)
             pair = Channel(device_ids, ranks.index(self.rank()), self._channel.seconds)
-            sides = ([tensor], [None]) if source == self.rank() else ([None], [tensor])
+            given, wanted = (tensor, None) if source == self.rank() else (None, tensor)
             what = self._named(f"a send from rank {source} to rank {target} with tag {tag}")
             with distributed.unseen_by_autograd():
-                pair.exchange(what, collectives.broadcast, *sides, lengths=(lengths, lengths))
+                pair.exchange(what, collectives.broadcast, [given], [wanted], lengths=(lengths, lengths))
 
     def _reduce(self, name: str, collective: Any, given: Sequence[Tensor], result: Tensor, opts: Any) -> None:
         op = getattr(opts, "reduceOp", opts or _Op.SUM)
@@ -188,7 +188,7 @@ class ProcessGroup(distributed.NamedGroup):
     def _only(self, rank: int, tensor: Tensor) -> list[Tensor | None]:
         return [tensor if other == rank else None for other in range(self.size())]
 
-    def _one_each(self, parts: Sequence[Tensor]) -> Sequence[Tensor | None] | Any:
+    def _one_each(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         if len(parts) != self.size():
             raise ValueError(f"expected a tensor for each of the {self.size()} ranks, but got {len(parts)}")
         return parts
