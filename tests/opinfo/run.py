@@ -29,7 +29,7 @@ strides, gradients, in-place and `out=` forms, and errors. Each entry is in one 
 | [falls back](#falls-back) | {falling} | the graph is cut, and the operator runs on the CPU |
 """
 READING = """\
-All of these run on the device, and with static sizes none cuts the graph. The test is harsh: it takes the first, or
+All of these run on the device, and only a size that depends on data is read. The test is harsh: it takes the first, or
 the last, dimension of *every* input out of a mask, weights included. A size is then read where it decides a rank or a
 number of results, where it might be 1 and so broadcast, or where an axis cannot be padded. Such an axis (the length
 of a Fourier transform, the side of a matrix whose eigenvectors or singular vectors are wanted) is also compiled anew

@@ -174,7 +174,7 @@ def _on_cpu(op: Any, in_place: Any, arguments: tuple[Any, ...], sample: int, _de
     def real(argument: Any) -> Any:
         if isinstance(argument, Form):
             storage = torch.full([extent(argument.layout)], sample, dtype=argument.dtype, device="cpu")
-            return storage.as_strided(argument.sizes, argument.layout.strides)
+            return storage.as_strided(argument.layout.sizes, argument.layout.strides)
         if isinstance(argument, tuple):
             return list(map(real, argument))
         return argument.number if isinstance(argument, _Typed) else argument
@@ -193,7 +193,7 @@ def enlarged(small: Form, sizes: Shape) -> Form:
     if is_empty(layout) or 0 in sizes or not small.is_dense:
         return dense_form(small.dtype, sizes)
     order = innermost_first(layout)
-    strides = [0] * len(sizes)
+    strides: list[Any] = [0] * len(sizes)
     for i, dim in enumerate(order):
-        strides[dim] = product(sizes[inner] for inner in order[:i])  # type: ignore[call-overload]
+        strides[dim] = product(sizes[inner] for inner in order[:i])
     return form_of(small.dtype, Layout(sizes, strides))

@@ -267,7 +267,7 @@ def svd(a: Padded, full_matrices: bool, compute_uv: bool) -> Sequence[Any]:
     message = "linalg.svd: The algorithm failed to converge because the input matrix contained non-finite values."
     ensure(~jnp.isnan(matrix), torch.linalg.LinAlgError, message)
     is_finite = jnp.isfinite(matrix).all((-2, -1), keepdims=True)  # LAPACK may never return from an infinity
-    found = lax.linalg.svd(jnp.where(is_finite, matrix, 0), full_matrices=full_matrices, compute_uv=compute_uv)
+    found: Any = lax.linalg.svd(jnp.where(is_finite, matrix, 0), full_matrices=full_matrices, compute_uv=compute_uv)
     u, values, vh = (jnp.where(is_finite, found[0], jnp.nan), *found[1:]) if compute_uv else (0, found, 0)
     return u, jnp.where(is_finite[..., 0], values, jnp.nan), vh
 
