@@ -40,9 +40,8 @@ class Geometry:
 
     def _convolve(self, x: Array, kernel: Array, orders: tuple[str, str, str], *args: Any, **kwargs: Any) -> Array:
         numbers: Any = tuple(order.replace("*", "012"[: x.ndim - 2]) for order in orders)
-        return lax.conv_general_dilated(
-            x, kernel, *args, dimension_numbers=numbers, preferred_element_type=widened(x.dtype), **kwargs
-        )
+        kwargs |= {"dimension_numbers": numbers, "preferred_element_type": widened(x.dtype)}
+        return lax.conv_general_dilated(x, kernel, *args, **kwargs)
 
     def correlate(self, x: Array, weight: Array) -> Array:
         padding = [(p, max(p, span - n - p)) for p, span, n in zip(self.padding, self.spans, x.shape[1:])]

@@ -106,7 +106,7 @@ def _shared_out(grad: Padded, out: Extent, axes: Sequence[Sliding | Taps], divis
 
 
 def _divisor(x: Extent, y: Extent, windows: Sequence[Window | None], count_include_pad: bool) -> Any:
-    divisor = 1
+    divisor: Any = 1
     for axis, window in enumerate(windows, x.ndim - len(windows)):
         if window is None:
             divisor = divisor * x.sizes[axis]
@@ -131,7 +131,7 @@ def _scattered(values: Padded, indices: Padded, out: Extent, rank: int, add: boo
 def _adaptive(x: Extent, y: Extent, rank: int) -> tuple[list[Sliding | Taps], Any]:
     """The windows along each axis, and the number of elements in each."""
     axes: list[Sliding | Taps] = []
-    divisor = 1
+    divisor: Any = 1
     for axis in range(x.ndim - rank, x.ndim):
         size, count, capacity = x.sizes[axis], y.sizes[axis], x.capacities[axis]
         if y.is_one(axis):
@@ -160,7 +160,8 @@ class _PerPlane(Taps):
     """Windows that differ from plane to plane: `index` has two more axes in front, for the batch and the channels."""
 
     def _read(self, array: Array) -> Array:
-        index: Any = jnp.expand_dims(self.index, [*range(2, self.axis), *range(self.axis + 2, array.ndim + 1)])
+        assert self.index is not None
+        index = jnp.expand_dims(self.index, [*range(2, self.axis), *range(self.axis + 2, array.ndim + 1)])
         return jnp.take_along_axis(jnp.expand_dims(array, self.axis + 1), index, self.axis, mode="clip")
 
 

@@ -54,7 +54,7 @@ for _name in resampling.MODES:
 @composite(aten.cdist.default)
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Tensor:
     if min(x1.dim(), x2.dim()) >= 2 and p == 2 and x1.is_floating_point() and x2.is_floating_point():
-        has_many_rows = max(bounds(x.shape[-2])[0] for x in (x1, x2)) > _FEW_ROWS
+        has_many_rows = max(bounds(x.shape[-2])[0] or 0 for x in (x1, x2)) > _FEW_ROWS
         if compute_mode == 1 or (not compute_mode and has_many_rows):
             return aten._euclidean_dist.default(x1, x2)
     return aten._cdist_forward.default(x1, x2, p, 2)
@@ -81,7 +81,7 @@ def adaptive_max_pool1d(x: Tensor, output_size: Sequence[int]) -> Any:
 
 @composite(aten._pad_circular.default)
 def pad_circular(x: Tensor, pad: Sequence[Any]) -> Any:
-    if len(pad) % 2 or x.dim() - len(pad) // 2 not in (1, 2) or min(bounds(amount)[0] for amount in pad) < 0:
+    if len(pad) % 2 or x.dim() - len(pad) // 2 not in (1, 2) or any(amount < 0 for amount in pad):
         return NotImplemented
     for dim, before, after in zip(range(-1, -x.dim(), -1), pad[::2], pad[1::2]):
         size = x.shape[dim]

@@ -49,12 +49,13 @@ def _without_statistics(x: Tensor, weight: Any, bias: Any, *options: Any) -> Any
 
 @decomposes(aten._native_batch_norm_legit_no_training.default)
 def _in_evaluation(*arguments: Any) -> Any:
-    return native_batch_norm(*arguments[:5], False, *arguments[5:])
+    return call(aten.native_batch_norm.default, *arguments[:5], False, *arguments[5:])
 
 
 @decomposes(aten._batch_norm_with_update.default)
 def _with_update(x: Tensor, *arguments: Any) -> Any:
-    return *native_batch_norm(x, *arguments[:4], True, *arguments[4:]), x.new_empty(0, dtype=torch.uint8)
+    results = call(aten.native_batch_norm.default, x, *arguments[:4], True, *arguments[4:])
+    return *results, x.new_empty(0, dtype=torch.uint8)
 
 
 @decomposes(aten.batch_norm_backward.default)
