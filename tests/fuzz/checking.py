@@ -19,7 +19,7 @@ MISTAKES = [
     "new(0, [3], torch.float32)[torch.tensor([1, 3]).to(device)]",
     "new(0, [3], torch.int32) // new(0, [3], torch.int32).zero_()",
     "new(0, [3], torch.float32)[pattern(3, 4, 0)].max()",
-    "new(0, [3], torch.float32)[pattern(3, 4, 1)].select(0, 2)",
+    "new(0, [3], torch.float32)[pattern(3, 4, 1)][2]",
 ]
 
 

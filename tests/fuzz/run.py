@@ -1,6 +1,7 @@
 """Compares seeded random programs of views, writes, masks, reads, late errors and backward with the CPU."""
 
 import argparse
+import gc
 import os
 import sys
 import tempfile
@@ -19,6 +20,7 @@ def main():
     from fuzz.checking import batch, debug, report
 
     debug.verify = True
+    gc.freeze()  # tracing allocates so much that collecting the imports again and again shows
     warnings.filterwarnings("ignore", "limber has compiled")
     faults = 0
     for done in range(0, options.programs, BATCH):

@@ -84,7 +84,13 @@ def tracing() -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
-        yield
+        # Nothing reads JAX's own source locations, and writing them takes a quarter of the time to lower.
+        frames = jax.config.values["jax_traceback_in_locations_limit"]
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+        try:
+            yield
+        finally:
+            jax.config.update("jax_traceback_in_locations_limit", frames)
 
 
 def put(array: np.ndarray) -> jax.Array:
