@@ -10,7 +10,6 @@ from ..runtime import stream
 from ..torch_internals.checkpointing import before_recomputation
 from .tensor import NAME
 
-
 #: With fewer weights than this, a second program on each step costs more than it saves.
 _LEAST_WEIGHTS = 1 << 14
 #: For each optimizer that has taken a step, whether its update is a program of its own.

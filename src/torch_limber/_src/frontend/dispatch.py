@@ -6,6 +6,7 @@ operator, one of PyTorch's decompositions, and last the CPU.
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -41,7 +42,7 @@ def handles(*ops: Any) -> Callable[[Function], Function]:
     """Makes a function, which takes the operator's own arguments, all that is done for `ops`."""
 
     def register(function: Function) -> Function:
-        for op in (overload for op in ops for overload in operators.overloads(op)):
+        for op in itertools.chain.from_iterable(map(operators.overloads, ops)):
             HANDLERS[op] = lambda args, kwargs: function(*args, **kwargs)
         return function
 
@@ -52,7 +53,7 @@ def decomposes(*ops: Any) -> Callable[[Function], Function]:
     """Writes `ops` in terms of other operators. To return NotImplemented leaves a call to the rule, or to PyTorch."""
 
     def register(function: Function) -> Function:
-        for op in (overload for op in ops for overload in operators.functional_overloads(op)):
+        for op in itertools.chain.from_iterable(map(operators.functional_overloads, ops)):
             assert op not in DECOMPOSITIONS, f"{op} has two decompositions"
             DECOMPOSITIONS[op] = function
         return function
@@ -66,15 +67,17 @@ def composite(*ops: Any) -> Callable[[Function], Function]:
     To return NotImplemented leaves a call to PyTorch.
     """
 
+    def kernel(function: Callable[..., Any], default: Any) -> Callable[..., Any]:
+        def above_autograd(*args: Any, **kwargs: Any) -> Any:
+            with lazily(), tensors.without_subclass_function():
+                result = function(*args, **kwargs)
+            return default(*args, **kwargs) if result is NotImplemented else result
+
+        return above_autograd
+
     def register(function: Function) -> Function:
         for op in ops:
-
-            def kernel(*args: Any, _default: Any = operators.implicit_kernel(op), **kwargs: Any) -> Any:
-                with lazily(), tensors.without_subclass_function():
-                    result = function(*args, **kwargs)
-                return _default(*args, **kwargs) if result is NotImplemented else result
-
-            registration.register_kernel(op, "AutogradPrivateUse1", kernel)
+            registration.register_kernel(op, "AutogradPrivateUse1", kernel(function, operators.implicit_kernel(op)))
             DECOMPOSITIONS[op] = function
         return function
 

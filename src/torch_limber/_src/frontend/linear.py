@@ -1,4 +1,4 @@
-"""Keeps `linear` whole, forward and backward. Broken up as PyTorch does it, a layer is sixteen operators and not two."""
+"""Keeps `linear` whole, forward and backward. Broken up as PyTorch does it, a layer is sixteen operators."""
 
 from typing import Any
 

@@ -58,9 +58,9 @@ def _format(self: LimberTensor, spec: str) -> str:
     return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
 
-LimberTensor.tolist = _tolist  # type: ignore[method-assign]
-LimberTensor.numpy = _numpy  # type: ignore[method-assign]
-LimberTensor.__dlpack__ = LimberTensor.__dlpack_device__ = _dlpack  # type: ignore[method-assign]
-LimberTensor.__repr__ = _repr  # type: ignore[method-assign]
+LimberTensor.tolist = _tolist  # type: ignore[method-assign, assignment]
+LimberTensor.numpy = _numpy  # type: ignore[method-assign, assignment]
+LimberTensor.__dlpack__ = LimberTensor.__dlpack_device__ = _dlpack  # type: ignore[method-assign, assignment]
+LimberTensor.__repr__ = _repr  # type: ignore[method-assign, assignment]
 LimberTensor.__format__ = _format  # type: ignore[method-assign, assignment]
 tensors.prefer_foreach([LimberTensor, DynamicTensor])

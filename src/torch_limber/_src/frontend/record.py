@@ -99,7 +99,7 @@ class Recorder:
             found = results.infer(self, plain, tape)
             if tape.facts is not facts or not tape.is_open:
                 raise Stale
-            forms = [found] if isinstance(found, Form) else list(found)
+            forms: list[Any] = [found] if isinstance(found, Form) else list(found)
             target = arguments[self.names[0]] if self.in_place else None
             if target:
                 overlap.check_target(self.in_place, target.form, forms[0])

@@ -1,7 +1,7 @@
 """`copy`, `deepcopy`, pickle and `torch.save`. What they write is what a CPU tensor would have written."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -21,7 +21,7 @@ def _attributes(self: LimberTensor) -> dict[str, Any]:
 
 def _reduce(self: LimberTensor, _protocol: int) -> Any:
     with tensors.without_subclass_function():
-        return storages.reduced(self, host_class(self), self.__getstate__())
+        return storages.reduced(self, host_class(self), cast(dict[str, Any], self.__getstate__()))
 
 
 def _deepcopy(self: LimberTensor, memo: dict[Any, Any]) -> torch.Tensor:
@@ -50,7 +50,7 @@ def _take_signs(tensor: torch.Tensor) -> None:
         tensor._form = form_of(tensor.dtype, tensor._form.layout, tensor.is_conj(), tensor.is_neg())
 
 
-LimberTensor.__getstate__ = _attributes  # type: ignore[method-assign]
+LimberTensor.__getstate__ = _attributes  # type: ignore[method-assign, assignment]
 LimberTensor.__reduce_ex__ = _reduce  # type: ignore[method-assign, assignment]
-LimberTensor.__deepcopy__ = _deepcopy  # type: ignore[method-assign]
+LimberTensor.__deepcopy__ = _deepcopy  # type: ignore[method-assign, assignment]
 storages.save_as_host_data(NAME, _take_signs)

@@ -45,7 +45,7 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
         run(lambda *_: set_length(self._storage, self._base(), size, stream.current().tape), (), {})
         return self
 
-    def copy_(self, source: Any, non_blocking: bool | None = None) -> DeviceStorage:
+    def copy_(self, source: Any, non_blocking: bool | None = None) -> Any:
         source = source.untyped()
         if source.nbytes() != self.nbytes():
             raise RuntimeError(f"size does not match, self was {self.nbytes()} bytes but src was {source.nbytes()}")
@@ -184,5 +184,5 @@ def _is_set_to(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 LimberTensor.untyped_storage = of  # type: ignore[method-assign, assignment]
-LimberTensor.data_ptr = LimberTensor.const_data_ptr = _data_ptr  # type: ignore[method-assign]
+LimberTensor.data_ptr = LimberTensor.const_data_ptr = _data_ptr  # type: ignore[method-assign, assignment, attr-defined]
 storages.on_allocation(NAME, _allocate)

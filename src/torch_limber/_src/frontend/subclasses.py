@@ -42,7 +42,7 @@ def become(tensor: torch.Tensor, kind: type) -> torch.Tensor:
         tensor.__class__ = kind
         return tensor
     if issubclass(kind, Parameter):
-        tensor._is_param = True  # type: ignore[attr-defined]
+        tensor._is_param = True
     if kind not in (torch.Tensor, Parameter, LimberTensor, DynamicTensor):
         if isinstance(tensor, DynamicTensor):
             make_static(tensor, "a dynamic tensor was given a subclass")

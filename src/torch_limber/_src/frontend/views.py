@@ -81,7 +81,7 @@ def _viewer(op: Any, function: Callable[..., Any]) -> Handler:
 
     def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tape, x = stream.current().tape, args[0]
-        tokens = [function, tuple(kwargs)]
+        tokens: list[Any] = [function, tuple(kwargs)]
         scan((*args, *kwargs.values()) if kwargs else args, _NEVER_LATE, tape, tokens, [], [])
         key = tuple(tokens)
         found, is_bound, demands = recipes.get(key) or remember(key, _recipe(function, key[2:], key[1]))
@@ -116,7 +116,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     aten.as_strided.default: _as_strided,
     aten.as_strided_.default: _as_strided,
 }
-for _function, _ops in {
+_OF_LAYOUTS: dict[Callable[..., Any], list[Any]] = {
     views.alias: [aten.alias, aten.lift_fresh],
     views.view: [aten.view.default, aten._unsafe_view.default],
     views.reshape_alias: [aten._reshape_alias],
@@ -133,7 +133,8 @@ for _function, _ops in {
     views.unbind: [aten.unbind.int],
     views.diagonal: [aten.diagonal.default],
     views.unfold: [aten.unfold],
-}.items():
+}
+for _function, _ops in _OF_LAYOUTS.items():
     _FUNCTIONS.update(dict.fromkeys((o for op in _ops for o in operators.overloads(op)), _of_layout(_function)))
 
 HANDLERS.update({op: _viewer(op, function) for op, function in _FUNCTIONS.items()})

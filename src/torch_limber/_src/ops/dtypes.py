@@ -39,7 +39,7 @@ def highest(dtype: Any) -> Any:
 
 
 def cast(x: Any, dtype: Any) -> jax.Array:
-    """Converts an array or a number as PyTorch's CPU does: integers wrap, and a complex number loses its imaginary part."""
+    """Converts an array or a number as the CPU does: integers wrap, and a real dtype drops an imaginary part."""
     dtype = np.dtype(dtype)
     if isinstance(x, int | float | complex):
         x = np.asarray(x)

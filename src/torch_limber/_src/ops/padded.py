@@ -190,7 +190,8 @@ def regroup(x: Padded, out: Extent, groups: Sequence[tuple[int, int]]) -> jax.Ar
 
 def _padded_index(x: Extent, axes: range, index: jax.Array) -> jax.Array:
     """Where, in the given axes flattened with their padding, the element with a row-major index lies."""
-    place, stride = 0, 1
+    place: Any = 0
+    stride = 1
     if any(map(x.is_padded, axes[1:])):
         for axis in reversed(axes[1:]):
             size = cast(jnp.maximum(x.sizes[axis], 1), index.dtype)

@@ -98,8 +98,10 @@ BINDINGS: dict[Any, tuple[Rule, tuple[str, ...]]] = {}
 
 def kinds_of(function: Callable[..., Any], default: Kind = Kind.CONSTANT) -> dict[str, Kind]:
     def kind(annotation: Any) -> Kind | None:
-        if annotation is Padded or isinstance(annotation, Kind):
-            return Kind.PADDED if annotation is Padded else annotation
+        if isinstance(annotation, Kind):
+            return annotation
+        if annotation is Padded:
+            return Kind.PADDED
         return next(filter(None, map(kind, typing.get_args(annotation))), None)
 
     hints = typing.get_type_hints(function, include_extras=True)

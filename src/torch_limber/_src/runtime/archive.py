@@ -55,7 +55,7 @@ class Archive:
             self._name = disk.digest(_source(), *setting, *filter(None, texts))
 
     def _entries(self) -> list[dict[str, Any]]:
-        return json.loads(self._name and disk.load(self._name) or "[]")
+        return json.loads((self._name and disk.load(self._name)) or "[]")
 
     def plans(self) -> Iterator[tuple[Plan, Interface]]:
         """From the newest, which has learned the most."""

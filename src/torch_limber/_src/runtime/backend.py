@@ -99,8 +99,9 @@ def put(array: np.ndarray) -> jax.Array:
 
 
 def fetch(value: Value) -> np.ndarray:
-    """A finished value's elements, without its padding. The array may share memory with the device: never write to it."""
-    return np.asarray(value.data)[(*(slice(size) for size in value.form.sizes), ...)]
+    """A finished value's elements, without its padding. They may share memory with the device: never write."""
+    real: Any = (*map(slice, value.form.sizes), ...)
+    return np.asarray(value.data)[real]
 
 
 def staged(value: Value, capacities: Sequence[int]) -> jax.Array:

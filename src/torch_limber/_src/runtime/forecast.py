@@ -123,7 +123,7 @@ class Forecaster:
     def start(self, tape: Tape, is_idle: bool) -> None:
         """Starts the forecast program, if the device is idle and what has been recorded so far agrees with it."""
         forecast, self._armed = self._armed, None
-        planner = forecast and forecast.planner()
+        planner = forecast.planner() if forecast else None
         if forecast is None or planner is None or not is_idle:
             return
         if tuple([call.fragment.pattern for call in tape.calls]) != planner.graph.key.patterns[: len(tape.calls)]:

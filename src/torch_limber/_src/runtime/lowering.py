@@ -129,9 +129,9 @@ class Lowering:
                 raise RuleFailed(position) from error
             values.update({(position << SLOT_BITS) + i: held[place] for i, place in enumerate(structure.outputs)})
         arrays = {slot: values[slot].array for slot in self.plan.outputs}
-        failed = functools.reduce(
-            lambda later, check: jnp.where(check[1], later, check[0]), reversed(list(enumerate(self._passed))), -1
-        )
+        failed: Any = -1
+        for number, holds in reversed(list(enumerate(self._passed))):
+            failed = jnp.where(holds, failed, number)
         if self._passed or self._counts:  # a run that is thrown away must hand back the buffers that it was given
             fits = (count <= room for count, room in zip(self._counts, self.plan.capacities.symbols))
             ok = functools.reduce(operator.and_, fits, failed < 0)

@@ -124,7 +124,7 @@ class Plan:
     replacements: dict[int, int]
     #: A probe only finds counts. It computes nothing else, and checks nothing.
     is_probe: bool = False
-    #: A draft has so little to do that it is compiled without optimising, until it has run often enough to pay for that.
+    #: A draft has so little to do that it is not optimised, until it has run often enough to pay for that.
     is_draft: bool = False
 
     def holds(self, sizes: Sequence[int], counts: Sequence[int]) -> bool:

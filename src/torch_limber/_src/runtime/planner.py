@@ -83,11 +83,11 @@ class Planner:
         """A program that an earlier process made, and whose assumptions all hold."""
         for plan, interface in self._archive.plans() if self._archive else ():
             need = self._needs(plan.grouping, numbers)
-            if need and outputs <= set(plan.outputs) and plan.holds(*need):
-                if (executable := executables.load(interface.name)) is not None:
-                    if self._numbers is None or len(plan.grouping.leaders) > len(self._numbers.grouping.leaders):
-                        self._numbers = Numbers.behind(plan)
-                    return self._keep(Program(plan, executable, interface, was_compiled=False))
+            holds = need and outputs <= set(plan.outputs) and plan.holds(*need)
+            if holds and (executable := executables.load(interface.name)) is not None:
+                if self._numbers is None or len(plan.grouping.leaders) > len(self._numbers.grouping.leaders):
+                    self._numbers = Numbers.behind(plan)
+                return self._keep(Program(plan, executable, interface, was_compiled=False))
         return None
 
     def observe(self, numbers: np.ndarray) -> None:
@@ -193,9 +193,11 @@ class Planner:
         self._runs += 1
         if sizes and self._runs <= capacity.EARLY_RUNS and program.work >= capacity.HEAVY:
             early = capacity.for_sizes(sizes, sizes, grouping.sizes(seen.first), capacity.medium)
-            bucket = tight._replace(arguments=dict(zip(grouping.sized, early)), symbols=program.plan.capacities.symbols)
-            if bucket.work(grouping) <= capacity.EARLY_SHARE * program.work:
-                return Wanted("a much shorter size among the first runs", None, (grouping, bucket))
+            shorter = tight._replace(
+                arguments=dict(zip(grouping.sized, early)), symbols=program.plan.capacities.symbols
+            )
+            if shorter.work(grouping) <= capacity.EARLY_SHARE * program.work:
+                return Wanted("a much shorter size among the first runs", None, (grouping, shorter))
         self._streak = sizes, self._streak[1] + 1 if sizes == self._streak[0] else 1
         if sizes and self._streak[1] * max(saving, capacity.MASKING * program.work) >= price:
             self._streak = [], 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -67,7 +68,7 @@ class Program:
             if value is None or value.data is None or value.form.dtype != dtype:
                 return False
             if value.data.shape != shape and (
-                value.form.ndim != len(shape) or any(map(int.__gt__, value.form.sizes, shape))
+                value.form.ndim != len(shape) or any(map(operator.gt, value.form.sizes, shape))
             ):
                 return False
         return True

@@ -97,7 +97,8 @@ def _warn_if_endless(cut_reason: str, site: Site, reason: str) -> None:
     if compiles >= _TOO_MANY_COMPILES and 2 * compiles >= cuts and not (_has_warned or debug.mode):
         _has_warned = True
         warnings.warn(
-            f"limber has compiled {compiles} programs in {cuts} cuts at {describe(site)}, the last because of {reason}. "
+            f"limber has compiled {compiles} programs in {cuts} cuts at {describe(site)}, "
+            f"the last because of {reason}. "
             "The operators there may differ from step to step: print(torch_limber.explain()) tells more.",
             stacklevel=1,
         )
@@ -109,7 +110,7 @@ def ran(program: Program) -> None:
     memory.ran(program)
 
 
-class timed:  # noqa: N801
+class timed:
     """Books the time of a block, less that of the blocks inside it, and shows it as a span in `torch.profiler`."""
 
     _inner = 0.0

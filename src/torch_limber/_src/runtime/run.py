@@ -47,7 +47,7 @@ class Failed(Exception):
 
 class Run:
     def __init__(self, tape: Tape, in_use: Sequence[Tape] = (), probe: Sequence[Call] = ()) -> None:
-        """`in_use` are other tapes, whose leaves must survive. With `probe`, runs those calls for their counts alone."""
+        """`in_use` are other tapes, whose leaves must survive. A `probe` is calls to run for their counts alone."""
         self.tape, self.calls = tape, probe or tape.calls
         patterns, edges = tuple([call[0][0] for call in self.calls]), tuple([call[1] for call in self.calls])
         self.planner = _planner(Key(patterns, edges, _PRECISIONS[torch.get_float32_matmul_precision()]), bool(probe))
@@ -135,9 +135,9 @@ class Run:
         released = {}
         for _, old, _ in self.tape.writes:
             edge, storage = self.tape.leaves.get(old), old.owner()
-            if edge is not None and storage is not None and storage.value.tape is self.tape:
-                if not any(old in other.leaves for other in in_use):
-                    released[~edge] = storage.value.slot
+            is_replaced = storage is not None and storage.value.tape is self.tape
+            if edge is not None and storage and is_replaced and not any(old in other.leaves for other in in_use):
+                released[~edge] = storage.value.slot
         return released
 
     def _program(self) -> Program:

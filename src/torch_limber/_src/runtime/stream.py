@@ -41,6 +41,8 @@ class Stream:
         self._forecaster = Forecaster()
         #: An error that the owning thread has yet to hear of.
         self._unreported: Failure | None = None
+        #: Whether another thread has heard of it, and so need not again.
+        self._told = False
         _streams.add(self)
 
     def close(self, reason: str) -> None:

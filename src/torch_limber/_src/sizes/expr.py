@@ -127,7 +127,7 @@ def interval(size: Size) -> intervals.Interval:
 
 
 def _term_interval(monomial: Monomial, coefficient: int) -> intervals.Interval:
-    return functools.reduce(intervals.mul, ((atom.low, atom.high) for atom in monomial), (coefficient, coefficient))
+    return functools.reduce(intervals.mul, [interval(coefficient), *((atom.low, atom.high) for atom in monomial)])
 
 
 def terms_of(size: Size) -> Terms:
@@ -373,4 +373,4 @@ def _at_point(attempt: int, atom: Atom) -> int | None:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)

@@ -1,1 +1,1 @@
-"""Every private PyTorch name that limber uses, and every patch that it makes, so that a new release breaks one place."""
+"""Every private PyTorch name that limber uses, and every patch to PyTorch, so that a new release breaks one place."""

@@ -18,5 +18,5 @@ def before_recomputation(callback: Callable[[], None]) -> None:
         callback()
         return backward(context, *gradients)
 
-    checkpoint._recomputation_hook.__enter__ = entering  # type: ignore[method-assign, assignment]
-    checkpoint.CheckpointFunction.backward = staticmethod(reentering)  # type: ignore[method-assign, assignment]
+    checkpoint._recomputation_hook.__enter__ = entering  # type: ignore[method-assign]
+    checkpoint.CheckpointFunction.backward = staticmethod(reentering)  # type: ignore[method-assign]
