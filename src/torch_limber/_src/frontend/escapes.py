@@ -203,3 +203,4 @@ for _name in ("size", "numel", "nelement", "stride", "storage_offset"):
 symbolic.on_wrapped_number(_fill_placeholder)
 symbolic.extend_symbolic_numbers("__hash__", node_of, lambda number: hash(concrete(number)))
 symbolic.extend_symbolic_numbers("__format__", node_of, _format)
+symbolic.extend_symbolic_numbers("__reduce_ex__", node_of, lambda number, _: (number.node.pytype, (concrete(number),)))

@@ -59,6 +59,7 @@ class Stream:
                 self.alarm = self._forecaster.due or self.limit.calls
             elif not self._queue:
                 tape.writes, tape.undo, tape.uploaded, self.limit = [], [], 0, limits.Limit()
+                self.alarm = self._forecaster.due or self.limit.calls
 
     def cut(self, reason: str, wait: bool = True) -> None:
         """Runs what is pending. Without `wait`, the last of it is left running."""
