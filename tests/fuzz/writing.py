@@ -72,7 +72,7 @@ class Writer:
         for _ in range(self.pick([1, 1, 2])):
             sizes = [self.pick([*LENGTHS, *LENGTHS, 1, 2, 5]) for _ in range(self.pick([1, 2, 2, 3, 3, 4]))]
             self.add(f"@ = {self.new(sizes)}" + ".requires_grad_()" * self.grad)
-            if self.grad:
+            if self.grad and self.tensors():  # there is none if it came out too large
                 self.add(f"@ = {self.tensors()[-1]} * 1")
 
     def pick(self, items):
