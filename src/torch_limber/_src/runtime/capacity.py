@@ -79,6 +79,11 @@ def for_sizes(
     return capacities
 
 
+def move_as_one(now: Sequence[int], first: Sequence[int]) -> bool:
+    """Whether the sizes are all multiples of one length. Two that move apart would need a program for each pair."""
+    return len({Fraction(size, max(start, 1)) for size, start in zip(now, first)}) == 1
+
+
 def roomiest(grouping: Grouping, choices: Sequence[Capacities], shares: int = 1) -> Capacities:
     """Of capacities in rising order, the last that costs next to nothing more than the first."""
     least = choices[0].work(grouping)

@@ -191,7 +191,8 @@ class Planner:
         tight = Capacities(arguments, [max(int(min(capacity.for_count(n), b)), 1) for n, b in zip(counts, bounds)])
         saving = program.work - tight.work(grouping)
         self._runs += 1
-        if sizes and self._runs <= capacity.EARLY_RUNS and program.work >= capacity.HEAVY:
+        is_early = self._runs <= capacity.EARLY_RUNS and program.work >= capacity.HEAVY
+        if is_early and capacity.move_as_one(sizes, grouping.sizes(seen.first)):
             early = capacity.for_sizes(sizes, sizes, grouping.sizes(seen.first), capacity.medium)
             shorter = tight._replace(
                 arguments=dict(zip(grouping.sized, early)), symbols=program.plan.capacities.symbols
