@@ -154,3 +154,10 @@ def test_what_the_cpu_refuses_is_refused_and_changes_nothing(mistake):
     with pytest.raises(wanted.type):
         mistake(x)
     assert torch.equal(x.cpu(), noise(3, 4))
+
+
+def test_an_expanded_selection_may_be_written_to_only_if_it_turns_out_empty():
+    x = torch.ones(3).to(DEV)
+    assert x[x < 0].expand(2, -1).add_(1).tolist() == [[], []]
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[x > 0].expand(2, -1).add_(1).cpu()

@@ -7,7 +7,7 @@ import torch
 
 from ..graph import Form, Tape
 from ..layout.shapes import require_same
-from ..sizes import Undecided, both, require
+from ..sizes import Undecided, both, either, equal, require
 from ..torch_internals import operators, tensors
 from .tensor import LimberTensor, forms
 
@@ -41,7 +41,7 @@ def check_target(op: Any, form: Form, result: Form) -> None:
     if operators.base_name(op) not in _TOLERANT and not form.is_dense:
         for size, stride in zip(form.sizes, form.layout.strides):
             message = f"unsupported operation: more than one element of the written-to tensor refers to a {_ADVICE}"
-            require(stride != 0 or size <= 1, message)
+            require(stride != 0 or either(size <= 1, equal(form.numel, 0)), message)
 
 
 def refuse_partial(target: LimberTensor, inputs: Sequence[Any], tape: Tape, op: Any = None) -> None:
