@@ -90,6 +90,6 @@ def test_every_ladder_has_room_and_wastes_under_half():
     @given(st.integers(2, 1 << 40))
     def check(size):
         assert size <= capacity.fine(size) <= capacity.coarse(size) < 2 * size
-        assert size < capacity.for_count(size) <= 2 * size + 16
+        assert size < capacity.for_count(size, 1) <= capacity.for_count(size, 8) <= 2 * size + 16
 
     check()

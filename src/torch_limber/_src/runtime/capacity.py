@@ -52,14 +52,18 @@ def fine(size: float) -> int:
     return rung(size, 4)
 
 
-def for_count(count: int) -> int:
-    """Room for a count like this one: it may drift, and it scatters as a sum of coin tosses does."""
-    return rung(count * 1.15 + 3 * math.sqrt(count) + 2, 8)
+def for_count(count: int, symbols: int) -> int:
+    """Room for a count like this one: it may drift, and it scatters as a sum of coin tosses does.
+
+    Any one of a graph's symbols can cost the whole compile, so the more there are, the more drift is allowed for.
+    """
+    drift = min(1.1 + 0.05 * symbols, 1.3)
+    return rung(count * drift + 3 * math.sqrt(count) + 2, 8)
 
 
-def after_count(count: int, room: int) -> int:
+def after_count(count: int, room: int, symbols: int) -> int:
     """The next capacity for a symbol that has had `room`. One that is nearly full grows geometrically."""
-    return max(for_count(count), rung(room * 1.25, 8) if count > NEARLY_FULL * room else room)
+    return max(for_count(count, symbols), rung(room * 1.25, 8) if count > NEARLY_FULL * room else room)
 
 
 def for_sizes(

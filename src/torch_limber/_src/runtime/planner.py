@@ -160,7 +160,7 @@ class Planner:
         latest = max(self.programs, key=lambda program: program.last_used, default=None)
         had = latest.plan.capacities.symbols if latest else [0] * len(bounds)
         rooms = [
-            max(int(min(capacity.after_count(count, room), bound)), 1)
+            max(int(min(capacity.after_count(count, room, len(bounds)), bound)), 1)
             for count, room, bound in zip(self.counts.peak, had, bounds)
         ]
         if len(rooms) > 64:  # too many to weigh one by one
@@ -188,7 +188,9 @@ class Planner:
             zip(grouping.sized, capacity.for_sizes(sizes, sizes, grouping.sizes(seen.first), capacity.fine))
         )
         bounds = grouping.bounds(arguments)
-        tight = Capacities(arguments, [max(int(min(capacity.for_count(n), b)), 1) for n, b in zip(counts, bounds)])
+        tight = Capacities(
+            arguments, [max(int(min(capacity.for_count(n, len(counts)), b)), 1) for n, b in zip(counts, bounds)]
+        )
         saving = program.work - tight.work(grouping)
         self._runs += 1
         is_early = self._runs <= capacity.EARLY_RUNS and program.work >= capacity.HEAVY
