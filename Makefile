@@ -15,8 +15,9 @@ QUICK_TESTS := tests/sizes tests/layout tests/frontend tests/runtime
 demo: $(VENV)/installed
 	$(BIN)/python -m torch_limber.demo $(ARGS)
 
+# With two workers, the idle OpenMP threads of one would spin on the core that the other needs.
 test: lint $(VENV)/with-test
-	$(BIN)/pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)
 
 lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff check .
