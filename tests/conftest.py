@@ -2,6 +2,7 @@ import os
 import tempfile
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # on a GPU, the workers share its memory
 os.environ.setdefault("LIMBER_CACHE_DIR", tempfile.mkdtemp(prefix="limber-tests-"))
 
 import pytest

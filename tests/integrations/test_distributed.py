@@ -13,6 +13,8 @@ import pytest
 
 RANKS = Path(__file__).with_name("ranks.py")
 SCENARIOS = re.findall(r"@scenario\ndef (\w+)", RANKS.read_text())
+#: Two ranks cannot share one GPU.
+ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}
 
 
 def free_port():
@@ -27,7 +29,7 @@ def outcomes(tmp_path_factory):
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, RANKS, folder]
     path = os.pathsep.join(filter(None, [str(RANKS.parents[1]), os.environ.get("PYTHONPATH")]))
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True, timeout=600)
+    subprocess.run(command, env=os.environ | ON_THE_CPU | {"PYTHONPATH": path}, check=True, timeout=600)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
@@ -39,7 +41,7 @@ def test_under_torchrun(outcomes, name):
 
 
 def start(program):
-    variables = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
+    variables = os.environ | ON_THE_CPU | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
     command = [sys.executable, "-c", textwrap.dedent(program)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     return [subprocess.Popen(command, env=variables | {"RANK": rank}, **pipes) for rank in "01"]

@@ -1,7 +1,5 @@
 """limber's version, and the oldest PyTorch that it accepts."""
 
-import importlib.metadata
-
 import torch
 
 OLDEST_TORCH = (2, 11)
@@ -13,4 +11,4 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
         f"Upgrade it with: pip install 'torch>={_oldest}'"
     )
 
-__version__ = importlib.metadata.version("torch-limber")
+__version__ = "0.1.0"
