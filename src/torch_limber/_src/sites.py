@@ -16,24 +16,26 @@ _LIBRARIES = (
     os.path.dirname(__file__) + os.sep,
     contextlib.__file__,
 )
-_is_library: dict[str, bool] = {}
 
 
 def is_library(filename: str) -> bool:
     return filename.startswith(_LIBRARIES)
 
 
-def here() -> Site:
-    """The innermost caller outside PyTorch and limber."""
-    frame: FrameType = sys._getframe(1)
-    while True:
-        name = frame.f_code.co_filename
-        inside = _is_library.get(name)
-        if inside is None:
-            inside = _is_library[name] = is_library(name)
-        if not inside or (caller := frame.f_back) is None:
-            return frame.f_code, frame.f_lasti
+class _Verdicts(dict[str, bool]):
+    def __missing__(self, filename: str) -> bool:
+        return self.setdefault(filename, is_library(filename))
+
+
+_is_library = _Verdicts()
+
+
+def here(skip: int = 1) -> Site:
+    """The innermost caller outside PyTorch and limber. The first `skip` frames are known to be inside."""
+    frame: FrameType = sys._getframe(skip)
+    while _is_library[frame.f_code.co_filename] and (caller := frame.f_back):
         frame = caller
+    return frame.f_code, frame.f_lasti
 
 
 def describe(site: Site) -> str:

@@ -13,4 +13,4 @@ registration.register_device(NAME, device)
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)
 
-copying.register_factories()
+copying.register_kernels()

@@ -13,7 +13,7 @@ from ..torch_internals import operators, registration, tensors
 from .dispatch import DECOMPOSITIONS, HANDLERS, Handler, call, handles
 from .record import Recorder, plain_arguments
 from .results import call_hook
-from .signature import recipes, remember, scan
+from .signature import NEVER_LATE, recipes, remember, scan
 from .tensor import LimberTensor, form_of_host, forms, is_ours, wrap
 from .transfer import item, peek, snapshot, upload
 
@@ -82,7 +82,7 @@ def _unwritten(op: Any) -> Handler:
 
     def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tokens: list[Any] = [handler, torch.get_default_dtype(), tuple(kwargs)]
-        scan((*args, *kwargs.values()), [False] * len(names), stream.current().tape, tokens, [], [])
+        scan((*args, *kwargs.values()), NEVER_LATE, stream.current().tape, tokens, [], [])
         key = tuple(tokens)
         form = recipes.get(key)
         if form is None:
@@ -100,18 +100,22 @@ def _unwritten(op: Any) -> Handler:
 HANDLERS.update({op: _unwritten(op) for op, (rule, _) in BINDINGS.items() if rule in creation.UNWRITTEN})
 
 
-def register_factory(op: Any) -> None:
-    """An operator without tensor arguments never reaches `__torch_dispatch__`, so it needs a kernel."""
+def _register_kernel(op: Any) -> None:
     registration.register_kernel(op, "PrivateUse1", lambda *args, **kwargs: call(op, *args, **kwargs))
 
 
-def register_factories() -> None:
+def register_kernels() -> None:
+    """An operator without tensor arguments never reaches `__torch_dispatch__`, so it needs a kernel.
+
+    So does one that PyTorch keeps whole on the CPU, and would break up for any other device.
+    """
     for op in {*BINDINGS, *DECOMPOSITIONS}:
         parameters = operators.parameters(op)
-        if any(p.name == "device" for p in parameters) and not any("Tensor" in p.type for p in parameters):
-            register_factory(op)
+        is_factory = any(p.name == "device" for p in parameters) and not any("Tensor" in p.type for p in parameters)
+        if is_factory or (op in BINDINGS and operators.has_own_cpu_kernel(op)):
+            _register_kernel(op)
     # `torch.tensor([x, y])` reads its elements while `__torch_dispatch__` is turned off.
-    register_factory(aten._local_scalar_dense.default)
+    _register_kernel(aten._local_scalar_dense.default)
     registration.register_kernel(
         aten._copy_from.default, "PrivateUse1", lambda a, b, *_: call(aten.copy_.default, b, a)
     )

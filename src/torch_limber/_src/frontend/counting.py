@@ -44,8 +44,11 @@ def coordinates(mask: LimberTensor, operator: str) -> tuple[torch.Tensor, ...]:
 def _facts(mask: LimberTensor, operator: str) -> dict[str, Any]:
     tape = stream.current().tape
     form, value = forms(mask, tape)[0], mask._storage.value
-    # Masks that were computed in the same way are the same mask, as in `x[t > 0] + y[t > 0]`.
-    facts = tape.masks.setdefault((tape.recipe_of(value.slot) if value.tape is tape else value, form), {})
+    facts = tape.masks.get((value, form))
+    if facts is None:
+        # Masks that were computed in the same way are the same mask, as in `x[t > 0] + y[t > 0]`.
+        recipe = tape.recipe_of(value.slot) if value.tape is tape else value
+        facts = tape.masks[value, form] = tape.masks.setdefault((recipe, form), {})
     if "count" not in facts:
         count = _earlier_count(mask)
         if count is None:

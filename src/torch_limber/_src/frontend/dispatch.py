@@ -15,7 +15,7 @@ from .. import debug
 from ..runtime import stream
 from ..sizes import Undecided, Unproved, symnode
 from ..torch_internals import operators, registration, tensors
-from .tensor import LimberTensor
+from .tensor import DynamicTensor, LimberTensor
 
 #: Takes an operator's positional and keyword arguments.
 Handler: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -25,6 +25,7 @@ HANDLERS: dict[Any, Handler] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 _resolved: dict[int, Handler] = {}
 _NO_KEYWORDS: dict[str, Any] = {}
+_PLAIN = {LimberTensor, DynamicTensor}
 
 
 class Stale(Exception):
@@ -99,7 +100,7 @@ class lazily:
 def run(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Calls a handler, and again whenever it has had to learn something about a size first."""
     with stream.lock:
-        current = stream.current()
+        current = stream.local.stream or stream.current()
         outer = depth.value
         depth.value = outer + 1
         try:
@@ -147,7 +148,7 @@ def call(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _torch_dispatch(_: type, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-    if len(types) > 1 and not all(issubclass(kind, LimberTensor) for kind in types):
+    if not (_PLAIN.issuperset(types) or all(issubclass(kind, LimberTensor) for kind in types)):
         return NotImplemented
     return run(_resolved.get(id(op)) or handler_for(op), args, kwargs or _NO_KEYWORDS)
 

@@ -72,13 +72,17 @@ def _wants_plain_sizes(error: RuntimeError) -> bool:
 
 
 def _on_device(func: Any, args: Any, kwargs: Any) -> Any:
-    with lazily():
+    calls = lazily.calls
+    calls.value += 1  # `with lazily()` would cost each operator two more frames
+    try:
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
             if func in _NOT_REPEATABLE or depth.value or not _wants_plain_sizes(error):
                 raise
         return func(*_mapped(_static, args), **_mapped(_static, kwargs))
+    finally:
+        calls.value -= 1
 
 
 def with_plain_sizes(kernel: Callable[..., Any]) -> Callable[..., Any]:

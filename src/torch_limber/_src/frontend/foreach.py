@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 
-from .. import sites
-from ..sizes import Undecided
 from ..torch_internals import operators
-from .dispatch import Handler, Stale, handler_for, run
+from .dispatch import Handler, handler_for, run
 from .record import Recorder
 from .tensor import LimberTensor
 
@@ -33,28 +31,25 @@ def handler(op: Any) -> Handler | None:
 
     is_in_place = operators.is_mutable(op)
 
-    def one(args: tuple[Any, ...], kwargs: dict[str, Any], site: sites.Site) -> Any:
+    def one(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(args[0], LimberTensor):  # a list may mix devices, so PyTorch finds this one's
             return operators.call_on_cpu(single, args, kwargs)
-        found = handler_for(single)
-        if isinstance(found, Recorder):
-            try:
-                return found(args, kwargs, site)
-            except (Undecided, Stale):
-                pass
-        return run(found, args, kwargs)
+        return run(handler_for(single), args, kwargs)
 
     def each(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
         if len(lengths) > 1 or 0 in lengths:
             raise RuntimeError(f"{op} needs lists of one length, which is not 0, but got lengths {sorted(lengths)}")
-        site, rows = sites.here(), zip(*(a if isinstance(a, list | tuple) else itertools.repeat(a) for a in args))
-        if len(args) > positional:
-            results = [one(row[:positional], dict(zip(keywords, row[positional:]), **kwargs), site) for row in rows]
-        else:
-            results = [one(row, kwargs, site) for row in rows]
+        [length] = lengths
+        columns = [arg if isinstance(arg, list | tuple) else [arg] * length for arg in (*args, *kwargs.values())]
+        names, found = [*keywords[: max(len(args) - positional, 0)], *kwargs], handler_for(single)
+        results, count = None, len(columns) - len(names)
+        if isinstance(found, Recorder) and {LimberTensor}.issuperset(map(type, columns[0])):
+            results = found.each(columns, names)
+        if results is None:
+            results = [one(row[:count], dict(zip(names, row[count:]))) for row in zip(*columns)]
         if is_in_place:
-            torch.autograd.graph.increment_version([tensor for tensor in args[0] if not tensor.is_inference()])
+            torch.autograd.graph.increment_version([*itertools.filterfalse(torch.Tensor.is_inference, args[0])])
             return None
         return results
 

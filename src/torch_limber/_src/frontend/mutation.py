@@ -63,12 +63,12 @@ def through_functional(op: Any, functional: Any) -> Handler:
 
     def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         targets = [kwargs[name] for name in outs] or [args[0]]
-        flat = tensors.tree_leaves(targets)
+        flat = operators.flattened(targets)
         rest = {name: value for name, value in kwargs.items() if name not in outs}
         rest |= {name: getattr(flat[0], name) for name in settled if rest.get(name) is None}
         for target in flat:
             overlap.check_device(target)
-        results = tensors.tree_leaves(call(functional, *args, **rest))
+        results = operators.flattened([call(functional, *args, **rest)])
         if len(results) != len(flat):
             raise RuntimeError(f"{op} has {len(results)} results, but was given {len(flat)} tensors to write to")
         layouts = run(_new_layouts, (op, functional, args, kwargs, flat, results), {}) if outs else [None] * len(flat)

@@ -8,7 +8,7 @@ import torch
 from ..graph import Form, Tape
 from ..layout.shapes import require_same
 from ..sizes import Undecided, both, either, equal, require
-from ..torch_internals import operators, tensors
+from ..torch_internals import operators
 from .tensor import LimberTensor, forms
 
 #: These may write to a tensor in which several elements share their memory.
@@ -48,7 +48,7 @@ def refuse_partial(target: LimberTensor, inputs: Sequence[Any], tape: Tape, op: 
     """Like the CPU, this looks only at dense tensors, for which the answer is easy."""
     written = forms(target, tape)[0]
     may_be_same = op is None or operators.base_name(op).removesuffix("_") not in _EXCLUSIVE
-    for other in tensors.tree_leaves(inputs):
+    for other in operators.flattened(inputs):
         if isinstance(other, LimberTensor) and other._storage is target._storage:
             read = forms(other, tape)[0]
             if written.is_dense and read.is_dense and written.numel != 0 and read.numel != 0:

@@ -14,7 +14,6 @@ from ..layout.shapes import wrap_dim, wrap_dims
 from ..ops import Rule
 from ..ops.rule import Kind
 from ..runtime import stream
-from ..sites import Site
 from ..sizes import SYMBOLIC, Demand, collecting
 from ..torch_internals import operators
 from . import overlap, results
@@ -33,6 +32,15 @@ class Recipe(NamedTuple):
     forms: tuple[Form | None, ...]
     is_single: bool
     demands: tuple[Demand, ...]
+
+
+class _Row(NamedTuple):
+    """One of many calls, and its share of all their tensors and scalars."""
+
+    fragment: Fragment
+    inputs: slice
+    late: slice
+    form: Form
 
 
 class _Operand(NamedTuple):
@@ -55,20 +63,18 @@ class Recorder:
         parameters = operators.parameters(op) if op else ()
         self.defaults = rule.defaults | {name: parameter.default for name, parameter in zip(names, parameters)}
         self.keywords = {parameter.name: name for name, parameter in zip(names, parameters)}
-        self.is_late = [self._is_late(name) for name in names]
+        self._late_names = {name for name, kind in rule.kinds.items() if kind in (Kind.SCALAR, Kind.ARRAY)}
+        self.is_late = [name in self._late_names for name in names]
 
-    def _is_late(self, name: str) -> bool:
-        return self.rule.kinds.get(name) in (Kind.SCALAR, Kind.ARRAY)
-
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site | None = None) -> Any:
-        tape = stream.current().tape
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tape = stream.local.stream.tape
         tokens: list[Any] = [self, torch.get_default_dtype(), ()]
         values: list[Value] = []
         late: list[Any] = []
         scan(args, self.is_late, tape, tokens, values, late)
         if kwargs:
-            tokens[2] = names = tuple([self.keywords.get(name, name) for name in kwargs])
-            scan(kwargs.values(), map(self._is_late, names), tape, tokens, values, late)
+            tokens[2] = names = tuple(map(self.keywords.get, kwargs, kwargs))
+            scan(kwargs.values(), map(self._late_names.__contains__, names), tape, tokens, values, late)
         key = tuple(tokens)
         recipe = recipes.get(key) or remember(key, self._recipe(tape, key[3:], key[2], late))
         fragment, inputs, forms, is_single, demands = recipe
@@ -78,9 +84,7 @@ class Recorder:
                 overlap.refuse_partial(args[0], args[1:], tape, self.in_place)
         for demand in demands:
             tape.check(demand)
-        made = tape.record(
-            fragment, values if inputs is None else [values[i] for i in inputs], late, site or sites.here()
-        )
+        made = tape.record(fragment, values if inputs is None else [values[i] for i in inputs], late, sites.here(3))
         if self.in_place:
             tape.write(args[0]._storage, made[0])
             return args[0]
@@ -88,6 +92,45 @@ class Recorder:
             return wrap(forms[0], Storage(made[0]), tape if forms[0].symbolic else None)
         storages = map(Storage, made)
         return tuple([form and wrap(form, next(storages), tape if form.symbolic else None) for form in forms])
+
+    def each(self, columns: Sequence[Sequence[Any]], keywords: Sequence[str]) -> list[Any] | None:
+        """Records a call for each row of arguments, the last of which are `keywords`, with one look-up for all.
+
+        It records nothing, and returns None, if a row needs more care: for a symbol, say, or a shared storage.
+        """
+        tape, names = stream.local.stream.tape, tuple(map(self.keywords.get, keywords, keywords))
+        is_late = [name in self._late_names for name in (*self.names[: len(columns) - len(names)], *names)]
+        tokens: list[Any] = [Recorder.each, self, torch.get_default_dtype(), names, len(columns)]
+        values: list[Value] = []
+        late: list[Any] = []
+        scan(itertools.chain.from_iterable(zip(*columns)), itertools.cycle(is_late), tape, tokens, values, late)
+        key = tuple(tokens)
+        rows = recipes.get(key)
+        if rows is None:
+            rows = remember(key, self._rows(tape, columns, names, is_late))
+        written = {values[inputs.start] for _, inputs, _, _ in rows} if self.in_place else set()
+        if not rows or sum(map(written.__contains__, values)) > len(written):
+            return None
+        site, record = sites.here(), tape.record
+        if self.in_place:
+            for target, (fragment, inputs, scalars, _) in zip(columns[0], rows):
+                tape.write(target._storage, record(fragment, values[inputs], late[scalars], site)[0])
+            return []
+        return [wrap(form, Storage(record(part, values[i], late[j], site)[0])) for part, i, j, form in rows]
+
+    def _rows(self, tape: Tape, columns: Sequence[Any], names: tuple[str, ...], is_late: list[bool]) -> list[_Row]:
+        rows: list[_Row] = []
+        values: list[Value] = []
+        late: list[Any] = []
+        for row in zip(*columns):
+            tokens, first, first_late = [self, torch.get_default_dtype(), names], len(values), len(late)
+            scan(row, is_late, tape, tokens, values, late)
+            key = tuple(tokens)
+            recipe = recipes.get(key) or remember(key, self._recipe(tape, key[3:], names, late[first_late:]))
+            if recipe.demands or recipe.inputs is not None or not recipe.is_single or recipe.forms[0].symbolic:
+                return []
+            rows.append(_Row(recipe.fragment, slice(first, len(values)), slice(first_late, len(late)), recipe.forms[0]))
+        return rows
 
     def _recipe(self, tape: Tape, tokens: Sequence[Any], keywords: Sequence[str], late: Sequence[Any]) -> Recipe:
         tensors, scalars = itertools.count(), enumerate(late)
@@ -161,7 +204,7 @@ def _in_fresh_storage(builder: Builder, ref: Ref, form: Form) -> tuple[Ref, Form
 
 def _parsed(token: Any, tensors: Iterator[int], scalars: Iterator[tuple[int, Any]]) -> Any:
     if type(token) is not tuple:
-        return token
+        return _Operand(next(tensors), token, token) if type(token) is Form else token
     if token[0] is list:
         return [_parsed(item, tensors, scalars) for item in token[1:]]
     if token[0] is Late:

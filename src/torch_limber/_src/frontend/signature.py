@@ -2,13 +2,15 @@
 
 Each argument becomes a token:
 
-    (form, base)                a tensor
+    form                        a tensor that is the whole of its storage, laid out as that is
+    (form, base)                any other tensor
     (list, *tokens)             a list
     (Late, type, magnitude)     a scalar whose value plays no part until the program runs
     (type, value)               a float, a bool or a complex number that does
     the argument itself         anything else, with a symbolic number as its expression
 """
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,8 +23,10 @@ from .transfer import upload
 
 MOST_RECIPES = 1 << 14
 #: Every float dtype holds a number of this magnitude.
-_SMALL = 65504.0
+_SMALL, _SMALL_FLOAT = 65504.0, (Late, float, 0)
+_LISTS, _INT = {list, tuple, torch.Size}, {int}
 _ITSELF = {type(None), str, torch.dtype, torch.device, torch.memory_format, torch.layout}
+ALWAYS_LATE, NEVER_LATE = itertools.repeat(True), itertools.repeat(False)
 
 recipes: dict[tuple[Any, ...], Any] = {}
 
@@ -34,6 +38,11 @@ def remember(key: tuple[Any, ...], recipe: Any) -> Any:
     return recipe
 
 
+def _token(tensor: LimberTensor, tape: Tape) -> Any:
+    form, base = forms(tensor, tape)
+    return form if form is base else (form, base)
+
+
 def scan(
     items: Iterable[Any], is_late: Iterable[bool], tape: Tape, tokens: list[Any], values: list[Value], late: list[Any]
 ) -> None:
@@ -41,33 +50,37 @@ def scan(
     for item, may_be_late in zip(items, is_late):
         kind = type(item)
         if kind is LimberTensor or kind is DynamicTensor:
-            value, scope = item._storage.value, item._scope
-            base = value.form
-            if (scope is None and not base.symbolic) or (value.tape is tape and scope is tape and not tape.facts):
-                tokens.append((item._form, base))
-                values.append(value)
+            value, form, scope = item._storage.value, item._form, item._scope
+            if scope is None and form is value.form:
+                tokens.append(form)
+            elif (scope is None and not value.form.symbolic) or (scope is tape is value.tape and not tape.facts):
+                tokens.append(form if form is value.form else (form, value.form))
             else:
-                tokens.append(forms(item, tape))
-                values.append(item._storage.value)
+                tokens.append(_token(item, tape))
+                value = item._storage.value
+            values.append(value)
+        elif kind in _ITSELF:
+            tokens.append(item)
+        elif kind is float and may_be_late:
+            tokens.append(_SMALL_FLOAT if abs(item) < _SMALL else (Late, float, repr(item)))
+            late.append(item)
         elif kind is int:
             if may_be_late and (bits := (item if item >= 0 else ~item).bit_length()) < 64:
                 tokens.append((Late, int, bits if item >= 0 else ~bits))
                 late.append(item)
             else:
                 tokens.append(item)
-        elif kind is float and may_be_late:
-            tokens.append((Late, float, 0 if -_SMALL < item < _SMALL else repr(item)))
-            late.append(item)
-        elif kind in _ITSELF:
-            tokens.append(item)
-        elif kind is list or kind is tuple or kind is torch.Size:
-            inner = [list]
-            scan(item, [may_be_late] * len(item), tape, inner, values, late)
-            tokens.append(tuple(inner))
+        elif kind in _LISTS:
+            if not may_be_late and _INT.issuperset(map(type, item)):
+                tokens.append((list, *item))
+            else:
+                inner = [list]
+                scan(item, ALWAYS_LATE if may_be_late else NEVER_LATE, tape, inner, values, late)
+                tokens.append(tuple(inner))
         elif kind is bool or kind is float or kind is complex:
             tokens.append((kind, item) if item else (kind, item, repr(item)))
         elif isinstance(item, LimberTensor):
-            tokens.append(forms(item, tape))
+            tokens.append(_token(item, tape))
             values.append(item._storage.value)
         elif isinstance(item, FACES) and isinstance(item.node, SizeNode):
             number = item.node.read() if kind is torch.SymBool else number_in(item.node, tape)

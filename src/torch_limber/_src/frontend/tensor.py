@@ -75,9 +75,12 @@ def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch
 
 
 def _dynamic_arguments(form: Form, tape: Tape) -> tuple[Any, ...]:
-    layout = form.layout
-    sizes, strides = ([face(number, tape) for number in numbers] for numbers in (layout.sizes, layout.strides))
-    described = sizes, strides, face(layout.offset, tape), None, form.dtype, _STRIDED, device()
+    layout, memo = form.layout, tape.memo
+    faces = [
+        n if type(n) is int else memo[n] if n in memo else memo.setdefault(n, face(n, tape))
+        for n in (*layout.sizes, *layout.strides, layout.offset)
+    ]
+    described = faces[: form.ndim], faces[form.ndim : -1], faces[-1], None, form.dtype, _STRIDED, device()
     # The last is the storage's size. Left out, PyTorch would work it out symbolically for each tensor.
     return DynamicTensor, *described, False, False, None, False, False, None, 0
 

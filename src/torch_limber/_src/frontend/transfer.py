@@ -16,6 +16,12 @@ from ..torch_internals import tensors
 from .tensor import LimberTensor, form_of_host, settled_form, wrap
 
 _MOST_DIMENSIONS = 64
+#: PyTorch would wake its threads to copy this many bytes, and they would then spin on the cores that XLA needs.
+_FOR_ONE_THREAD = range(1 << 15, 1 << 24)
+
+
+def _as_array(host: torch.Tensor) -> np.ndarray:
+    return (host.view(torch.int16) if host.dtype == torch.bfloat16 else host).numpy().view(JAX_DTYPE[host.dtype])
 
 
 def snapshot(source: torch.Tensor, form: Form) -> Value:
@@ -23,8 +29,13 @@ def snapshot(source: torch.Tensor, form: Form) -> Value:
     if form.ndim > _MOST_DIMENSIONS:
         raise RuntimeError(f"only tensors with up to {_MOST_DIMENSIONS} dims are supported")
     with tensors.without_torch_dispatch(), tensors.without_torch_function():
-        host = torch.empty(form.sizes, dtype=form.dtype, device="cpu").copy_(source.detach())  # type: ignore[arg-type]
-        data = (host.view(torch.int16) if form.dtype == torch.bfloat16 else host).numpy().view(JAX_DTYPE[form.dtype])
+        host, source = torch.empty(form.sizes, dtype=form.dtype, device="cpu"), source.detach()  # type: ignore[arg-type]
+        data = _as_array(host)
+        is_plain = source.is_cpu and type(source) is torch.Tensor and not (source.is_conj() or source.is_neg())
+        if is_plain and source.dtype == form.dtype and source.shape == form.sizes and data.nbytes in _FOR_ONE_THREAD:
+            np.copyto(data, _as_array(source))
+        else:
+            host.copy_(source)
     stream.current().tape.uploaded += data.nbytes + 1024
     return Value(form, sites.here(), data=data)
 

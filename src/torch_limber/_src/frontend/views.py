@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +15,10 @@ from ..torch_internals import operators, tensors
 from .dispatch import HANDLERS, Handler
 from .record import plain_arguments
 from .resizing import change
-from .signature import recipes, remember, scan
+from .signature import NEVER_LATE, recipes, remember, scan
 from .tensor import DynamicTensor, LimberTensor, wrap
 
 aten = torch.ops.aten
-_NEVER_LATE = itertools.repeat(False)
 _is_inferring = torch.is_inference_mode_enabled
 
 
@@ -60,7 +58,7 @@ def _recipe(function: Callable[..., Any], tokens: tuple[Any, ...], keywords: tup
     with collecting() as demands:
         found = function(*arguments[:count], **dict(zip(keywords, arguments[count:])))
         if function is _as_strided:
-            access.require_inside(tokens[0][1], found)
+            access.require_inside(tokens[0][1] if type(tokens[0]) is tuple else tokens[0], found)
     is_symbolic = any(form.symbolic for form in (found if isinstance(found, list) else [found]))
     return found, is_symbolic or bool(demands), tuple(demands)
 
@@ -80,9 +78,9 @@ def _viewer(op: Any, function: Callable[..., Any]) -> Handler:
     in_place = operators.is_mutable(op)
 
     def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tape, x = stream.current().tape, args[0]
+        tape, x = stream.local.stream.tape, args[0]
         tokens: list[Any] = [function, tuple(kwargs)]
-        scan((*args, *kwargs.values()) if kwargs else args, _NEVER_LATE, tape, tokens, [], [])
+        scan((*args, *kwargs.values()) if kwargs else args, NEVER_LATE, tape, tokens, [], [])
         key = tuple(tokens)
         found, is_bound, demands = recipes.get(key) or remember(key, _recipe(function, key[2:], key[1]))
         for demand in demands:

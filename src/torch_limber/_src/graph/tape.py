@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -87,6 +88,14 @@ class Runner(Protocol):
     def read_size(self, tape: Tape, size: Any) -> None: ...
 
 
+@functools.lru_cache(maxsize=1 << 10)
+def _counting(form: Form, index: int, high: float, operator: str) -> Fragment:
+    builder = Builder([form])
+    bound = None if high == math.inf else Number(int(high), is_size=True)
+    builder.nodes("count", [], {"x": builder.inputs[0], "symbol": index, "bound": bound})
+    return builder.finish(operator)
+
+
 class Tape(Scope):
     """The calls that one thread has recorded since its last cut, and how to undo its writes."""
 
@@ -116,7 +125,7 @@ class Tape(Scope):
         """This runs for every operator, so it spares itself comprehensions and constructors."""
         edges, outputs, calls = [], [], self.calls
         for value in inputs:
-            edges.append(value.slot if value.tape is self else self._edge(value))
+            edges.append(value.slot if value.tape is self else self.leaves.get(value) or self._edge(value))
         slot = len(calls) << SLOT_BITS
         for form in fragment.forms:
             outputs.append(Value(form, site, self, slot))
@@ -132,21 +141,17 @@ class Tape(Scope):
 
     def count(self, count: Value, high: float, operator: str) -> Size:
         """A new symbol for the size that `count`, an integer scalar, will turn out to be."""
-        index, builder = len(self.origins), Builder([count.form])
-        bound = None if high == math.inf else Number(int(high), is_size=True)
-        builder.nodes("count", [], {"x": builder.inputs[0], "symbol": index, "bound": bound})
-        site = sites.here()
-        self.record(builder.finish(operator), [count], (), site)
+        index, site = len(self.origins), sites.here()
+        self.record(_counting(count.form, index, high, operator), [count], (), site)
         self.origins.append((operator, site))
         return symbol(index, 0, high)
 
     def recipe_of(self, edge: int, depth: int = 6) -> Hashable:
         """How a value is computed, a few calls deep. Two values with the same recipe are equal."""
-        if edge < 0 or depth == 0:
-            return edge
         fragment, edges, late, _, _ = self.calls[edge >> SLOT_BITS]
-        inputs = tuple(self.recipe_of(edge, depth - 1 if len(edges) < 4 else 0) for edge in edges)
-        return fragment.pattern, fragment.numbers, repr(late), edge % (1 << SLOT_BITS), inputs
+        if depth > 1 and len(edges) < 4:
+            edges = tuple([e if e < 0 else self.recipe_of(e, depth - 1) for e in edges])  # type: ignore[misc]
+        return fragment.pattern, fragment.numbers, repr(late), edge % (1 << SLOT_BITS), edges
 
     def check(self, demand: Demand) -> bool:
         if self.is_open and demand.condition not in self.checked:
@@ -182,14 +187,11 @@ class Tape(Scope):
         self.calls, self.leaves, self.writes, self.undo, self.masks = [], {}, [], [], {}
 
     def _edge(self, value: Value) -> int:
-        edge = self.leaves.get(value)
-        if edge is not None:
-            return edge
         if value.tape is not None and value.tape.runner is not self.runner:
             value.tape.runner.finish(value.tape, "another thread used a tensor")
         if value.error is not None:
             raise value.error.again()
-        if value.is_unwritten:
+        if value.data is None and value.is_unwritten:
             builder = Builder()
             zeros = access.full(builder, value.form.dtype, value.form.sizes)
             value.tape, value.slot = self, len(self.calls) << SLOT_BITS

@@ -134,7 +134,7 @@ def silu(x: Array) -> Array:
     return x * lax.logistic(x)
 
 
-@pointwise(aten.silu_backward)
+@pointwise(aten.silu_backward.default)
 def silu_backward(grad: Array, x: Array) -> Array:
     gate = lax.logistic(x)
     return grad * jnp.conj(gate * (1 + x * (1 - gate)))
@@ -145,7 +145,7 @@ def mish(x: Array) -> Array:
     return x * jnp.tanh(jnp.log1p(jnp.exp(x)))
 
 
-@pointwise(aten.mish_backward)
+@pointwise(aten.mish_backward.default)
 def mish_backward(grad: Array, x: Array) -> Array:
     gate = jnp.tanh(jnp.log1p(jnp.exp(x)))
     return grad * (gate + x * lax.logistic(x) * (1 - gate * gate))

@@ -5,6 +5,7 @@ channels last, which is the order that XLA runs fastest.
 """
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -16,13 +17,15 @@ from ..graph import Form, dense_form
 from ..layout.layout import suggested_format
 from ..layout.shapes import Shape, require_same
 from ..sizes import require, require_equal, typical
-from .dtypes import widened
+from .dtypes import cast, widened
 from .padded import Extent, Padded, refit
-from .rule import Array, aten, rule
+from .rule import Array, aten, is_for_cpu, rule
 from .windows import per_axis
 
 #: A convolution does far more for each element than a matrix product does.
 _WEIGHT = 32
+#: The CPU back end finds a kernel's gradient for this many images at once, and is up to three times slower for fewer.
+_LANES = 8
 _GEOMETRY = ["stride", "padding", "dilation", "output_padding", "groups"]
 
 
@@ -63,12 +66,35 @@ class Geometry:
         )
 
     def kernel_gradient(self, x: Array, y: Array) -> Array:
-        """The transpose of `correlate` in its weight."""
+        """The transpose of `correlate` in its weight. The CPU back end reads a patch of `x` for each tap and row."""
+        if is_for_cpu() and self.groups == 1:
+            if max(self.stride) == 1 and x.shape[-1] > 1.5 * y.shape[-1]:  # the narrower operand has smaller patches
+                mirrored = dataclasses.replace(self, padding=tuple(n - 1 - p for n, p in zip(self.spans, self.padding)))
+                if min(mirrored.padding) >= 0:
+                    return lax.rev(mirrored.kernel_gradient(y, x), range(2, x.ndim)).swapaxes(0, 1)
+            if (
+                len(x) < _LANES <= y.shape[1] // self.spans[0]
+                and y.shape[1] % (bands := _LANES // math.gcd(len(x), _LANES)) == 0
+            ):
+                unpadded = dataclasses.replace(self, padding=(0, *self.padding[1:]))
+                return unpadded.kernel_gradient(
+                    self._in_bands(x, y.shape[1], bands), y.reshape(len(y) * bands, -1, *y.shape[2:])
+                )
         axes = zip(self.padding, self.spans, self.stride, y.shape[1:], x.shape[1:])
         padding = [(p, (n - 1) * stride + span - length - p) for p, span, stride, n, length in axes]
         orders = ("C*N", "I*O", "*NC")
         kernel = self._convolve(x, y, orders, self.dilation, padding, None, self.stride, batch_group_count=self.groups)
         return jnp.moveaxis(kernel, (-2, -1), (1, 0))
+
+    def _in_bands(self, x: Array, rows: int, bands: int) -> Array:
+        """A larger batch: for each image, what each band of its `rows` results is computed from."""
+        step = rows // bands * self.stride[0]
+        height = step - self.stride[0] + self.spans[0]
+        margins = (self.padding[0], (bands - 1) * step + height - x.shape[1] - self.padding[0], 0)
+        x = lax.pad(x, cast(0, x.dtype), [margins if axis == 1 else (0, 0, 0) for axis in range(x.ndim)])
+        return jnp.stack([x[:, i * step : i * step + height] for i in range(bands)], 1).reshape(
+            -1, height, *x.shape[2:]
+        )
 
 
 def _geometry(weight: Form, stride: Any, padding: Any, dilation: Any, groups: int) -> dict[str, Geometry]:

@@ -11,7 +11,7 @@ from ..layout.shapes import Shape, broadcast, require_same
 from ..sizes import require
 from .checks import ensure
 from .dtypes import cast, widened
-from .padded import Extent, Padded, index_dtype, take
+from .padded import Extent, Padded, Summed, index_dtype, take
 from .rule import Array, Scalar, aten, rule
 
 NONE, MEAN, SUM = range(3)
@@ -148,11 +148,12 @@ def _nll_gradient_sizes(grad: Form, x: Form, target: Form, reduction: int) -> Sh
 @rule(aten.nll_loss_backward, aten.nll_loss2d_backward, check=_check_labels, sizes=_nll_gradient_sizes)
 def nll_loss_backward(
     grad: Array, x: Padded, target: Padded, weight: Array | None, reduction: int, ignore_index: int, total_weight: Array
-) -> Array:
+) -> Padded:
     labels, counts, weights = _labels(x, target, weight, ignore_index)
     grad = cast(grad.reshape(labels.shape if reduction == NONE else ()), weights.dtype)
     slopes = jnp.where(counts, -weights * (grad / total_weight if reduction == MEAN else grad), 0)
-    return jnp.where(x.positions(_class_axis(x)) == labels, slopes, 0)
+    axis, slopes = _class_axis(x), cast(slopes, x.dtype)
+    return Padded(jnp.where(x.positions(axis) == labels, slopes, 0), x.sizes, Summed(axis, slopes))
 
 
 def _probability_sizes(x: Form, target: Form, weight: Form | None, reduction: int) -> Shape:

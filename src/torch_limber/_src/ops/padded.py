@@ -85,13 +85,23 @@ def _broadcast(x: Any, shape: tuple[int, ...]) -> jax.Array:
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
 class Padded(Extent):
     array: jax.Array
-    #: The same elements before two or more padded axes were merged into one, if that is how they came about.
-    unmerged: Unmerged | None
+    #: What the rule that made the array also knew about it, and a later one may use to save work.
+    hint: Unmerged | Summed | None
 
-    def __init__(self, array: jax.Array, sizes: Sequence[Any], unmerged: Unmerged | None = None) -> None:
+    def __init__(self, array: jax.Array, sizes: Sequence[Any], hint: Unmerged | Summed | None = None) -> None:
         super().__init__(array.dtype, tuple(sizes), array.shape)
         object.__setattr__(self, "array", array)
-        object.__setattr__(self, "unmerged", unmerged)
+        object.__setattr__(self, "hint", hint)
+
+    @property
+    def unmerged(self) -> Unmerged | None:
+        return self.hint if isinstance(self.hint, Unmerged) else None
+
+    def sums(self, axis: int, dtype: Any) -> jax.Array:
+        """The sums along an axis, which stays with the size 1."""
+        if isinstance(self.hint, Summed) and self.hint.axis == axis:
+            return cast(self.hint.sums, dtype)
+        return jnp.sum(self.astype(dtype).filled(0, along=axis), axis, keepdims=True)
 
     def filled(self, value: Any, along: Along = None) -> jax.Array:
         """The array with `value` in the padding of some axes, or of all."""
@@ -135,6 +145,13 @@ class Unmerged(NamedTuple):
         return len(rows) == len(sizes) and all(
             a is b or (type(a) is type(b) is int and a == b) for a, b in zip(rows, sizes)
         )
+
+
+class Summed(NamedTuple):
+    """The sums along an axis. With them a one-hot gradient over a vocabulary never has to be stored."""
+
+    axis: int
+    sums: jax.Array
 
 
 def merged(parts: Padded, out: Extent) -> Padded:

@@ -14,7 +14,8 @@ from ..sizes import require_equal
 from .arithmetic import scaled
 from .dtypes import cast, widened
 from .padded import Extent, Padded, merged
-from .rule import Array, Scalar, aten, rule
+from .rule import Array, Scalar, aten, is_for_cpu, rule
+from .tiers import by_rows, tiers_for
 
 #: The weight of a rule that does many multiplications for each element that it touches.
 CONTRACTION = 8
@@ -49,7 +50,7 @@ def _product(
     if left and right and left.is_transposed and not right.is_transposed and left.has_rows(right.parts.sizes[:-1]):
         rows = range(left.parts.ndim - 1)
         x, y = (side.parts.filled(0, along=rows).reshape(-1, side.parts.capacities[-1]) for side in (left, right))
-        return finish(jnp.matmul(x.T, y, preferred_element_type=widened(x.dtype)))
+        return finish(outer_sums(x, y))
     return finish(matmul(a, b))
 
 
@@ -76,15 +77,15 @@ def _linear_form(input: Form, weight: Form, bias: Form | None) -> Form:
     return dense_form(input.dtype, (*input.sizes[:-1], weight.sizes[0]))
 
 
-def _rows(x: Array) -> Array:
-    return x.reshape(-1, x.shape[-1])
-
-
 @rule(forms=_linear_form, weight=CONTRACTION)
-def linear(input: Padded, weight: Padded, bias: Array | None, *, out: Extent) -> Array:
-    """The padding between the rows stays where it is. Backward needs it masked, and so one copy serves both."""
-    product = _dot(_rows(input.filled(0)), weight.filled(0, along=1), 1, 1)
-    return (product if bias is None else product + bias).reshape(out.capacities)
+def linear(input: Padded, weight: Padded, bias: Array | None, *, fill: float) -> Array:
+    matrix = weight.filled(0, along=1)
+
+    def product(x: Array) -> list[Array]:
+        y = _dot(x, matrix, 1, 1)
+        return [y if bias is None else y + bias]
+
+    return by_rows(product, [input], tiers_for(input, len(matrix), fill), 1)[0]
 
 
 def _linear_gradient_forms(input: Form, weight: Form, output_mask: Sequence[bool]) -> list[Form | None]:
@@ -93,14 +94,23 @@ def _linear_gradient_forms(input: Form, weight: Form, output_mask: Sequence[bool
 
 
 @rule(aten.linear_backward.default, forms=_linear_gradient_forms, weight=CONTRACTION)
-def linear_backward(input: Padded, grad_output: Padded, weight: Padded, output_mask: Sequence[bool]) -> list[Array]:
-    grad = _rows(grad_output.filled(0))  # one masked copy serves all three
-    gradients = (
-        lambda: _dot(grad, weight.filled(0, along=0), 1, 0).reshape(input.capacities),
-        lambda: _dot(grad, _rows(input.filled(0)), 0, 0),
-        lambda: column_sums(grad),
-    )
-    return [gradient() for gradient, wanted in zip(gradients, output_mask) if wanted]
+def linear_backward(
+    input: Padded, grad_output: Padded, weight: Padded, output_mask: Sequence[bool], *, fill: float
+) -> list[Array]:
+    matrix = weight.filled(0, along=0)
+
+    def gradients(x: Array, grad: Array) -> list[Array]:
+        each = lambda: _dot(grad, matrix, 1, 0), lambda: outer_sums(grad, x), lambda: column_sums(grad)
+        return [gradient() for gradient, wanted in zip(each, output_mask) if wanted]
+
+    return by_rows(gradients, [input, grad_output], tiers_for(input, len(matrix), fill), output_mask[0])
+
+
+def outer_sums(a: Array, b: Array) -> Array:
+    """`a.T @ b`. The CPU back end is slow to read a left operand down its columns, so there that is the narrower."""
+    if is_for_cpu() and a.shape[1] > b.shape[1] and len(a) >= 3 * b.shape[1]:
+        return lax.optimization_barrier(_dot(b, a, 0, 0)).T
+    return _dot(a, b, 0, 0)
 
 
 def _dot(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:

@@ -11,7 +11,8 @@ A parameter's annotation says what the rule is handed, and what stays in a graph
     anything else   a constant, which stays in the key
 
 `X | None` and `Sequence[X]` work as well. A keyword parameter `out` receives the result's `Extent`, and `outs` those
-of all results. What a rule returns is converted to the result's dtype and refitted to its capacities.
+of all results. `fill` receives the least share of the first tensor's elements that have been real in any run, which may
+steer speed and nothing else. What a rule returns is converted to the result's dtype and refitted to its capacities.
 """
 
 from __future__ import annotations
@@ -50,6 +51,7 @@ Lengths: TypeAlias = Annotated[tuple[Any, ...], Kind.LENGTH]
 Axis: TypeAlias = Annotated[int, Kind.AXIS]
 Axes: TypeAlias = Annotated[tuple[int, ...], Kind.AXES]
 
+_FROM_THE_PLAN = {"out", "outs", "fill"}
 #: Arguments that a rule may leave out, because they act only through the result's form.
 _FORM_ONLY = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "half_to_float"}
 
@@ -88,12 +90,17 @@ class Rule:
 
     @functools.cached_property
     def wants(self) -> frozenset[str]:
-        return frozenset(inspect.signature(self.lower).parameters) & {"out", "outs"}
+        return frozenset(inspect.signature(self.lower).parameters) & _FROM_THE_PLAN
 
 
 RULES: dict[str, Rule] = {}
 #: For each overload: its rule, and the rule's name for each argument in its schema.
 BINDINGS: dict[Any, tuple[Rule, tuple[str, ...]]] = {}
+
+
+def is_for_cpu() -> bool:
+    """For a rule that is better written in another way for XLA's CPU back end."""
+    return jax.default_backend() == "cpu"
 
 
 def kinds_of(function: Callable[..., Any], default: Kind = Kind.CONSTANT) -> dict[str, Kind]:
@@ -105,7 +112,7 @@ def kinds_of(function: Callable[..., Any], default: Kind = Kind.CONSTANT) -> dic
         return next(filter(None, map(kind, typing.get_args(annotation))), None)
 
     hints = typing.get_type_hints(function, include_extras=True)
-    names = [name for name in inspect.signature(function).parameters if name not in ("out", "outs")]
+    names = [name for name in inspect.signature(function).parameters if name not in _FROM_THE_PLAN]
     return {name: (kind(hints[name]) or Kind.CONSTANT) if name in hints else default for name in names}
 
 

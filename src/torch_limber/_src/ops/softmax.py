@@ -43,5 +43,5 @@ def softmax_backward(grad: Padded, y: Array, dim: Axis) -> Array:
 
 @rule(aten._log_softmax_backward_data, sizes=_gradient_sizes, unused=["input_dtype"], weight=2)
 def log_softmax_backward(grad: Padded, y: Array, dim: Axis) -> Array:
-    grad = grad.astype(widened(grad.dtype))
-    return grad.array - jnp.exp(y.astype(grad.dtype)) * jnp.sum(grad.filled(0, along=dim), dim, keepdims=True)
+    dtype = widened(grad.dtype)
+    return grad.astype(dtype).array - jnp.exp(y.astype(dtype)) * grad.sums(dim, dtype)

@@ -14,6 +14,8 @@ from .plan import Capacities, Grouping
 #: Padding that costs no more than this, or than `FREE_SHARE` of a run, is not worth a thought.
 FREE = 1_000_000
 FREE_SHARE = 0.05
+#: The share of a run that may go on room for counts beyond what their drift and scatter call for.
+SPARE_SHARE = 0.02
 #: A first run takes each bound for a capacity if that costs no more than this. Otherwise it finds the counts first.
 CHEAP_AT_THE_BOUND = 16 * FREE
 #: A program with less work than this is compiled as a draft, which runs about `DRAFT_SLOWDOWN` times slower.
@@ -58,7 +60,7 @@ def for_count(count: int, symbols: int) -> int:
     Any one of a graph's symbols can cost the whole compile, so the more there are, the more drift is allowed for.
     """
     drift = min(1.1 + 0.05 * symbols, 1.3)
-    return rung(count * drift + 3 * math.sqrt(count) + 2, 8)
+    return rung(count * drift + 3 * math.sqrt(count) + 2, 16)
 
 
 def after_count(count: int, room: int, symbols: int) -> int:
@@ -88,8 +90,8 @@ def move_as_one(now: Sequence[int], first: Sequence[int]) -> bool:
     return len({Fraction(size, max(start, 1)) for size, start in zip(now, first)}) == 1
 
 
-def roomiest(grouping: Grouping, choices: Sequence[Capacities], shares: int = 1) -> Capacities:
-    """Of capacities in rising order, the last that costs next to nothing more than the first."""
+def roomiest(grouping: Grouping, choices: Sequence[Capacities], spare: float | None = None) -> Capacities:
+    """Of capacities in rising order, the last that costs next to nothing more than the first, or at most `spare`."""
     least = choices[0].work(grouping)
-    allowed = least + max(FREE, FREE_SHARE * least) / shares
+    allowed = least + (spare or max(FREE, FREE_SHARE * least))
     return next(choice for choice in reversed(choices) if choice.work(grouping) <= allowed)

@@ -1,4 +1,4 @@
-"""Joins this process's JAX to those of the other ranks. This is the one place that uses JAX's private names."""
+"""Joins this process's JAX to those of the other ranks."""
 
 import os
 import socket

@@ -134,10 +134,10 @@ class Forecaster:
             reference = forecast.leaves[leaf] if age is None else self._arrivals[age].get(key)
             leaves.append(reference and reference())
         numbers = planner.grouping.completed(forecast.numbers, tape.calls)
-        program = planner.fitting(numbers, forecast.outputs)
-        if program is None or program.interface.donations or not program.accepts(leaves):
+        fit = planner.fitting(numbers, forecast.outputs)
+        if fit is None or (program := fit.program).interface.donations or not program.accepts(leaves):
             return
         arguments = program.arguments(numbers, leaves, {})
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # if the error is real, the cut will meet it too
-            self._head = Head(program, arguments, program.executable.execute(arguments), forecast)
+            self._head = Head(program, arguments, next(program.start(arguments)), forecast)
             report.ran(program)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ import numpy as np
 
 from ..graph.fragment import Argument, Node, Pattern, Term
 from ..graph.tape import SLOT_BITS, Call
+
+_LATE, _NUMBERS = operator.attrgetter("late"), operator.attrgetter("fragment.numbers")
 
 
 class Key(NamedTuple):
@@ -47,8 +50,8 @@ class Graph:
 
     def pieces(self, calls: Sequence[Call]) -> tuple[bytes, bytes]:
         """The numbers of the fragments and of the scalars, for all the graph's calls or for the first few."""
-        late = list(itertools.chain.from_iterable([call[2] for call in calls]))
-        return b"".join([call[0][1] for call in calls]), struct.pack(self._late_format[: len(late)], *late)
+        late = list(itertools.chain.from_iterable(map(_LATE, calls)))
+        return b"".join(map(_NUMBERS, calls)), struct.pack(self._late_format[: len(late)], *late)
 
     def position_of(self, number: int) -> int:
         """The call that a number belongs to."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import numpy as np
 
 from .. import debug
@@ -18,7 +20,7 @@ class Numbers:
     """Learns only from the runs that no program could serve. Each array has an entry for each number."""
 
     def __init__(self, graph: Graph, first: np.ndarray) -> None:
-        self.graph, self.first, self.peak = graph, first, first
+        self.graph, self.first, self.least, self.peak = graph, first, first, first
         #: The capacity that a size was last given, or 0.
         self.room = np.zeros_like(first)
         kinds = np.frombuffer(graph.kinds.encode(), "S1")
@@ -35,7 +37,7 @@ class Numbers:
         return numbers
 
     def observe(self, numbers: np.ndarray) -> None:
-        self.peak = np.maximum(self.peak, numbers)
+        self.least, self.peak = np.minimum(self.least, numbers), np.maximum(self.peak, numbers)
         if len(self.grouping.broken_by(numbers)):
             self._regroup(numbers, self.grouping.varies | (numbers != self.first), self.grouping.labels)
 
@@ -75,10 +77,11 @@ class Numbers:
 
 
 class Counts:
-    """For each symbol, the largest count of late."""
+    """For each symbol, the largest count of late, and the smallest ever."""
 
     def __init__(self, symbols: int) -> None:
         self.peak = [0] * symbols
+        self.least = [sys.maxsize] * symbols
         self.unseen = set(range(symbols))
         self._newer = [0] * symbols
         self._runs = 0
@@ -86,7 +89,7 @@ class Counts:
     def observe(self, counts: dict[int, int]) -> None:
         self.unseen.difference_update(counts)
         for index, count in counts.items():
-            self.peak[index] = max(self.peak[index], count)
+            self.least[index], self.peak[index] = min(self.least[index], count), max(self.peak[index], count)
             self._newer[index] = max(self._newer[index], count)
         self._runs += 1
         if self._runs % _MEMORY == 0:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from ..graph.fragment import EMPTY, Argument, Node, Spec, Term
 from ..graph.tape import SLOT_BITS
 from ..ops import BUILT_IN, RULES, checks
 from ..ops.dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
-from ..ops.padded import Extent, Padded, Unmerged, refit
+from ..ops.padded import Extent, Padded, Summed, Unmerged, refit
 from ..ops.rule import Kind
 from ..sizes import reals
 from . import backend, transposes
@@ -57,7 +58,7 @@ class RuleFailed(Exception):
 class _Held(NamedTuple):
     array: jax.Array
     terms: tuple[Term, ...]
-    unmerged: Unmerged | None = None
+    hint: Unmerged | Summed | None = None
     #: How many cheap rules in a row, which XLA would fuse into one kernel, lead up to it.
     depth: int = 0
 
@@ -77,13 +78,13 @@ class Lowering:
         for position in self._positions:
             for edge, spec in zip(self.graph.key.edges[position], self.graph.structures[position].inputs):
                 if edge < 0 and ~edge not in leaves:
-                    leaves[~edge] = self._allocated(spec, position)
+                    leaves[~edge] = plan.allocated(spec, position)
         #: The leaves that the program takes, in order, and the arrays that it expects for them.
         self.leaves = leaves
         self.donations = {
             leaf: slot
             for leaf, slot in plan.replacements.items()
-            if leaf in leaves and leaves[leaf] == self._output(slot)
+            if leaf in leaves and leaves[leaf] == plan.output(slot)
             if leaves[leaf].size * leaves[leaf].dtype.itemsize >= LEAST_DONATION
         }
 
@@ -100,16 +101,6 @@ class Lowering:
         function = transposes.carried_forward(program) if has_images else program
         with jax.default_matmul_precision(self.graph.key.precision):
             return jax.jit(function, donate_argnums=donated, keep_unused=True).lower(*numbers, *self.leaves.values())
-
-    def _allocated(self, spec: Spec, position: int) -> jax.ShapeDtypeStruct:
-        terms = (self.grouping.resolve(size, position) for size in spec.sizes)
-        return jax.ShapeDtypeStruct(tuple(map(self.plan.capacities.of, terms)), JAX_DTYPE[spec.dtype])
-
-    def _output(self, slot: int) -> jax.ShapeDtypeStruct:
-        position, index = divmod(slot, 1 << SLOT_BITS)
-        structure = self.graph.structures[position]
-        specs = [*structure.inputs, *(spec for node in structure.nodes for spec in node.results)]
-        return self._allocated(specs[structure.outputs[index]], position)
 
     def _trace(self, numbers: Sequence[jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
         self._numbers = dict(zip(self.grouping.dtypes, numbers))
@@ -148,7 +139,8 @@ class Lowering:
             self._values[term] = weakly_typed(jnp.clip(count, 0, self.plan.capacities.of(term)))
             return []
         outs = [self._extent(spec, position) for spec in node.results]
-        arguments.update({name: outs if name == "outs" else outs[0] for name in rule.wants})
+        given = {"outs": lambda: outs, "out": lambda: outs[0], "fill": lambda: self._fill(node, position)}
+        arguments.update({name: given[name]() for name in rule.wants})
         with checks.collecting() as found:
             results = rule.lower(**arguments)
         for check in found if not self.plan.is_probe else ():
@@ -159,10 +151,10 @@ class Lowering:
         depths = (held[argument.value].depth for argument in flat_arguments(node) if argument.kind == "operand")
         depth = (1 + max(depths, default=0)) % _LONGEST_FUSION if rule.weight <= 1 else 0
         for result, out, spec in zip(results, outs, node.results, strict=True):
-            array, unmerged = (result.array, result.unmerged) if isinstance(result, Padded) else (result, None)
+            array, hint = (result.array, result.hint) if isinstance(result, Padded) else (result, None)
             array = _fitted(array, out)
             array = lax.optimization_barrier(array) if depth == _LONGEST_FUSION - 1 else array
-            made.append(self._hold(array, spec, position, unmerged)._replace(depth=depth))
+            made.append(self._hold(array, spec, position, hint)._replace(depth=depth))
         return made
 
     def _argument(self, argument: Argument, kind: Kind | None, held: list[_Held], position: int) -> Any:
@@ -172,7 +164,7 @@ class Lowering:
             return self._value(self.grouping.resolve(argument.value, position))
         if argument.kind == "static":
             return argument.value
-        array, had, unmerged, _ = held[argument.value]
+        array, had, hint, _ = held[argument.value]
         terms = [self.grouping.resolve(size, position) for size in argument.detail]
         if [term == 1 for term in terms] != [term == 1 for term in had]:
             lengths = iter([length for length, term in zip(array.shape, had) if term != 1])
@@ -180,16 +172,22 @@ class Lowering:
         array = refit(array, [self.plan.capacities.of(term) for term in terms])
         if kind is not Kind.PADDED:
             return array
-        return Padded(array, [self._size(term) for term in terms], unmerged if tuple(terms) == had else None)
+        return Padded(array, [self._size(term) for term in terms], hint if tuple(terms) == had else None)
+
+    def _fill(self, node: Node, position: int) -> float:
+        operand = next(argument for _, argument in node.arguments if argument.kind == "operand")
+        terms = [self.grouping.resolve(size, position) for size in operand.detail]
+        least, most = self.plan.least or self.plan.capacities, self.plan.capacities
+        return math.prod(least.of(term) / most.of(term) for term in terms)
 
     def _extent(self, spec: Spec, position: int) -> Extent:
         terms = [self.grouping.resolve(size, position) for size in spec.sizes]
         return Extent(JAX_DTYPE[spec.dtype], tuple(map(self._size, terms)), tuple(map(self.plan.capacities.of, terms)))
 
-    def _hold(self, array: jax.Array, spec: Spec, position: int, unmerged: Unmerged | None = None) -> _Held:
+    def _hold(self, array: jax.Array, spec: Spec, position: int, hint: Unmerged | Summed | None = None) -> _Held:
         if debug.mode == "poison":
             array = self._extent(spec, position).where_real(array, _poison(array.dtype))
-        return _Held(array, tuple(self.grouping.resolve(size, position) for size in spec.sizes), unmerged)
+        return _Held(array, tuple(self.grouping.resolve(size, position) for size in spec.sizes), hint)
 
     def _input(self, source: _Held | jax.Array, spec: Spec, position: int) -> _Held:
         """A call may know a value by other sizes than its maker did, if a check has since made them equal."""
@@ -197,7 +195,7 @@ class Lowering:
             if source.terms == tuple(self.grouping.resolve(size, position) for size in spec.sizes):
                 return source
             source = source.array
-        return self._hold(refit(source, self._allocated(spec, position).shape), spec, position)
+        return self._hold(refit(source, self.plan.allocated(spec, position).shape), spec, position)
 
     def _size(self, term: Term) -> Any:
         if isinstance(term, int) or term == EMPTY:

@@ -9,11 +9,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from ..graph.fragment import EMPTY, Term
-from ..graph.tape import Call
+from ..graph.fragment import EMPTY, Spec, Term
+from ..graph.tape import SLOT_BITS, Call
 from ..ops import RULES
+from ..ops.dtypes import JAX_DTYPE
 from ..sizes import intervals
 from .graph import Graph, flat_arguments
 
@@ -126,6 +128,19 @@ class Plan:
     is_probe: bool = False
     #: A draft has so little to do that it is not optimised, until it has run often enough to pay for that.
     is_draft: bool = False
+    #: The smallest sizes and counts so far, if the program is to be quick for those too.
+    least: Capacities | None = None
+
+    def allocated(self, spec: Spec, position: int) -> jax.ShapeDtypeStruct:
+        """The array that holds one of a call's values."""
+        terms = (self.grouping.resolve(size, position) for size in spec.sizes)
+        return jax.ShapeDtypeStruct(tuple(map(self.capacities.of, terms)), JAX_DTYPE[spec.dtype])
+
+    def output(self, slot: int) -> jax.ShapeDtypeStruct:
+        position, index = divmod(slot, 1 << SLOT_BITS)
+        structure = self.grouping.graph.structures[position]
+        specs = [*structure.inputs, *(spec for node in structure.nodes for spec in node.results)]
+        return self.allocated(specs[structure.outputs[index]], position)
 
     def holds(self, sizes: Sequence[int], counts: Sequence[int]) -> bool:
         """Whether the capacities suffice for the sizes of a run that does not break the grouping."""

@@ -31,6 +31,14 @@ class Wanted(NamedTuple):
     tighter: tuple[Grouping, Capacities] | None = None
 
 
+class Fit(NamedTuple):
+    """A program that holds a run's sizes, and the counts that are to be expected."""
+
+    program: Program
+    sizes: list[int]
+    counts: list[int]
+
+
 class Planner:
     def __init__(self, graph: Graph, is_probe: bool) -> None:
         self.graph, self.is_probe = graph, is_probe
@@ -50,7 +58,7 @@ class Planner:
         assert self._numbers is not None
         return self._numbers.grouping
 
-    def fitting(self, numbers: np.ndarray, outputs: set[int]) -> Program | None:
+    def fitting(self, numbers: np.ndarray, outputs: set[int]) -> Fit | None:
         """The cheapest program whose assumptions all hold."""
         needs: dict[Grouping, tuple[list[int], list[int]] | None] = {}
         for program in self.programs:
@@ -58,13 +66,12 @@ class Planner:
             if grouping not in needs:
                 needs[grouping] = self._needs(grouping, numbers)
             if (need := needs[grouping]) and outputs <= program.outputs and program.plan.holds(*need):
-                self._need = need
-                return program
+                return Fit(program, *need)
         return None
 
     def choose(self, numbers: np.ndarray, outputs: set[int]) -> Program | Wanted:
-        if program := self.fitting(numbers, outputs):
-            return self._tighter(program, numbers, *self._need) or program
+        if fit := self.fitting(numbers, outputs):
+            return self._tighter(numbers, *fit) or fit.program
         if self._numbers is None or not self.programs:
             return Wanted("a new graph")
         if surprise := self._numbers.surprise(numbers):
@@ -115,11 +122,16 @@ class Planner:
             arguments = {argument: room + 1 + argument % 2 for argument, room in capacities.arguments.items()}
             capacities = Capacities(arguments, [room + 3 for room in capacities.symbols])
         is_draft = backend.has_drafts() and not wanted.tighter and capacities.work(grouping) < capacity.DRAFT
-        plan = Plan(grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe, is_draft)
+        least = self._least() if backend.branches_cheaply() and not (wanted.tighter or self.counts.unseen) else None
+        plan = Plan(grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe, is_draft, least)
         program = Program.build(plan)
         if self._archive:
             self._archive.add(program)
         return self._keep(program)
+
+    def _least(self) -> Capacities:
+        assert self._numbers is not None
+        return Capacities(dict(zip(self.grouping.sized, self.grouping.sizes(self._numbers.least))), self.counts.least)
 
     def _keep(self, program: Program) -> Program:
         recent = sorted(self.programs, key=lambda other: -other.last_used)[: MOST_PROGRAMS - 1]
@@ -165,15 +177,18 @@ class Planner:
         ]
         if len(rooms) > 64:  # too many to weigh one by one
             return Capacities(arguments, rooms)
+        spare = max(capacity.FREE, capacity.SPARE_SHARE * Capacities(arguments, rooms).work(grouping)) / len(
+            rooms or [0]
+        )
 
         def roomiest(i: int) -> int:
             roomier = [max(int(min(rooms[i] * factor, bounds[i])), 1) for factor in _HEADROOM_FOR_COUNTS]
             choices = [Capacities(arguments, [*rooms[:i], room, *rooms[i + 1 :]]) for room in roomier]
-            return capacity.roomiest(grouping, choices, len(rooms)).symbols[i]
+            return capacity.roomiest(grouping, choices, spare).symbols[i]
 
         return Capacities(arguments, [roomiest(i) for i in range(len(rooms))])
 
-    def _tighter(self, program: Program, numbers: np.ndarray, sizes: list[int], counts: list[int]) -> Wanted | None:
+    def _tighter(self, numbers: np.ndarray, program: Program, sizes: list[int], counts: list[int]) -> Wanted | None:
         """Asks for tighter capacities once the lack of them has wasted about what their compile will cost."""
         grouping, seen = program.plan.grouping, self._numbers
         price = capacity.compile_cost(self.graph.node_count)

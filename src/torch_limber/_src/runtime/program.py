@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +41,8 @@ class Program:
         self.recent: collections.deque[tuple[np.ndarray, Sequence[int]]] = collections.deque(maxlen=64)
         self.runs = 0
         self._staged: dict[Any, tuple[bytes, jax.Array]] = {}
+        status = jax.ShapeDtypeStruct((1 + len(plan.capacities.symbols),), np.int64)
+        self._receive = backend.receiver([status, *map(plan.output, plan.outputs)])
 
     @classmethod
     def build(cls, plan: Plan) -> Program:
@@ -59,6 +61,10 @@ class Program:
             array = backend.staged(leaves[leaf], shape)
             arrays.append(backend.put(np.array(array)) if leaf in donations and leaf not in released else array)
         return arrays
+
+    def start(self, arguments: list[jax.Array]) -> Iterator[list[jax.Array]]:
+        """Runs when it is iterated, with no bytecode between the call and the caller's store for Ctrl-C to land on."""
+        return map(self._receive, map(self.executable.execute_sharded, [arguments]))
 
     def accepts(self, leaves: Sequence[Value | None]) -> bool:
         """Whether values that were only guessed to be the leaves can be passed at all."""

@@ -6,6 +6,8 @@ A run can be interrupted anywhere, by Ctrl-C, and picks up where it was at the n
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +28,7 @@ from .planner import Planner, Wanted
 from .program import Program
 
 MOST_KEYS = 256
+_FIRST = operator.itemgetter(0)
 _PRECISIONS = {"highest": "highest", "high": "tensorfloat32", "medium": "bfloat16"}
 
 
@@ -49,11 +52,13 @@ class Run:
     def __init__(self, tape: Tape, in_use: Sequence[Tape] = (), probe: Sequence[Call] = ()) -> None:
         """`in_use` are other tapes, whose leaves must survive. A `probe` is calls to run for their counts alone."""
         self.tape, self.calls = tape, probe or tape.calls
-        patterns, edges = tuple([call[0][0] for call in self.calls]), tuple([call[1] for call in self.calls])
+        fragments, edges, _, _, outputs = zip(*self.calls)
+        patterns = tuple(map(_FIRST, fragments))
         self.planner = _planner(Key(patterns, edges, _PRECISIONS[torch.get_float32_matmul_precision()]), bool(probe))
         self.numbers = np.frombuffer(self.planner.graph.numbers(self.calls), np.int64)
         self.leaves = list(tape.leaves)
-        self.outputs = {} if probe else {v.slot: v for call in self.calls for v in call[4] if v.is_held}
+        made = () if probe else itertools.chain.from_iterable(outputs)
+        self.outputs = {v.slot: v for v in made if (storage := v.owner()) and storage.value is v}
         self.released = {} if probe else self._released(in_use)
         #: A program that was started on a forecast, and may be the very one that is needed.
         self.head: Head | None = None
@@ -76,8 +81,7 @@ class Run:
             if head:
                 head.was_wrong()
             with report.timed("waiting", "run"):
-                # No bytecode runs between the call and the append, so Ctrl-C cannot lose the results.
-                self._results.extend(map(self.program.executable.execute, [arguments]))
+                self._results.extend(self.program.start(arguments))
         except Failed:
             raise
         except Exception as error:
@@ -132,12 +136,10 @@ class Run:
 
     def _released(self, in_use: Sequence[Tape]) -> dict[int, int]:
         """The leaves that this tape overwrote and nothing else needs, each with the slot of what replaces it."""
-        released = {}
-        for _, old, _ in self.tape.writes:
-            edge, storage = self.tape.leaves.get(old), old.owner()
-            is_replaced = storage is not None and storage.value.tape is self.tape
-            if edge is not None and storage and is_replaced and not any(old in other.leaves for other in in_use):
-                released[~edge] = storage.value.slot
+        released, tape, needed = {}, self.tape, set().union(*(other.leaves for other in in_use))
+        for _, old, _ in tape.writes:
+            if old in tape.leaves and (storage := old.owner()) and storage.value.tape is tape and old not in needed:
+                released[~tape.leaves[old]] = storage.value.slot
         return released
 
     def _program(self) -> Program:

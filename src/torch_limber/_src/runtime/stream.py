@@ -57,9 +57,15 @@ class Stream:
                 run.head = self._forecaster.cut(run.planner, run.numbers, run.leaves, run.outputs)
                 self.limit = limits.Limit()
                 self.alarm = self._forecaster.due or self.limit.calls
-            elif not self._queue:
-                tape.writes, tape.undo, tape.uploaded, self.limit = [], [], 0, limits.Limit()
-                self.alarm = self._forecaster.due or self.limit.calls
+            else:
+                self._forget_writes()
+
+    def _forget_writes(self) -> None:
+        """With nothing ahead of them that could fail, writes from the host need no record."""
+        tape = self.tape
+        if not (tape.calls or self._queue):
+            tape.writes, tape.undo, tape.uploaded, self.limit = [], [], 0, limits.Limit()
+            self.alarm = self._forecaster.due or self.limit.calls
 
     def cut(self, reason: str, wait: bool = True) -> None:
         """Runs what is pending. Without `wait`, the last of it is left running."""
@@ -67,7 +73,7 @@ class Stream:
             may_leave = not wait and bool(self.tape.calls)
             self.close(reason)
             self.settle(lambda _: may_leave)
-            self.close(reason)  # with nothing ahead of them, writes from the host need no record
+            self._forget_writes()
 
     def attend(self) -> None:
         """Between two operators: starts a forecast program, or cuts a tape that has grown too long."""
@@ -105,7 +111,7 @@ class Stream:
             self._runs.pop(tape, None)
             tape.close()
         if (failure := self._unreported) is not None:
-            if self is _local.stream:
+            if self is local.stream:
                 self._unreported = None
             elif self._told:
                 return
@@ -155,24 +161,25 @@ class Stream:
 
 
 class _Local(threading.local):
-    stream: Stream | None = None
+    #: None until `current` has been called in this thread, as it has in any handler.
+    stream: Any = None
 
 
-_local = _Local()
+local = _Local()
 _streams: weakref.WeakSet[Stream] = weakref.WeakSet()
 
 
 def current() -> Stream:
-    stream = _local.stream
+    stream = local.stream
     if stream is None:
         with lock:
-            stream = _local.stream = Stream()
+            stream = local.stream = Stream()
     return stream
 
 
 def existing() -> Stream | None:
     """This thread's stream, if it has ever used the device."""
-    return _local.stream
+    return local.stream
 
 
 def finished(storage: Storage, reason: str) -> Value:
@@ -198,7 +205,7 @@ def sync() -> None:
 def _after_fork() -> None:
     lock._at_fork_reinit()  # type: ignore[attr-defined]
     if backend.is_in_bad_fork():
-        _local.stream = None
+        local.stream = None
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -23,7 +23,7 @@ _PROOF_DEPTH = 5
 _POINTS_TRIED = 48
 
 # Typed, because 2.0 must not be taken for the 2 that it equals.
-_memoized = functools.lru_cache(maxsize=1 << 14, typed=True)
+memoized = functools.lru_cache(maxsize=1 << 14, typed=True)
 
 
 class Undecided(Exception):
@@ -155,7 +155,7 @@ def _atom(op: str, *args: Any) -> Size:
     return int(atom.low) if atom.low == atom.high else _polynomial([((atom,), 1)])
 
 
-@_memoized
+@memoized
 def symbol(index: int, low: int, high: float) -> Size:
     return _atom("symbol", index, low, high)
 
@@ -167,12 +167,12 @@ def lone_atom(size: Size) -> Atom | None:
     return None
 
 
-@_memoized
+@memoized
 def _add(a: Size, b: Size) -> Size:
     return _polynomial(terms_of(a) + terms_of(b))
 
 
-@_memoized
+@memoized
 def _mul(a: Size, b: Size) -> Size:
     pairs = ((m + n, c * d) for m, c in terms_of(a) for n, d in terms_of(b))
     return _polynomial((tuple(sorted(m, key=lambda atom: atom.name)), c) for m, c in pairs)
@@ -185,7 +185,7 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
     return _divide(a, b)
 
 
-@_memoized
+@memoized
 def _divide(a: Size, b: Size) -> tuple[Size, Size]:
     """Long division. Terms are sorted by degree, so each round leaves only later ones to divide."""
     if b == 0:
@@ -207,7 +207,7 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
     return quotient if remainder == 0 else None
 
 
-@_memoized
+@memoized
 def _floordiv(a: Size, b: Size) -> Size:
     if isinstance(b, int) and b <= 0:
         return -a // -b if b else 1 // b
@@ -219,7 +219,7 @@ def _floordiv(a: Size, b: Size) -> Size:
     return quotient + _atom("floordiv", remainder, b)
 
 
-@_memoized
+@memoized
 def _mod(a: Size, b: Size) -> Size:
     if not provably_nonnegative(b - 1):
         return a - a // b * b
@@ -236,7 +236,7 @@ def maximum(a: Size, b: Size) -> Size:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else _extreme("max", a, b)
 
 
-@_memoized
+@memoized
 def _extreme(op: str, a: Size, b: Size) -> Size:
     for small, large in ((a, b), (b, a)):
         if provably_nonnegative(large - small):
@@ -258,7 +258,7 @@ def provably_nonnegative(size: Size) -> bool:
         return False
 
 
-@_memoized
+@memoized
 def _prove(size: Size, depth: int) -> bool:
     """Interval arithmetic, helped by splitting cases on `min` and `max` and by relaxing floors."""
     low, high = interval(size)
@@ -281,7 +281,7 @@ def _prove(size: Size, depth: int) -> bool:
     return any(_prove(case, depth - 1) for case in alternatives)
 
 
-@_memoized
+@memoized
 def _nonnegative(size: Size) -> Size:
     if provably_nonnegative(size):
         return 1
@@ -293,7 +293,7 @@ def equal(a: Size, b: Size) -> Size:
     return 1 if a == b else 0 if isinstance(a, int) and isinstance(b, int) else _zero(a - b)
 
 
-@_memoized
+@memoized
 def _zero(size: Size) -> Size:
     if isinstance(size, int):
         return int(size == 0)
@@ -352,7 +352,7 @@ def typical(size: Size) -> int:
     return size if isinstance(size, int) else typical_together((size,))[0]
 
 
-@_memoized
+@memoized
 def typical_together(sizes: tuple[Expr, ...]) -> tuple[int, ...]:
     """Values that `sizes` could have at once, with as few as possible under 2. They order strides."""
     tried = []

@@ -21,6 +21,7 @@ from .expr import (
     equal,
     lone_atom,
     maximum,
+    memoized,
     minimum,
     product,
     provably,
@@ -55,6 +56,7 @@ def _read_and_apply(function: Callable[..., Any], *nodes: SizeNode) -> SizeNode:
 def _binary(name: str, on_sizes: Callable[..., Any] | None, on_values: Callable[..., Any] | None = None) -> Any:
     """A method that stays symbolic where it can, and otherwise reads its operands."""
     on_values = on_values or getattr(operator, name)
+    on_sizes = on_sizes and memoized(on_sizes)
 
     def method(self: SizeNode, other: SizeNode) -> SizeNode:
         a, b = self.expr, other.expr
@@ -104,15 +106,17 @@ class SizeNode:
     def expr(self) -> Any:
         """The number in its simplest known form. A fact is never put in for good, since its check may yet fail."""
         home = self.home
-        if home is not None and home.facts is not self._facts:
-            self._expr = reals.substituted(self._number, home.facts) if home.facts else self._number
-            self._facts = home.facts
+        if home is None or not home.facts:
+            return self._number
+        if home.facts is not self._facts:
+            self._expr, self._facts = reals.substituted(self._number, home.facts), home.facts
         return self._expr
 
     @property
     def scope(self) -> Scope | None:
         """Where the symbols that are still unknown belong."""
-        return self.home if isinstance(self.expr, SYMBOLIC) else None
+        home = self.home
+        return home if home is None or not home.facts or isinstance(self.expr, SYMBOLIC) else None
 
     def read(self, *_where: Any) -> Any:
         number = self.expr
@@ -253,8 +257,10 @@ class SizeNode:
         return self.pytype is not float and not self.is_symbolic()
 
     def maybe_as_int(self) -> int | None:
-        number = self.expr
-        return number if self.pytype is int and self.scope is None else None
+        home = self.home
+        if home is not None and not home.facts:  # C++ asks this several times for each operator
+            return None
+        return self.expr if self.pytype is int and self.scope is None else None
 
     def str(self) -> Any:
         number = self.expr

@@ -1,7 +1,7 @@
 """Operator schemas, and the kernels and decompositions that PyTorch has for them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -85,6 +85,16 @@ def _kernel(op: Any, key: Any) -> Callable[..., Any] | None:
 def implicit_kernel(op: Any) -> Callable[..., Any] | None:
     """The C++ kernel that autograd normally runs in place of `op`, so that a device sees only its parts."""
     return _kernel(op, _Key.CompositeImplicitAutograd) if torch._C._dispatch_has_kernel(op.name()) else None
+
+
+def flattened(items: Iterable[Any]) -> list[Any]:
+    """An operator's arguments or results, with each list's items in its place. A pytree takes ten times as long."""
+    return [leaf for item in items for leaf in (flattened(item) if isinstance(item, list | tuple) else (item,))]
+
+
+def has_own_cpu_kernel(op: Any) -> bool:
+    """Whether the CPU has a kernel of its own in place of an implicit one."""
+    return bool(implicit_kernel(op) and _kernel(op, _Key.CPU))
 
 
 def explicit_kernel(op: Any) -> Callable[..., Any] | None:

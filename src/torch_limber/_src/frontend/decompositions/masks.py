@@ -22,7 +22,7 @@ _index, _index_put = (Recorder(op, *BINDINGS[op]) for op in (aten.index.Tensor, 
 def nonzero(x: LimberTensor) -> Tensor:
     if x.dim() == 0:
         return x.new_empty((kept(x, "nonzero"), 0), dtype=torch.int64)
-    return torch.stack(coordinates(x, "nonzero")).t()  # the CPU's result is column-major too
+    return call(aten.t.default, call(aten.stack.default, coordinates(x, "nonzero")))  # column-major, as on the CPU
 
 
 @decomposes(aten.masked_select)
