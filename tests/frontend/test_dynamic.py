@@ -134,6 +134,15 @@ def test_a_cut_settles_a_size_for_good():
         assert len(before) == 5 and torch_limber.static_shape(before + after) == (5, 3)
 
 
+def test_equal_masks_in_different_memory_orders_are_different_masks():
+    def positions(mask):
+        last = mask.clone(memory_format=torch.channels_last)
+        return mask.clone().view(-1).nonzero(), last.permute(0, 2, 3, 1).view(-1).nonzero()
+
+    mask = (torch.arange(8) == 1).view(1, 2, 2, 2)
+    assert [found.tolist() for found in positions(mask.to(DEV))] == [found.tolist() for found in positions(mask)]
+
+
 def test_a_mask_that_is_written_to_gives_a_new_size():
     x, mask = inputs(DEV)
     before = x[mask]

@@ -102,6 +102,27 @@ def test_foreach_operators_match_the_cpu():
     assert_like_cpu(stepped, noise(3, 2), noise(4))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a, b: torch._foreach_add_([a, a], [b, b]),
+        lambda a, b: torch._foreach_add_([a, b], [b, a], alpha=2),
+        lambda a, b: torch._foreach_mul_([a[0], a[1]], [b[1], b[0]]),
+        lambda a, b: torch._foreach_add_([a[0], b[0]], [b[1], b[1]]),
+        lambda a, b: torch._foreach_mul_([a, b], [a, b]),
+        lambda a, b: torch._foreach_mul_([a, b], [2, 0.5]),
+        lambda a, b: a.copy_(torch._foreach_norm([b[b > 0], b[a > 0]])[1]),
+    ],
+)
+def test_each_row_of_a_foreach_call_sees_the_writes_of_the_rows_before(call):
+    def twice(a, b):
+        call(a, b)
+        call(a, b)
+        return a, b
+
+    assert_like_cpu(twice, noise(2, 3), noise(2, 3, seed=1))
+
+
 def test_foreach_counts_versions_and_takes_a_mix_of_devices():
     ours, host = noise(3).to(DEV), noise(3)
     version = ours._version

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from support import DEV, nothing_runs, through_mask, to_host
+from support import DEV, noise, nothing_runs, through_mask, to_host
 
 
 def ramp(device, dtype=torch.float32):
@@ -121,3 +121,11 @@ def test_a_storage_is_freed_with_its_last_tensor():
     del x
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.complex64])
+def test_an_upload_is_a_copy_and_leaves_its_source_resizable(dtype):
+    source = noise(200, 300).relu().to(dtype)
+    want, placed = source.t().clone(), source.t().to(DEV)
+    source.resize_(100_000).zero_()
+    assert torch.equal(placed.cpu(), want)

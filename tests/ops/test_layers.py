@@ -167,3 +167,24 @@ def test_volumes_and_shuffles_have_the_cpus_formats():
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 def test_a_factor_that_leaves_the_size_as_it_was(mode):
     assert_like_cpu(lambda x: F.interpolate(x, scale_factor=1.15, mode=mode), floats(1, 2, 5, 5), grad=True)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel", "options"),
+    [
+        ((2, 6, 24, 5), (3, 6, 3, 2), {"padding": (1, 0)}),
+        ((3, 6, 26, 5), (2, 6, 2, 3), {"dilation": (2, 1)}),
+        ((2, 6, 24, 5), (3, 6, 1, 1), {"padding": 2}),
+        ((4, 2, 49, 4), (3, 2, 3, 3), {"stride": 2}),
+        ((1, 2, 96), (3, 2, 3), {"stride": 3, "padding": 1}),
+    ],
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_kernels_gradient_for_few_images(sizes, kernel, options, transposed):
+    name = f"conv{'_transpose' * transposed}{len(sizes) - 2}d"
+
+    def convolve(x, weight):
+        return getattr(F, name)(x, weight.transpose(0, 1).contiguous() if transposed else weight, **options)
+
+    x, weight = noise(*sizes, dtype=torch.float64), noise(*kernel, seed=1, dtype=torch.float64)
+    assert_like_cpu(convolve, x, weight, grad=True)

@@ -239,3 +239,14 @@ def test_a_very_long_chain_takes_few_programs():
             x = x + 1
         assert x.item() == 100_000
     assert counts["compiles"] <= 4
+
+
+def test_ctrl_c_while_an_operator_is_recorded_loses_only_that_operator(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    x = torch.ones(2).to(DEV) * 3
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("torch_limber._src.frontend.record.Storage", interrupt)
+        x + 1
+    assert x.tolist() == [3, 3]

@@ -48,7 +48,7 @@ def _facts(mask: LimberTensor, operator: str) -> dict[str, Any]:
     if facts is None:
         # Masks that were computed in the same way are the same mask, as in `x[t > 0] + y[t > 0]`.
         recipe = tape.recipe_of(value.slot) if value.tape is tape else value
-        facts = tape.masks[value, form] = tape.masks.setdefault((recipe, form), {})
+        facts = tape.masks[value, form] = tape.masks.setdefault((recipe, value.form, form), {})
     if "count" not in facts:
         count = _earlier_count(mask)
         if count is None:

@@ -58,5 +58,4 @@ def _rebind(old: LimberTensor, new: Any) -> None:
     adopt(old, new)
 
 
-for _kind in (LimberTensor, DynamicTensor, torch.nn.Parameter):
-    _kind.data = property(tensors.get_data, _assign)  # type: ignore[assignment]
+tensors.on_data_assigned([LimberTensor, DynamicTensor, torch.nn.Parameter], _assign)

@@ -119,6 +119,7 @@ class Recorder:
         return [wrap(form, Storage(record(part, values[i], late[j], site)[0])) for part, i, j, form in rows]
 
     def _rows(self, tape: Tape, columns: Sequence[Any], names: tuple[str, ...], is_late: list[bool]) -> list[_Row]:
+        """Each row has the key, and so the recipe, that `__call__` would give it."""
         rows: list[_Row] = []
         values: list[Value] = []
         late: list[Any] = []

@@ -21,7 +21,8 @@ _FOR_ONE_THREAD = range(1 << 15, 1 << 24)
 
 
 def _as_array(host: torch.Tensor) -> np.ndarray:
-    return (host.view(torch.int16) if host.dtype == torch.bfloat16 else host).numpy().view(JAX_DTYPE[host.dtype])
+    """A CPU tensor's own memory. `numpy()` would forbid its storage ever to be resized."""
+    return np.from_dlpack(host.view(torch.int16) if host.dtype == torch.bfloat16 else host).view(JAX_DTYPE[host.dtype])
 
 
 def snapshot(source: torch.Tensor, form: Form) -> Value:
@@ -30,7 +31,7 @@ def snapshot(source: torch.Tensor, form: Form) -> Value:
         raise RuntimeError(f"only tensors with up to {_MOST_DIMENSIONS} dims are supported")
     with tensors.without_torch_dispatch(), tensors.without_torch_function():
         host, source = torch.empty(form.sizes, dtype=form.dtype, device="cpu"), source.detach()  # type: ignore[arg-type]
-        data = _as_array(host)
+        data = (host.view(torch.int16) if form.dtype == torch.bfloat16 else host).numpy().view(JAX_DTYPE[form.dtype])
         is_plain = source.is_cpu and type(source) is torch.Tensor and not (source.is_conj() or source.is_neg())
         if is_plain and source.dtype == form.dtype and source.shape == form.sizes and data.nbytes in _FOR_ONE_THREAD:
             np.copyto(data, _as_array(source))

@@ -30,7 +30,8 @@ class Value:
     counts: dict[Any, Any] | None = None
     #: Which tape or upload it came from, for the runtime's forecasts.
     origin: tuple[int, int, int] | None = None
-    owner: Callable[[], Storage | None]
+    #: Gives its storage. It has none if Ctrl-C fell between its making and the storage's.
+    owner: Callable[[], Storage | None] = type(None)
 
     def __init__(self, form: Form, site: Site, tape: Tape | None = None, slot: int = -1, data: Any = None) -> None:
         #: Dense and at offset 0. If it is symbolic, its symbols are those of `tape`.

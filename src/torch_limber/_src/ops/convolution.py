@@ -66,20 +66,12 @@ class Geometry:
         )
 
     def kernel_gradient(self, x: Array, y: Array) -> Array:
-        """The transpose of `correlate` in its weight. The CPU back end reads a patch of `x` for each tap and row."""
-        if is_for_cpu() and self.groups == 1:
-            if max(self.stride) == 1 and x.shape[-1] > 1.5 * y.shape[-1]:  # the narrower operand has smaller patches
-                mirrored = dataclasses.replace(self, padding=tuple(n - 1 - p for n, p in zip(self.spans, self.padding)))
-                if min(mirrored.padding) >= 0:
-                    return lax.rev(mirrored.kernel_gradient(y, x), range(2, x.ndim)).swapaxes(0, 1)
-            if (
-                len(x) < _LANES <= y.shape[1] // self.spans[0]
-                and y.shape[1] % (bands := _LANES // math.gcd(len(x), _LANES)) == 0
-            ):
-                unpadded = dataclasses.replace(self, padding=(0, *self.padding[1:]))
-                return unpadded.kernel_gradient(
-                    self._in_bands(x, y.shape[1], bands), y.reshape(len(y) * bands, -1, *y.shape[2:])
-                )
+        """The transpose of `correlate` in its weight."""
+        rows, bands = y.shape[1], _LANES // math.gcd(len(x), _LANES)
+        if is_for_cpu() and self.groups == 1 and len(x) < _LANES <= rows // self.spans[0] and rows % bands == 0:
+            y = y.reshape(len(y) * bands, -1, *y.shape[2:])
+            unpadded = dataclasses.replace(self, padding=(0, *self.padding[1:]))
+            return unpadded.kernel_gradient(self._in_bands(x, rows, bands), y)
         axes = zip(self.padding, self.spans, self.stride, y.shape[1:], x.shape[1:])
         padding = [(p, (n - 1) * stride + span - length - p) for p, span, stride, n, length in axes]
         orders = ("C*N", "I*O", "*NC")

@@ -120,11 +120,19 @@ def _divisor(x: Extent, y: Extent, windows: Sequence[Window | None], count_inclu
 def _scattered(values: Padded, indices: Padded, out: Extent, rank: int, add: bool) -> Array:
     """Puts each value where its index says, in a plane of `rank` axes."""
     lead, plane = out.capacities[:-rank], range(out.ndim - rank, out.ndim)
-    planes, capacity = math.prod(lead), math.prod(out.capacities[-rank:])
-    index = cast(indices.where_real(indices.array, capacity), index_dtype(capacity)).reshape(planes, -1)
-    place = jnp.zeros((planes, capacity), values.dtype).at[jnp.arange(planes, dtype=index.dtype)[:, None], index]
-    flat = (place.add if add else place.set)(values.array.reshape(planes, -1), mode="drop", wrap_negative_indices=False)
-    joined = Padded(flat.reshape(*lead, capacity), (*out.sizes[:-rank], out.count(plane)))
+    channels, capacity = lead[-1], math.prod(out.capacities[-rank:])
+    total = math.prod(lead) * capacity
+    # One flat index, with the channels last as a convolution has them, is by far the quickest for XLA to scatter by.
+    index = cast(indices.array, index_dtype(total))
+    image = indices.positions(0).astype(index.dtype) if len(lead) > 1 else 0
+    places = (image * capacity + index) * channels + indices.positions(len(lead) - 1)
+    places = indices.where_real(jnp.where((index >= 0) & (index < capacity), places, total), total)
+    places, updates = (jnp.moveaxis(array, len(lead) - 1, -1).ravel() for array in (places, values.array))
+    place = jnp.zeros(total, values.dtype).at[places]
+    flat = (place.add if add else place.set)(updates, mode="drop", wrap_negative_indices=False)
+    if not any(map(out.is_padded, plane)):
+        return jnp.moveaxis(flat.reshape(*lead[:-1], *out.capacities[-rank:], channels), -1, len(lead) - 1)
+    joined = Padded(flat.reshape(*lead[:-1], capacity, channels).mT, (*out.sizes[:-rank], out.count(plane)))
     return regroup(joined, out, [(1, 1)] * len(lead) + [(1, rank)])
 
 

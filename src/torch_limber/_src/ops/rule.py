@@ -11,7 +11,7 @@ A parameter's annotation says what the rule is handed, and what stays in a graph
     anything else   a constant, which stays in the key
 
 `X | None` and `Sequence[X]` work as well. A keyword parameter `out` receives the result's `Extent`, and `outs` those
-of all results. `fill` receives the least share of the first tensor's elements that have been real in any run, which may
+of all results. `fill` receives the least share of the first tensor's rows that have been real in any run, which may
 steer speed and nothing else. What a rule returns is converted to the result's dtype and refitted to its capacities.
 """
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from jax import lax
 
 from .padded import Extent, Padded, regroup
-from .rule import Array
+from .rule import Array, is_for_cpu
 
 #: With fewer multiplications than this, a product is not worth a branch.
 _LEAST_PRODUCT = 1 << 24
@@ -24,10 +24,12 @@ _STEP = 1.15
 
 
 def tiers_for(x: Padded, width: int, fill: float) -> list[int]:
-    """The numbers of rows for a product of `x` that is `width` wide. Runs have filled as little as `fill` of `x`."""
+    """The numbers of rows for a product of `x` that is `width` wide. Runs have used as few as `fill` of them."""
     *leading, depth = x.capacities
     rows = math.prod(leading)
-    if rows * depth * width < _LEAST_PRODUCT or 1 - fill - _COPY * (1 / depth + 1 / width) < _LEAST_GAIN:
+    gain = 1 - fill - _COPY * (1 / depth + 1 / width)
+    # A GPU would have to stop, and tell the host which branch to take.
+    if not is_for_cpu() or rows * depth * width < _LEAST_PRODUCT or gain < _LEAST_GAIN:
         return []
     fill = max(fill, 1 / 16) * math.sqrt(_STEP)
     steps = min(round(math.log(1 / fill, _STEP)), _MOST_TIERS - 1)

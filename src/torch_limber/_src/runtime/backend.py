@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import operator
 import os
-import platform
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +15,7 @@ from jax._src.interpreters import pxla
 from jaxlib import xla_client
 
 from ..graph import Value
+from . import host
 
 _COMPILE_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
@@ -52,38 +50,11 @@ def is_in_bad_fork() -> bool:
 def device() -> Any:
     global _started_in
     _started_in = os.getpid()
-    with _as_batch_work():
+    with host.as_batch_work():
         first = jax.local_devices()[0]
     if first.platform == "cpu":
-        _keep_freed_memory()
+        host.keep_freed_memory()
     return first
-
-
-@contextlib.contextmanager
-def _as_batch_work() -> Iterator[None]:
-    """Threads that start in here get their full share of the cores, but do not push Python off one on each wake-up."""
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-    with contextlib.suppress(OSError):  # a sandbox may forbid it
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
-def _keep_freed_memory() -> None:
-    """XLA's CPU back end has no memory pool: it asks glibc for all its scratch space on each run.
-
-    By default glibc maps each large block afresh, and faulting its pages in takes as long as the run's arithmetic.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        settings = {mmap_threshold: 1 << 28, trim_threshold: 1 << 30, top_pad: 1 << 26}
-        for setting, value in settings.items():
-            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def compile_options(is_draft: bool) -> dict[str, Any]:
@@ -93,11 +64,6 @@ def compile_options(is_draft: bool) -> dict[str, Any]:
 
 def has_drafts() -> bool:
     return device().platform in _DRAFT_OPTIONS
-
-
-def branches_cheaply() -> bool:
-    """A GPU has to stop and tell the host which branch to take."""
-    return device().platform == "cpu"
 
 
 @contextlib.contextmanager

@@ -19,9 +19,9 @@ from ..graph.tape import SLOT_BITS
 from ..ops import BUILT_IN, RULES, checks
 from ..ops.dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
 from ..ops.padded import Extent, Padded, Summed, Unmerged, refit
-from ..ops.rule import Kind
+from ..ops.rule import Kind, is_for_cpu
 from ..sizes import reals
-from . import backend, transposes
+from . import transposes
 from .graph import flat_arguments
 from .plan import Plan
 
@@ -97,7 +97,7 @@ class Lowering:
             return self._trace(arguments[: len(numbers)], arguments[len(numbers) :])
 
         rules = {node.rule for structure in self.graph.structures for node in structure.nodes}
-        has_images = backend.device().platform == "cpu" and "aten.convolution" in rules and rules <= BUILT_IN
+        has_images = is_for_cpu() and "aten.convolution" in rules and rules <= BUILT_IN
         function = transposes.carried_forward(program) if has_images else program
         with jax.default_matmul_precision(self.graph.key.precision):
             return jax.jit(function, donate_argnums=donated, keep_unused=True).lower(*numbers, *self.leaves.values())
@@ -176,7 +176,7 @@ class Lowering:
 
     def _fill(self, node: Node, position: int) -> float:
         operand = next(argument for _, argument in node.arguments if argument.kind == "operand")
-        terms = [self.grouping.resolve(size, position) for size in operand.detail]
+        terms = [self.grouping.resolve(size, position) for size in operand.detail[:-1]]
         least, most = self.plan.least or self.plan.capacities, self.plan.capacities
         return math.prod(least.of(term) / most.of(term) for term in terms)
 

@@ -122,7 +122,7 @@ class Planner:
             arguments = {argument: room + 1 + argument % 2 for argument, room in capacities.arguments.items()}
             capacities = Capacities(arguments, [room + 3 for room in capacities.symbols])
         is_draft = backend.has_drafts() and not wanted.tighter and capacities.work(grouping) < capacity.DRAFT
-        least = self._least() if backend.branches_cheaply() and not (wanted.tighter or self.counts.unseen) else None
+        least = None if wanted.tighter or self.counts.unseen else self._least()
         plan = Plan(grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe, is_draft, least)
         program = Program.build(plan)
         if self._archive:

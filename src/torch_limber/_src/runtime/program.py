@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ..graph import Value
-from . import backend, executables
+from . import backend, executables, host
 from .lowering import Fault, Lowering
 from .plan import Capacities, Plan
 
@@ -49,6 +49,8 @@ class Program:
         lowering = Lowering(plan)
         with backend.tracing():
             executable, name, was_compiled = executables.build(lowering.lower(), backend.compile_options(plan.is_draft))
+        if was_compiled and not plan.is_draft:
+            host.return_freed_memory()
         leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
         return cls(plan, executable, Interface(name, leaves, lowering.donations, lowering.faults), was_compiled)
 

@@ -9,7 +9,7 @@ import torch
 
 from ...layout.shapes import wrap_dims
 from ...ops import scans
-from ...torch_internals import derivatives, registration, tensors
+from ...torch_internals import autograd, registration, tensors
 from ..dispatch import Function, composite, lazily
 from ..record import apply
 from ..tensor import DynamicTensor, LimberTensor
@@ -22,12 +22,12 @@ def differentiated_as(op: Any) -> Callable[[Function], Function]:
     """Has autograd follow a function's own calls in place of `op`, where its first argument is dynamic."""
 
     def register(function: Function) -> Function:
-        usual = derivatives.autograd_kernel(op)
+        usual = autograd.autograd_kernel(op)
 
         def kernel(x: Tensor, *args: Any, **kwargs: Any) -> Any:
             with lazily(), tensors.without_subclass_function():
                 is_needed = isinstance(x, DynamicTensor) and x.requires_grad and torch.is_grad_enabled() and x.dim()
-                return (function if is_needed and not derivatives.is_transforming() else usual)(x, *args, **kwargs)
+                return (function if is_needed and not autograd.is_transforming() else usual)(x, *args, **kwargs)
 
         registration.register_kernel(op, "AutogradPrivateUse1", kernel)
         return function

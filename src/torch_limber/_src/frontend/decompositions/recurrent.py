@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from ...ops.recurrence import GATES, recurrence
 from ...sizes import unwrapped
-from ...torch_internals.differentiation import is_transforming
+from ...torch_internals.autograd import is_reverse_only
 from ...torch_internals.symbolic import check
 from ..dispatch import composite
 from ..record import apply
@@ -78,7 +78,7 @@ def _layers(
 
 def _on_padded(cell: str, x: Tensor, *arguments: Any) -> Any:
     *arguments, batch_first = arguments  # type: ignore[assignment]
-    if is_transforming() or x.dtype.is_complex or unwrapped(x.shape[batch_first]) == 0:
+    if not is_reverse_only() or x.dtype.is_complex or unwrapped(x.shape[batch_first]) == 0:
         return NotImplemented
     output, *state = _layers(cell, x.transpose(0, 1) if batch_first else x, None, *arguments)
     return output.transpose(0, 1) if batch_first else output, *state
@@ -100,7 +100,7 @@ def _unpacked(data: Tensor, is_present: Tensor, value: Any) -> Tensor:
 
 
 def _on_packed(cell: str, data: Tensor, batch_sizes: Tensor, *arguments: Any) -> Any:
-    if is_transforming() or data.dtype.is_complex:
+    if not is_reverse_only() or data.dtype.is_complex:
         return NotImplemented
     is_present = _is_present(batch_sizes)
     output, *state = _layers(cell, _unpacked(data, is_present, 0), is_present.sum(0).to(data.device), *arguments)

@@ -1,0 +1,43 @@
+"""Settings of the process itself, which decide how well XLA shares the host with Python."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+from collections.abc import Iterator
+
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+
+
+@contextlib.contextmanager
+def as_batch_work() -> Iterator[None]:
+    """Threads that start in here get their full share of the cores, but do not push Python off one on each wake-up."""
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with contextlib.suppress(OSError):  # a sandbox may forbid it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def keep_freed_memory() -> None:
+    """XLA's CPU back end has no memory pool: it asks glibc for all its scratch space on each run.
+
+    By default glibc maps each large block afresh, and faulting its pages in takes as long as the run's arithmetic.
+    """
+    if _HAS_GLIBC:
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        settings = {mmap_threshold: 1 << 28, trim_threshold: 1 << 30, top_pad: 1 << 26}
+        for setting, value in settings.items():
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
+def return_freed_memory() -> None:
+    """The compiler's threads leave a hundred megabytes or more behind, where no run would reuse them."""
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
