@@ -32,6 +32,15 @@ def test_a_cheap_program_takes_the_bound_and_never_overflows():
     assert (torch_limber.metrics().compiles, torch_limber.metrics().executions) == (1, 4)
 
 
+def test_a_mask_that_keeps_nearly_all_gets_no_more_room_than_the_longest_input():
+    weight = torch.ones(3, 256).to(DEV)
+    for length in (15_800, 15_900):
+        torch_limber.reset_metrics()
+        x = torch.rand(length, 3).to(DEV)
+        (x[x[:, 0] > 0.01] @ weight).tanh().sum().item()
+    assert torch_limber.explain().padding_waste < 0.1
+
+
 def test_a_mask_that_keeps_little_costs_little():
     counts = (5000, 4900, 5100)
     assert [weighted(count, DEV) for count in counts] == [weighted(count, "cpu") for count in counts]

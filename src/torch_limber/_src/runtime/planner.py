@@ -150,7 +150,10 @@ class Planner:
             rooms = capacity.for_sizes(wanted, now, first, capacity.coarse)
             # Under poison a size may be an argument without ever having changed.
             rooms = [size if size == start == top else r for r, size, start, top in zip(rooms, now, first, peak)]
-            return Capacities(dict(zip(grouping.sized, rooms)), self.counts.peak)
+            arguments = dict(zip(grouping.sized, rooms))
+            # More room for a size lifts the bound of a count, which may be all that keeps that count's room down.
+            counts = [capacity.for_count(count, len(self.counts.peak)) for count in self.counts.peak]
+            return Capacities(arguments, [int(room) for room in map(min, counts, grouping.bounds(arguments))])
 
         overflowed = any(0 < r < size for size, r in zip(now, room))
         rising = [overflowed and size == top > capacity.NEARLY_FULL * r for size, top, r in zip(now, peak, room)]
