@@ -47,3 +47,8 @@ def test_a_dispatch_mode_still_sees_the_products():
 def test_sizes_that_do_not_fit_are_refused():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         F.linear(noise(3, 5).to(DEV), noise(4, 6).to(DEV))
+
+
+@pytest.mark.usefixtures("plain_and_poison")
+def test_a_few_rows_through_a_wide_layer():
+    assert_like_cpu(F.linear, noise(3, 32), noise(40, 32, seed=1) / 8, noise(40), grad=True)

@@ -82,7 +82,9 @@ def linear(input: Padded, weight: Padded, bias: Array | None, *, fill: float) ->
     matrix = weight.filled(0, along=1)
 
     def product(x: Array) -> list[Array]:
-        y = _dot(x, matrix, 1, 1)
+        # The CPU back end repacks its right operand on each call, so there that is not a much larger weight.
+        is_short = is_for_cpu() and 1 < len(x) <= min(matrix.shape) // 3
+        y = lax.optimization_barrier(_dot(matrix, x, 1, 1)).T if is_short else _dot(x, matrix, 1, 1)
         return [y if bias is None else y + bias]
 
     return by_rows(product, [input], tiers_for(input, len(matrix), fill), 1)[0]
