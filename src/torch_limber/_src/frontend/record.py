@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from ..torch_internals import operators
 from . import overlap, results
 from .dispatch import Stale, run
 from .signature import recipes, remember, scan
+from .templates import fragment_for
 from .tensor import wrap
 
 _NUMBER_KINDS = (Kind.SCALAR, Kind.ARRAY, Kind.LENGTH)
@@ -133,32 +135,44 @@ class Recorder:
             rows.append(_Row(recipe.fragment, slice(first, len(values)), slice(first_late, len(late)), recipe.forms[0]))
         return rows
 
-    def _recipe(self, tape: Tape, tokens: Sequence[Any], keywords: Sequence[str], late: Sequence[Any]) -> Recipe:
-        tensors, scalars = itertools.count(), enumerate(late)
-        given = zip((*self.names[: len(tokens) - len(keywords)], *keywords), tokens)
-        arguments = self.defaults | {name: _parsed(token, tensors, scalars) for name, token in given}
-        plain = {name: _plain(argument) for name, argument in arguments.items()}
+    def _recipe(self, tape: Tape, tokens: tuple[Any, ...], keywords: tuple[str, ...], late: Sequence[Any]) -> Recipe:
+        arguments, plain, operands = self._arguments(tokens, keywords, late)
         facts = tape.facts
         with collecting() as demands:
             found = results.infer(self, plain, tape)
             if tape.facts is not facts or not tape.is_open:
                 raise Stale
-            forms: list[Any] = [found] if isinstance(found, Form) else list(found)
-            target = arguments[self.names[0]] if self.in_place else None
-            if target:
-                overlap.check_target(self.in_place, target.form, forms[0])
-            fragment, inputs = self._fragment(arguments, plain, [form for form in forms if form], target, late)
-        is_all = inputs == tuple(range(next(tensors)))
-        return Recipe(fragment, None if is_all else inputs, tuple(forms), isinstance(found, Form), tuple(demands))
+            forms: tuple[Any, ...] = (found,) if isinstance(found, Form) else tuple(found)
+            if self.in_place:
+                overlap.check_target(self.in_place, arguments[self.names[0]].form, forms[0])
+            for operand in operands:
+                if operand.form is not operand.base:
+                    access.check_inside(operand.base, operand.form)
+            name, build = (self, keywords, torch.get_default_dtype()), functools.partial(self._fragment, keywords, late)
+            fragment, inputs = fragment_for(name, tokens, tuple(filter(None, forms)), len(tape.calls), build)
+        is_all = inputs == tuple(range(len(operands)))
+        return Recipe(fragment, None if is_all else inputs, forms, isinstance(found, Form), tuple(demands))
+
+    def _arguments(
+        self, tokens: Sequence[Any], keywords: Sequence[str], late: Sequence[Any]
+    ) -> tuple[dict[str, Any], dict[str, Any], list[_Operand]]:
+        """The arguments by name; the same as the hooks see them; and the tensors among them."""
+        operands: list[_Operand] = []
+        given, scalars = zip((*self.names[: len(tokens) - len(keywords)], *keywords), tokens), enumerate(late)
+        arguments = {name: _parsed(token, operands, scalars) for name, token in given}
+        plain = {name: _plain(argument) for name, argument in arguments.items()}
+        return self.defaults | arguments, self.defaults | plain, operands
 
     def _fragment(
-        self, arguments: dict[str, Any], plain: dict[str, Any], forms: list[Form], target: Any, late: Sequence[Any]
+        self, keywords: Sequence[str], late: Sequence[Any], tokens: Any, forms: Sequence[Form], kind: type[Builder]
     ) -> tuple[Fragment, tuple[int, ...]]:
         rule = self.rule
+        arguments, plain, _ = self._arguments(tokens, keywords, late)
+        target = arguments[self.names[0]] if self.in_place else None
         operands = [operand for name in rule.kinds for operand in _operands(arguments[name])]
         if target and target not in operands and not access.covers(target.base, target.form):
             operands.append(target)
-        builder = Builder([operand.base for operand in operands], list(map(type, late)))
+        builder = kind([operand.base for operand in operands], list(map(type, late)))
         stored = dict(zip(operands, builder.inputs))
         rank = operands[0].form.ndim if operands else 0
         exact = results.call_hook(rule.exact, plain) if callable(rule.exact) else {}
@@ -203,15 +217,20 @@ def _in_fresh_storage(builder: Builder, ref: Ref, form: Form) -> tuple[Ref, Form
     return access.write(builder, access.full(builder, base.dtype, base.sizes), base, form, ref)
 
 
-def _parsed(token: Any, tensors: Iterator[int], scalars: Iterator[tuple[int, Any]]) -> Any:
-    if type(token) is not tuple:
-        return _Operand(next(tensors), token, token) if type(token) is Form else token
+def _parsed(token: Any, operands: list[_Operand], scalars: Iterator[tuple[int, Any]]) -> Any:
+    if type(token) is Form:
+        token = token, token
+    elif type(token) is not tuple:
+        return token
+    if type(token[0]) is Form:
+        operands.append(_Operand(len(operands), *token))
+        return operands[-1]
     if token[0] is list:
-        return [_parsed(item, tensors, scalars) for item in token[1:]]
+        return [_parsed(item, operands, scalars) for item in token[1:]]
     if token[0] is Late:
         position, value = next(scalars)
         return _Scalar(Late(position, token[1]), value)
-    return _Operand(next(tensors), *token) if type(token[0]) is Form else token[1]
+    return token[1]
 
 
 def _plain(argument: Any) -> Any:
@@ -227,7 +246,7 @@ def _operands(argument: Any) -> list[_Operand]:
 
 def plain_arguments(tokens: Sequence[Any]) -> list[Any]:
     """The arguments behind tokens that hold no late scalar, with a form for each tensor."""
-    return [_plain(_parsed(token, itertools.count(), iter(()))) for token in tokens]
+    return [_plain(_parsed(token, [], iter(()))) for token in tokens]
 
 
 _primitives: dict[Rule, Recorder] = {}

@@ -156,10 +156,12 @@ class Builder:
             if ref.place < len(self.inputs) or ref.place in places or ref.sizes != self._refs[ref.place].sizes:
                 ref = self.node("convert", ref.dtype, ref.sizes, x=ref)
             places.append(ref.place)
-        kinds = "".join(self._kinds)
-        structure = Structure(self._inputs, tuple(self._nodes), tuple(places), kinds, self._late)
+        structure = Structure(self._inputs, tuple(self._nodes), tuple(places), "".join(self._kinds), self._late)
         pattern = _patterns.get(structure) or _patterns.setdefault(structure, Pattern(structure))
-        return Fragment(pattern, pack(kinds, self._numbers), tuple(form for _, form in outputs), label)
+        return Fragment(pattern, self._packed(), tuple(form for _, form in outputs), label)
+
+    def _packed(self) -> bytes:
+        return pack("".join(self._kinds), self._numbers)
 
     def _argument(self, value: Any) -> Argument:
         kind = type(value)
@@ -178,14 +180,9 @@ class Builder:
 
     def _sizes(self, sizes: Sequence[Size], exact: Collection[int] = ()) -> tuple[Term, ...]:
         terms: list[Term] = []
-        numbers = self._numbers
         for size in sizes:
             if size == 1 or (exact and len(terms) in exact):
                 terms.append(int(size))
-            elif type(size) is int and size > 1:  # the usual case of `_term`, which each new length pays for
-                terms.append(("int", len(numbers)))
-                numbers.append(size)
-                self._kinds.append("s")
             else:
                 terms.append(EMPTY if size == 0 else self._term(size, "s"))
         return tuple(terms)
@@ -198,6 +195,9 @@ class Builder:
             return ("real", number.op, *(self._term(arg, kind) for arg in number.args))
         if kind == "s" and number < 2:  # what the planner gives a capacity is at least 2
             return int(number) if number > -2 else ("mul", -1, self._term(-number, kind))
+        return self._number(number, kind)
+
+    def _number(self, number: Any, kind: str) -> Term:
         self._numbers.append(number)
         self._kinds.append("d" if isinstance(number, float) else kind)
         return ("float" if isinstance(number, float) else "int", len(self._numbers) - 1)

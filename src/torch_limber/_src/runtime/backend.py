@@ -52,6 +52,7 @@ def device() -> Any:
     _started_in = os.getpid()
     with host.as_batch_work():
         first = jax.local_devices()[0]
+    host.collect_less_often()
     if first.platform == "cpu":
         host.keep_freed_memory()
     return first

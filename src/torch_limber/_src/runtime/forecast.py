@@ -24,7 +24,7 @@ from .planner import Planner
 from .program import Program
 
 #: For a smaller program, or with fewer calls left to record, there is too little to overlap.
-LEAST_WORK, LEAST_CALLS = 8 * capacity.FREE, 16
+LEAST_WORK, LEAST_CALLS = capacity.LONG, 16
 _TAPES_REMEMBERED = 8
 
 

@@ -2,12 +2,17 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import sys
 from collections.abc import Iterator
 
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+#: About as many objects as a tape of two thousand calls holds.
+_YOUNG_OBJECTS = 20_000
+#: An OpenMP 5 call, if PyTorch has loaded a library that has it, and its argument for keeping the settings.
+_pause_openmp, _SOFTLY = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if os.name == "posix" else None, 1
 
 
 @contextlib.contextmanager
@@ -23,6 +28,22 @@ def as_batch_work() -> Iterator[None]:
     finally:
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def collect_less_often() -> None:
+    """A tape's objects die together, at its cut. The cycle collector would first walk them and take them for old ones.
+
+    That in turn brings on full collections, each as long as ten training steps.
+    """
+    young, *older = gc.get_threshold()
+    if young:
+        gc.set_threshold(max(young, _YOUNG_OBJECTS), *older)
+
+
+def dismiss_openmp_threads() -> None:
+    """After an operator on a large CPU tensor they spin for milliseconds. The next such operator brings them back."""
+    if _pause_openmp:
+        _pause_openmp(_SOFTLY)
 
 
 def keep_freed_memory() -> None:

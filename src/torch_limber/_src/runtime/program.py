@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ..graph import Value
-from . import backend, executables, host
+from . import backend, capacity, executables, host
 from .lowering import Fault, Lowering
 from .plan import Capacities, Plan
 
@@ -36,6 +36,7 @@ class Program:
         self.plan, self.executable, self.interface, self.was_compiled = plan, executable, interface, was_compiled
         self.outputs = frozenset(plan.outputs)
         self.work = plan.capacities.work(plan.grouping)
+        self._needs_every_core = self.work >= capacity.LONG and backend.device().platform == "cpu"
         self.last_used = next(_clock)
         #: The arguments and the counts of the last few runs.
         self.recent: collections.deque[tuple[np.ndarray, Sequence[int]]] = collections.deque(maxlen=64)
@@ -66,6 +67,8 @@ class Program:
 
     def start(self, arguments: list[jax.Array]) -> Iterator[list[jax.Array]]:
         """Runs when it is iterated, with no bytecode between the call and the caller's store for Ctrl-C to land on."""
+        if self._needs_every_core:
+            host.dismiss_openmp_threads()
         return map(self._receive, map(self.executable.execute_sharded, [arguments]))
 
     def accepts(self, leaves: Sequence[Value | None]) -> bool:
