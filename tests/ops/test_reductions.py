@@ -198,3 +198,11 @@ def test_a_fraction_out_of_range_is_refused():
 
 def test_hashes(poison):
     assert_like_cpu(lambda x: (x.hash_tensor(), x.long().hash_tensor(0)), noise(3, 4) * 9)
+
+
+@pytest.mark.parametrize("dynamic", [None, 0])
+@pytest.mark.parametrize("reach", [5, 2**51, 2**52, 2**53, 2**63 - 1])
+def test_a_long_sort_of_wide_integers_however_far_apart_they_lie(plain_and_poison, reach, dynamic):
+    keys = torch.randint(-reach, reach, (1500,), generator=torch.Generator().manual_seed(0))
+    keys[:4] = torch.tensor([reach, -reach, 2**63 - 1, reach])
+    assert_like_cpu(lambda x: [x.sort(stable=True, descending=d) for d in (False, True)], keys, dynamic=dynamic)
