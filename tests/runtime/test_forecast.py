@@ -1,15 +1,17 @@
+import contextlib
+
 import pytest
 import torch
-from support import DEV, noise
+from support import DEV, counting, noise
 
 import torch_limber
-from torch_limber._src.runtime import forecast
+from torch_limber._src.runtime import capacity
 
 
 @pytest.fixture(autouse=True)
 def even_for_small_programs(monkeypatch, debugging):
     debugging("")
-    monkeypatch.setattr(forecast, "LEAST_WORK", 0)
+    monkeypatch.setattr(capacity, "LONG", 0)
 
 
 def deep(x, weight, factor=1.0):
@@ -69,3 +71,34 @@ def test_training_with_a_late_error_in_a_forecast_step_loses_nothing():
         return table.weight.detach().cpu(), optimizer.state[table.weight]["step"]
 
     torch.testing.assert_close(run(DEV), run("cpu"), rtol=1e-3, atol=1e-4)
+
+
+def test_a_loop_that_starts_again_is_forecast_at_once():
+    weight, early = noise(8, 8).to(DEV), []
+    for _ in range(4):
+        deep(noise(4, 8).to(DEV).exp(), weight).item()
+        early = [executions_before_the_read(lambda: deep(noise(4, 8).to(DEV), weight))[0] for _ in range(6)]
+    assert early == [1] * 6
+
+
+@pytest.mark.parametrize("upset", [None, "overflow", "error"])
+def test_an_update_that_starts_behind_the_gradients_counts_only_if_they_do(upset, cold):
+    def run(device):
+        torch.manual_seed(0)
+        model, losses = torch.nn.Linear(256, 128).to(device), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for step in range(8):
+            is_odd = step == 6
+            x, keep = noise(8192, 256, seed=step), torch.arange(8192) < (4000 if is_odd and upset == "overflow" else 99)
+            column = torch.tensor([200 if is_odd and upset == "error" else 3])
+            with counting() as counts, contextlib.suppress(IndexError):
+                loss = model(x.to(device)[keep.to(device)])[:, column.to(device)].square().mean()
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.item())
+            if device == DEV and step == 6:
+                assert counts["executions"] == 2 if upset is None else counts["executions"] > 2
+        return losses, model.weight.detach().cpu()
+
+    torch.testing.assert_close(run(DEV), run("cpu"), rtol=1e-4, atol=1e-5)

@@ -26,7 +26,7 @@ MASKING = 0.05
 #: A heavy program whose sizes jump about is likely to run for long, and a compile hurts least at the start. So in its
 #: first runs it gets a tighter program at once, if that does no more than this share of the work.
 HEAVY, EARLY_RUNS, EARLY_SHARE = 100 * FREE, 10, 0.8
-#: A program with this much work runs for some milliseconds, which makes it worth while to prepare the host for it.
+#: A program with this much work runs for some milliseconds, which is worth overlapping with Python's.
 LONG = 8 * FREE
 #: A capacity counts as nearly full from this share on.
 NEARLY_FULL = 0.85

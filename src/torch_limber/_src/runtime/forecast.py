@@ -9,7 +9,6 @@ costs time and never an answer.
 from __future__ import annotations
 
 import collections
-import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,24 +22,41 @@ from . import capacity, report
 from .planner import Planner
 from .program import Program
 
-#: For a smaller program, or with fewer calls left to record, there is too little to overlap.
-LEAST_WORK, LEAST_CALLS = capacity.LONG, 16
+#: With fewer calls left to record, there is too little to overlap.
+LEAST_CALLS = 16
 _TAPES_REMEMBERED = 8
 
 
 class Head(NamedTuple):
-    """A program that has been started."""
+    """A program that has been started before it was known to be needed."""
 
     program: Program
     arguments: list[jax.Array]
     results: list[jax.Array]
-    forecast: _Forecast
+    forecast: _Forecast | None = None
+
+    @classmethod
+    def of(
+        cls, planner: Planner, numbers: np.ndarray, outputs: set[int], leaves: Sequence[Any], forecast: Any = None
+    ) -> Head | None:
+        """Starts the program for a run that may never be asked for, unless there is none or it would use up a leaf."""
+        fit = planner.fitting(numbers, outputs)
+        if fit is None or (program := fit.program).interface.donations or not program.accepts(leaves):
+            return None
+        try:
+            arguments = program.arguments(numbers, leaves, {})
+            head = cls(program, arguments, next(program.start(arguments)), forecast)
+        except jax.errors.JaxRuntimeError:  # if the error is real, the cut will meet it too
+            return None
+        report.ran(program)
+        return head
 
     def is_for(self, program: Program, arguments: Sequence[jax.Array]) -> bool:
         return program is self.program and all(a is b for a, b in zip(arguments, self.arguments, strict=True))
 
     def was_wrong(self) -> None:
-        self.forecast.repeats, self.forecast.needed_repeats = 0, min(4 * self.forecast.needed_repeats, 1024)
+        if forecast := self.forecast:
+            forecast.repeats, forecast.needed_repeats = 0, min(4 * forecast.needed_repeats, 1024)
 
 
 class _Forecast:
@@ -80,7 +96,7 @@ class Forecaster:
     ) -> Head | None:
         """Learns from a tape that has just been closed, and hands over the program that was started for it."""
         head, self._head = self._head, None
-        if self._last is not None and planner.programs and planner.programs[-1].work >= LEAST_WORK:
+        if self._last is not None and planner.programs and planner.programs[-1].work >= capacity.LONG:
             self._learn(self._last, planner, numbers, leaves, outputs)
         elif self._last is not None:
             self._after.pop(self._last, None)
@@ -103,6 +119,9 @@ class Forecaster:
     ) -> None:
         forecast = self._after.get(last)
         if forecast is None or forecast.planner() is not planner:
+            if forecast and forecast.repeats > forecast.needed_repeats:  # a loop that has ended may well start again
+                forecast.repeats = forecast.needed_repeats
+                return
             needed = forecast.needed_repeats if forecast else 1
             forecast = self._after[last] = _Forecast(planner)
             forecast.needed_repeats = needed
@@ -134,10 +153,4 @@ class Forecaster:
             reference = forecast.leaves[leaf] if age is None else self._arrivals[age].get(key)
             leaves.append(reference and reference())
         numbers = planner.grouping.completed(forecast.numbers, tape.calls)
-        fit = planner.fitting(numbers, forecast.outputs)
-        if fit is None or (program := fit.program).interface.donations or not program.accepts(leaves):
-            return
-        arguments = program.arguments(numbers, leaves, {})
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # if the error is real, the cut will meet it too
-            self._head = Head(program, arguments, next(program.start(arguments)), forecast)
-            report.ran(program)
+        self._head = Head.of(planner, numbers, forecast.outputs, leaves, forecast)

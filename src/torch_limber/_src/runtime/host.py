@@ -6,13 +6,14 @@ import gc
 import os
 import platform
 import sys
+import threading
+import time
 from collections.abc import Iterator
 
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 #: About as many objects as a tape of two thousand calls holds.
 _YOUNG_OBJECTS = 20_000
-#: An OpenMP 5 call, if PyTorch has loaded a library that has it, and its argument for keeping the settings.
-_pause_openmp, _SOFTLY = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if os.name == "posix" else None, 1
+_GNU_OPENMP = _HAS_GLIBC and hasattr(ctypes.CDLL(None), "GOMP_parallel")
 
 
 @contextlib.contextmanager
@@ -40,10 +41,35 @@ def collect_less_often() -> None:
         gc.set_threshold(max(young, _YOUNG_OBJECTS), *older)
 
 
-def dismiss_openmp_threads() -> None:
-    """After an operator on a large CPU tensor they spin for milliseconds. The next such operator brings them back."""
-    if _pause_openmp:
-        _pause_openmp(_SOFTLY)
+class _StandIn(threading.Thread):
+    """An idle OpenMP team, as large as XLA's pool of threads. It lasts until a second after the last long program."""
+
+    def __init__(self) -> None:
+        super().__init__(name="limber-openmp", daemon=True)
+        self.is_wanted = True
+
+    def run(self) -> None:
+        library = ctypes.CDLL(None)
+        library.GOMP_parallel(library.getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
+        while self.is_wanted:
+            self.is_wanted = False
+            time.sleep(1)
+
+
+_stand_in = _StandIn()
+
+
+def claim_cores() -> None:
+    """Stops PyTorch's threads from spinning for milliseconds after each large CPU operator, while XLA needs the cores.
+
+    GNU OpenMP lets idle threads sleep once it has more threads than cores, but it only counts its own.
+    """
+    global _stand_in
+    _stand_in.is_wanted = True
+    if _GNU_OPENMP and not _stand_in.is_alive():
+        _stand_in = _StandIn()
+        with contextlib.suppress(RuntimeError):  # no thread may start while Python shuts down
+            _stand_in.start()
 
 
 def keep_freed_memory() -> None:

@@ -68,18 +68,18 @@ class Program:
     def start(self, arguments: list[jax.Array]) -> Iterator[list[jax.Array]]:
         """Runs when it is iterated, with no bytecode between the call and the caller's store for Ctrl-C to land on."""
         if self._needs_every_core:
-            host.dismiss_openmp_threads()
+            host.claim_cores()
         return map(self._receive, map(self.executable.execute_sharded, [arguments]))
 
     def accepts(self, leaves: Sequence[Value | None]) -> bool:
-        """Whether values that were only guessed to be the leaves can be passed at all."""
+        """Whether values that were only guessed to be the leaves can be passed, without waiting for any."""
         dtypes = self.plan.grouping.graph.leaf_dtypes
         for leaf, shape in self.interface.leaves:
             value, dtype = leaves[leaf], dtypes[leaf]
             if value is None or value.data is None or value.form.dtype != dtype:
                 return False
             if value.data.shape != shape and (
-                value.form.ndim != len(shape) or any(map(operator.gt, value.form.sizes, shape))
+                value.tape or value.form.ndim != len(shape) or any(map(operator.gt, value.form.sizes, shape))
             ):
                 return False
         return True

@@ -20,7 +20,7 @@ from ..graph import Tape, Value
 from ..graph.tape import Call, Failure
 from ..graph.verify import verify
 from ..sizes import substitute, typical
-from . import report
+from . import capacity, report
 from .forecast import Head
 from .graph import Graph, Key
 from .lowering import RuleFailed
@@ -87,6 +87,17 @@ class Run:
         except Exception as error:
             raise self._failed(error) from error
         report.ran(self.program)
+
+    def follow(self, ahead: Run) -> None:
+        """Starts behind a run that has been launched, on the results that it has unless it overflows or fails."""
+        if self.head is None and ahead.program.work >= capacity.LONG and not debug.mode:
+            results = dict(zip(ahead.program.plan.outputs, ahead._results[0][1:]))
+            leaves = [
+                Value(v.form, v.site, v.tape, data=results.get(v.slot)) if v.tape is ahead.tape else v
+                for v in self.leaves
+            ]
+            with report.timed("keying", "forecast"):
+                self.head = Head.of(self.planner, self.numbers, set(self.outputs), leaves)
 
     @property
     def is_launched(self) -> bool:

@@ -100,6 +100,8 @@ class Stream:
                     run.launch()
                     if len(self._queue) == 1 and tape.failure is None and may_leave(run):
                         return
+                    if len(self._queue) > 1 and (behind := self._runs.get(self._queue[1])):
+                        behind.follow(run)
                     counts = run.settle()
             except Failed as failed:
                 self._roll_back(tape, failed)

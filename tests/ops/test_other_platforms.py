@@ -1,0 +1,35 @@
+"""A few rules are written in a special way for XLA's CPU back end. This runs the way that other platforms get."""
+
+import jax
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_like_cpu, noise
+
+from torch_limber._src.runtime.run import forget_programs
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(monkeypatch, tmp_path, plain_and_poison):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
+    forget_programs()
+
+
+@pytest.mark.parametrize("threshold", [-9, 0, 9])
+def test_masks(threshold):
+    assert_like_cpu(lambda x: (x[x > threshold], (x > threshold).nonzero()), noise(40, 7), grad=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_sorting(dtype):
+    assert_like_cpu(lambda x: (x.sort(stable=True), x.unique()), (9 * noise(1500)).round().to(dtype), dynamic=0)
+
+
+@pytest.mark.parametrize("rows", [2, 60])
+def test_products(rows):
+    assert_like_cpu(F.linear, noise(rows, 9).double(), noise(12, 9, seed=1).double(), noise(12).double(), grad=True)
+
+
+def test_convolution():
+    assert_like_cpu(F.conv2d, noise(2, 3, 26, 5).double(), noise(4, 3, 3, 3, seed=1).double(), grad=True)
