@@ -62,9 +62,11 @@ _checked_on_request(aten.linalg_cholesky_ex.default)
 _checked_on_request(aten.linalg_lu_factor_ex.default)
 
 
-@decomposes(aten.cholesky.default)
-def cholesky(a: Tensor, upper: bool = False) -> Tensor:
-    return torch.linalg.cholesky_ex(a, upper=upper, check_errors=True).L
+if hasattr(aten, "cholesky"):  # until torch 2.14
+
+    @decomposes(aten.cholesky.default)
+    def cholesky(a: Tensor, upper: bool = False) -> Tensor:
+        return torch.linalg.cholesky_ex(a, upper=upper, check_errors=True).L
 
 
 @decomposes(aten.cholesky_solve.default)
