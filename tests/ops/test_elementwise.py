@@ -142,6 +142,12 @@ def test_special_functions_of_two_elements():
     assert_all_like_cpu(named(special, "zeta gammainc gammaincc xlog1py"), *pairs(x, x), rtol=1e-7, atol=1e-10)
 
 
+def test_zeta_at_its_extremes():
+    # For a start above 1 the CPU divides one underflow by another, and has NaN for 0.
+    powers, starts = torch.tensor([2, 1e30, math.inf, math.nan]), torch.tensor([-2, 0, 0.5, 1, math.nan])
+    assert_all_like_cpu(named(special, "zeta"), *pairs(powers, starts))
+
+
 def test_bessel_functions():
     x = torch.cat([elements(torch.float64, [*FINITE, math.nan]), torch.linspace(-20, 20, 161)])
     assert_all_like_cpu(BESSEL_FUNCTIONS, x, rtol=1e-5, atol=1e-6)

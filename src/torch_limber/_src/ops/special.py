@@ -14,6 +14,8 @@ from .rule import Array, Scalar, aten
 
 #: Past this `erfc` is about to underflow in float64, and a few terms of the asymptotic series are exact.
 _ASYMPTOTIC = 25
+#: Past this power, XLA's corrections to the series of `zeta` overflow, and the later terms have vanished.
+_FIRST_TERM_ALONE = 1e10
 
 
 def in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -37,13 +39,15 @@ def _digamma(x: Array) -> Array:
 
 
 def _zeta(x: Array, q: Array) -> Array:
-    is_pole = (x == 1) | ((x > 1) & (q <= 0) & (q == jnp.floor(q)))
+    is_pole = (x == 1) | (~(x < 1) & (q <= 0) & (q == jnp.floor(q)))
     # XLA is right for a positive q alone. The terms with a negative base are a difference of two such sums.
     fraction = q - jnp.floor(q)
     starts = jnp.stack([jnp.where(q < 0, fraction, q), 1 - fraction, 1 + abs(q)], -1)
-    sums = lax.zeta(*jnp.broadcast_arrays(x[..., None], starts))
+    power, starts = jnp.broadcast_arrays(x[..., None], starts)
+    sums = jnp.where(power > _FIRST_TERM_ALONE, starts**-power, lax.zeta(power, starts))
     negative = jnp.where(q < 0, jnp.power(-1.0, x) * (sums[..., 1] - sums[..., 2]), 0)
-    return jnp.where(is_pole, math.inf, jnp.where(x < 1, math.nan, sums[..., 0] + negative))
+    is_undefined = (x < 1) | (q == math.inf)
+    return jnp.where(is_pole, math.inf, jnp.where(is_undefined, math.nan, sums[..., 0] + negative))
 
 
 @pointwise(aten.polygamma)

@@ -88,7 +88,7 @@ def tracing() -> Iterator[None]:
 @functools.lru_cache(maxsize=1 << 10)
 def _described(shape: tuple[int, ...], dtype: np.dtype, place: Any) -> tuple[Any, Any]:
     with jax.enable_x64(True):
-        return jax.core.ShapedArray(shape, dtype), jax.sharding.SingleDeviceSharding(place)
+        return jax.core.ShapedArray(shape, dtype), jax.sharding.make_single_device_sharding(place)
 
 
 def put(array: np.ndarray) -> jax.Array:
