@@ -16,7 +16,7 @@ from .workloads.language import HEADS
 
 Weights = dict[str, Array]
 ROWS_KEPT = 1920
-TOKENS_PER_EXPERT = 512
+TOKENS_PER_EXPERT = 544
 
 
 def _linear(weights: Weights, name: str, x: Array) -> Array:

@@ -45,7 +45,8 @@ class DetectionLoss(Workload):
 
     def forward(self, features: Tensor, objects: Tensor, kinds: Tensor) -> Tensor:
         outputs = self.head(features).movedim(1, -1).reshape(len(features), -1, 4 + self.classes)
-        shifts, scores = outputs[..., :4], outputs[..., 4:]
+        # Not two slices: `torch.compile` crashes when it makes those again after a graph break.
+        shifts, scores = outputs.split([4, self.classes], -1)
         overlap, nearest = _iou(self.anchors.unsqueeze(1), objects.unsqueeze(1)).max(-1)
         matched = overlap >= 0.5
         pictures, places = matched.nonzero(as_tuple=True)
