@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 OLDEST_TORCH := torch==2.11.*
 NEWEST_TORCH := torch
-QUICK_TESTS := tests/sizes tests/layout tests/frontend tests/runtime
+QUICK_TESTS := tests/sizes tests/layout tests/record tests/operators tests/device tests/runtime
 
 .PHONY: demo test lint bench fuzz opinfo compat compat-oldest compat-newest package clean
 .PRECIOUS: $(VENV)/with-%

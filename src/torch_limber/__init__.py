@@ -5,12 +5,14 @@ from ._src.version import __version__  # first, since it refuses a PyTorch that 
 # isort: split
 
 from . import layout
+from ._src import device as _device  # noqa: F401
 from ._src import integrations as _integrations  # noqa: F401
-from ._src.frontend.kernels import from_jax
-from ._src.frontend.methods import is_dynamic, static_shape
+from ._src import operators as _operators  # noqa: F401
+from ._src.integrations.from_jax import from_jax
+from ._src.record.shapes import is_dynamic, static_shape
 from ._src.runtime.explain import explain
+from ._src.runtime.pending import sync
 from ._src.runtime.report import metrics, reset_metrics, strict
-from ._src.runtime.stream import sync
 from ._src.sizes import DynamicShapeError, bounds
 
 __all__ = [

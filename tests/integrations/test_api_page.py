@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from recipes import DOCS
+from documented import DOCS
 
 import torch_limber
 

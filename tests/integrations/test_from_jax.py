@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+from documented import follow
 from jax.experimental import pallas
-from recipes import follow
 from support import DEV, assert_like_cpu, counting, noise, nothing_runs
 from torch import func
 

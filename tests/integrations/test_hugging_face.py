@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from recipes import follow
+from documented import follow
 from support import DEV, to_host
 
 import torch_limber

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from recipes import follow
+from documented import follow
 from support import DEV, noise
 
 import torch_limber

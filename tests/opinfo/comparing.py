@@ -11,7 +11,7 @@ from support import DEV, strides
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_limber
-from torch_limber._src.frontend.counting import kept
+from torch_limber._src.operators.counting import kept
 
 # PyTorch's test utilities freeze the backends' flags and load a Hypothesis profile of their own.
 with torch.backends.__allow_nonbracketed_mutation():

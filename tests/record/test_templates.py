@@ -9,8 +9,8 @@ from support import DEV, assert_like_cpu, noise
 
 import torch_limber
 from torch_limber._src import debug
-from torch_limber._src.frontend import signature, templates
 from torch_limber._src.graph import Builder
+from torch_limber._src.record import signature, templates
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from support import DEV, counting, noise
 
 import torch_limber
-from torch_limber._src.frontend import signature
 from torch_limber._src.graph import Tape, Value
-from torch_limber._src.runtime import limits, planner, run, stream
+from torch_limber._src.record import signature
+from torch_limber._src.runtime import limits, pending, run
+from torch_limber._src.runtime.plan import planner
 
 pytestmark = pytest.mark.usefixtures("cold")
 
@@ -44,11 +45,11 @@ def test_a_training_loop_has_the_same_programs_whether_it_reads_always_sometimes
 
 def test_a_long_chain_that_is_never_read_is_cut_into_repeats_of_one_program(monkeypatch):
     monkeypatch.setattr(limits, "SOFT_CALLS", 100)
-    stream.current().cut("the limit changed")
+    pending.current().cut("the limit changed")
     x, longest = torch.zeros(3, dtype=torch.int64, device=DEV), 0
     for _ in range(5000):
         x = (x + 5).flip(0) - 2
-        longest = max(longest, len(stream.current().tape.calls))
+        longest = max(longest, len(pending.current().tape.calls))
     assert x.tolist() == [15_000] * 3
     assert longest < 200 and torch_limber.metrics().compiles <= 3
 
@@ -64,11 +65,11 @@ def test_a_graph_deeper_than_the_recursion_limit_runs_forward_and_backward():
 
 def test_uploads_that_nobody_holds_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(limits, "MOST_BYTES", 1 << 20)
-    stream.current().cut("the limit changed")
+    pending.current().cut("the limit changed")
     total, most = torch.zeros((), device=DEV), 0
     for step in range(200):
         total += torch.ones(16_000 + step % 7).to(DEV).mean()
-        most = max(most, stream.current().tape.uploaded)
+        most = max(most, pending.current().tape.uploaded)
     assert total.item() == pytest.approx(200)
     assert most <= 3 << 20 and torch_limber.metrics().compiles <= 4
 

@@ -7,9 +7,9 @@ from support import DEV, counting, in_new_process
 
 import torch_limber
 from torch_limber._src.graph import Tape
-from torch_limber._src.graph.tape import SLOT_BITS
+from torch_limber._src.graph.trace import SLOT_BITS
 from torch_limber._src.graph.verify import MalformedGraph, verify
-from torch_limber._src.runtime import stream
+from torch_limber._src.runtime import pending
 
 
 def test_eager_mode_gives_plain_sizes_and_errors_at_once(debugging):
@@ -42,8 +42,8 @@ def recorded():
     """A copy of the tape for `(x * 2).sum()`, which a test may damage."""
     torch_limber.sync()
     (torch.ones(3).to(DEV) * 2).sum()
-    pending, copy = stream.current().tape, Tape(None)
-    copy.calls, copy.leaves = list(pending.calls), dict(pending.leaves)
+    tape, copy = pending.current().tape, Tape(None)
+    copy.calls, copy.leaves = list(tape.calls), dict(tape.leaves)
     return copy
 
 

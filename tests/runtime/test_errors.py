@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn import functional
 
 import torch_limber
-from torch_limber._src.runtime import executables, run
+from torch_limber._src.runtime import run
+from torch_limber._src.runtime.cache import executables
 
 
 def on_device(*values):
@@ -247,6 +248,6 @@ def test_ctrl_c_while_an_operator_is_recorded_loses_only_that_operator(monkeypat
 
     x = torch.ones(2).to(DEV) * 3
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("torch_limber._src.frontend.record.Storage", interrupt)
+        patch.setattr("torch_limber._src.record.recorder.Storage", interrupt)
         x + 1
     assert x.tolist() == [3, 3]

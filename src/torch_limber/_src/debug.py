@@ -1,4 +1,4 @@
-"""Debugging switches, read once on import."""
+"""Switches, read once on import."""
 
 import os
 
@@ -10,3 +10,6 @@ if mode not in MODES:
 
 #: Whether every graph is verified before it is lowered. The tests turn this on.
 verify = bool(mode)
+
+#: Whether limber may change settings of the whole process to make its steps quicker.
+tunes_process = os.environ.get("LIMBER_TUNE_PROCESS") != "0"

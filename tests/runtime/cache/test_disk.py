@@ -6,7 +6,7 @@ import torch
 from support import DEV, counting, in_new_process
 
 import torch_limber
-from torch_limber._src.runtime import disk
+from torch_limber._src.runtime.cache import disk
 from torch_limber._src.runtime.run import forget_programs
 
 

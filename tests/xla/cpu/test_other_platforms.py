@@ -1,17 +1,17 @@
 """A few rules are written in a special way for XLA's CPU back end. This runs the way that other platforms get."""
 
-import jax
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_like_cpu, noise
 
 from torch_limber._src.runtime.run import forget_programs
+from torch_limber._src.xla import backend
 
 
 @pytest.fixture(autouse=True)
 def elsewhere(monkeypatch, tmp_path, plain_and_poison):
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(backend, "_TARGETS", {})
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
     forget_programs()
 

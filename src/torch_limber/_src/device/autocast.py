@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ..record.naming import NAME
 from ..torch_internals import operators, registration, tensors
-from .tensor import NAME
 
 _KEY = "AutocastPrivateUse1"
 _LOWER_PRECISION = {

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from ..graph.form import DTYPES
-from ..runtime import backend, memory
-from ..runtime.stream import sync
-from .generator import get_rng_state, initial_seed, manual_seed, manual_seed_all, seed, set_rng_state
+from ..record.naming import NAME, is_ours
+from ..record.random_state import get_rng_state, initial_seed, manual_seed, manual_seed_all, seed, set_rng_state
+from ..runtime import memory
+from ..runtime.pending import sync
+from ..xla import backend
 from .streams import Event, Stream, current_stream, default_stream, set_stream, stream
-from .tensor import NAME, is_ours
 
 __all__ = [
     "Event",

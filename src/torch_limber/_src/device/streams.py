@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from ..runtime import stream as pending
-from .dispatch import handles
-from .tensor import NAME
+from ..record.dispatch import handles
+from ..record.naming import NAME
+from ..runtime import pending
 
 
 class Stream(torch.Stream):

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..runtime import stream
+from ..record.naming import NAME
+from ..runtime import pending
 from ..torch_internals.checkpointing import before_recomputation
-from .tensor import NAME
 
 #: With fewer weights than this, a second program on each step costs more than it saves.
 _LEAST_WEIGHTS = 1 << 14
@@ -18,7 +18,7 @@ _is_separate: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool] = weakref.W
 
 def _is_ours(optimizer: torch.optim.Optimizer) -> bool:
     firsts = (parameter for group in optimizer.param_groups for parameter in group["params"][:1])
-    return stream.existing() is not None and any(parameter.device.type == NAME for parameter in firsts)
+    return pending.existing() is not None and any(parameter.device.type == NAME for parameter in firsts)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -29,7 +29,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if _is_ours(optimizer):
         is_first = optimizer not in _is_separate
         if is_first or _is_separate[optimizer]:
-            stream.current().cut("an optimizer began a step", wait=is_first)
+            pending.current().cut("an optimizer began a step", wait=is_first)
         if is_first:
             weights = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
             _is_separate[optimizer] = bool(weights >= _LEAST_WEIGHTS)
@@ -41,11 +41,11 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         stepped = [
             state for parameter, state in optimizer.state.items() if getattr(parameter, "grad", None) is not None
         ]
-        stream.current().on_failure(lambda: _uncount(stepped))
+        pending.current().on_failure(lambda: _uncount(stepped))
         if _is_separate.get(optimizer):
-            stream.current().close("an optimizer finished a step")  # to launch it would be to wait for the gradients
+            pending.current().close("an optimizer finished a step")  # to launch it would be to wait for the gradients
         else:
-            stream.current().cut("an optimizer finished a step", wait=False)
+            pending.current().cut("an optimizer finished a step", wait=False)
 
 
 def _uncount(states: list[dict[str, Any]]) -> None:
@@ -57,7 +57,7 @@ def _uncount(states: list[dict[str, Any]]) -> None:
 
 def _recomputing() -> None:
     """Within one program XLA would spot the repeated work, and keep the activations that were meant to be dropped."""
-    current = stream.existing()
+    current = pending.existing()
     if current is not None:
         current.cut("a checkpoint was recomputed", wait=False)
 

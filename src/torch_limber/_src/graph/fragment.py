@@ -1,14 +1,6 @@
-"""The nodes that one operator call adds to the graph.
+"""The nodes that one operator call adds to the graph, and the builder that makes them.
 
-A fragment is built once and recorded many times. It comes in two parts: a *pattern*, which goes into a graph's key,
-and the *numbers* that the pattern leaves out. In a pattern a number is a *term*:
-
-    3                   itself: a size of 1, or one that a rule needs exactly
-    ("empty",)          the size 0
-    ("int", i)          the fragment's i-th number; ("float", i) likewise
-    ("late", i)         the i-th scalar that came with the call
-    ("symbol", i)       the i-th size that the device finds
-    ("add", a, b)       an operation from `sizes.intervals`; ("real", "add", a, b) is one from `sizes.reals`
+A fragment is built once and recorded many times. Its *pattern* goes into a graph's key, and its *numbers* do not.
 """
 
 from __future__ import annotations
@@ -16,18 +8,16 @@ from __future__ import annotations
 import functools
 import math
 import struct
-import weakref
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 
 from ..sizes import Expr, Real, Size, Undecided
 from ..sizes.expr import Atom
 from .form import Form
-
-Term: TypeAlias = Any
-EMPTY = ("empty",)
+from .pattern import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Pattern, Spec, Term, Variable
+from .trace import Trace
 
 
 class Ref(NamedTuple):
@@ -62,57 +52,16 @@ class Late(NamedTuple):
     kind: type
 
 
-class Spec(NamedTuple):
-    dtype: torch.dtype
-    sizes: tuple[Term, ...]
-
-
-class Argument(NamedTuple):
-    """One of ("operand", place, sizes), ("number", term), ("many", arguments) and ("static", value, its text)."""
-
-    kind: str
-    value: Any
-    detail: Any = None
-
-
-class Node(NamedTuple):
-    """One application of a rule. Its results take the next free places."""
-
-    rule: str
-    arguments: tuple[tuple[str, Argument], ...]
-    results: tuple[Spec, ...]
-
-
-class Structure(NamedTuple):
-    inputs: tuple[Spec, ...]
-    nodes: tuple[Node, ...]
-    outputs: tuple[int, ...]
-    #: A letter for each number: "s" for a size or a part of one, "q" for another int, "d" for a float.
-    numbers: str
-    #: Likewise for the scalars that come with each call.
-    late: str
-
-
-class Pattern:
-    """An interned `Structure`, so that a key hashes one pointer for each call."""
-
-    __slots__ = ("__weakref__", "structure")
-
-    def __init__(self, structure: Structure) -> None:
-        self.structure = structure
-
-
-_patterns: weakref.WeakValueDictionary[Structure, Pattern] = weakref.WeakValueDictionary()
-
-
 class Fragment(NamedTuple):
-    pattern: Pattern
+    pattern: Pattern | Trace
     #: Eight bytes each.
     numbers: bytes
     #: The base form of each output.
     forms: tuple[Form, ...]
     #: For messages: the operator's name, or what a check on sizes has to say.
     label: str
+    #: For each of the pattern's symbols, which of the tape's it is. So every expert of a layer has the same patterns.
+    symbols: tuple[int, ...]
 
 
 def pack(kinds: str, numbers: Sequence[float]) -> bytes:
@@ -126,6 +75,7 @@ class Builder:
         self._numbers: list[float] = []
         self._kinds: list[str] = []
         self._nodes: list[Node] = []
+        self._symbols: dict[int, int] = {}
         self._late = "".join("d" if kind is float else "q" for kind in late)
         self._inputs = tuple(Spec(form.dtype, self._sizes(form.sizes)) for form in inputs)
         self.inputs = [Ref(place, form.dtype, form.sizes) for place, form in enumerate(inputs)]
@@ -156,9 +106,8 @@ class Builder:
             if ref.place < len(self.inputs) or ref.place in places or ref.sizes != self._refs[ref.place].sizes:
                 ref = self.node("convert", ref.dtype, ref.sizes, x=ref)
             places.append(ref.place)
-        structure = Structure(self._inputs, tuple(self._nodes), tuple(places), "".join(self._kinds), self._late)
-        pattern = _patterns.get(structure) or _patterns.setdefault(structure, Pattern(structure))
-        return Fragment(pattern, self._packed(), tuple(form for _, form in outputs), label)
+        pattern = Pattern.of(self._inputs, tuple(self._nodes), tuple(places), "".join(self._kinds), self._late)
+        return Fragment(pattern, self._packed(), tuple(form for _, form in outputs), label, tuple(self._symbols))
 
     def _packed(self) -> bytes:
         return pack("".join(self._kinds), self._numbers)
@@ -166,17 +115,16 @@ class Builder:
     def _argument(self, value: Any) -> Argument:
         kind = type(value)
         if kind is Ref:
-            return Argument("operand", value.place, self._sizes(value.sizes, value.exact))
+            return Operand(value.place, self._sizes(value.sizes, value.exact))
         if kind is Number:
-            return Argument("number", self._term(value.value, "s" if value.is_size else "q"))
+            return Computed(self._term(value.value, "s" if value.is_size else "q"))
         if kind is Late:
-            return Argument("number", ("late", value.position))
+            return Computed(Variable("late", value.position))
         if isinstance(value, list | tuple):
-            return Argument("many", tuple(map(self._argument, value)))
+            return tuple(map(self._argument, value))
         if kind is Expr or kind is Real:
             raise Undecided
-        # The text tells apart what Python holds equal: 1, 1.0 and True, or 0.0 and -0.0.
-        return Argument("static", math.nan if isinstance(value, float) and value != value else value, repr(value))
+        return Constant(math.nan if isinstance(value, float) and value != value else value, repr(value))
 
     def _sizes(self, sizes: Sequence[Size], exact: Collection[int] = ()) -> tuple[Term, ...]:
         terms: list[Term] = []
@@ -187,26 +135,28 @@ class Builder:
                 terms.append(EMPTY if size == 0 else self._term(size, "s"))
         return tuple(terms)
 
-    def _term(self, number: Any, kind: str) -> Term:
+    def _term(self, number: Size | float | Real, kind: str) -> Term:
         if isinstance(number, Expr):
             addends = [self._monomial(atoms, coefficient, kind) for atoms, coefficient in number.terms]
-            return functools.reduce(lambda a, b: ("add", a, b), addends)
+            return functools.reduce(lambda a, b: Formula("add", (a, b)), addends)
         if isinstance(number, Real):
-            return ("real", number.op, *(self._term(arg, kind) for arg in number.args))
+            return Formula(number.op, tuple([self._term(arg, kind) for arg in number.args]), is_real=True)
         if kind == "s" and number < 2:  # what the planner gives a capacity is at least 2
-            return int(number) if number > -2 else ("mul", -1, self._term(-number, kind))
+            return int(number) if number > -2 else Formula("mul", (-1, self._term(-number, kind)))
         return self._number(number, kind)
 
     def _number(self, number: Any, kind: str) -> Term:
         self._numbers.append(number)
         self._kinds.append("d" if isinstance(number, float) else kind)
-        return ("float" if isinstance(number, float) else "int", len(self._numbers) - 1)
+        return Variable("number", len(self._numbers) - 1)
 
     def _monomial(self, atoms: Sequence[Atom], coefficient: int, kind: str) -> Term:
-        factors = [
-            ("symbol", atom.args[0]) if atom.op == "symbol" else (atom.op, *(self._term(a, kind) for a in atom.args))
-            for atom in atoms
-        ]
+        factors = [self._atom(atom, kind) for atom in atoms]
         if coefficient != 1 or not atoms:
             factors.append(self._term(coefficient, kind))
-        return functools.reduce(lambda a, b: ("mul", a, b), factors)
+        return functools.reduce(lambda a, b: Formula("mul", (a, b)), factors)
+
+    def _atom(self, atom: Atom, kind: str) -> Term:
+        if atom.op == "symbol":
+            return Variable("symbol", self._symbols.setdefault(atom.args[0], len(self._symbols)))
+        return Formula(atom.op, tuple([self._term(arg, kind) for arg in atom.args]))

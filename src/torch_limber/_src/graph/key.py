@@ -1,4 +1,4 @@
-"""A tape as the runtime sees it: a key, the numbers that the key leaves out, and what has to come out."""
+"""A tape as the runtime sees it: a key, and the numbers that the key leaves out."""
 
 from __future__ import annotations
 
@@ -6,21 +6,49 @@ import functools
 import itertools
 import operator
 import struct
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from ..graph.fragment import Argument, Node, Pattern, Term
-from ..graph.tape import SLOT_BITS, Call
+from .pattern import Computed, Pattern, Term
+from .tape import Call
+from .trace import SLOT_BITS, Trace
 
 _LATE, _NUMBERS = operator.attrgetter("late"), operator.attrgetter("fragment.numbers")
 
 
 class Key(NamedTuple):
-    patterns: tuple[Pattern, ...]
+    """For each call: what it computes, where its inputs come from, and which of the graph's symbols it uses."""
+
+    patterns: tuple[Pattern | Trace, ...]
     edges: tuple[tuple[int, ...], ...]
-    precision: str
+    symbols: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, calls: Sequence[Call]) -> Key:
+        fragments, edges, _, _, _ = zip(*calls)
+        patterns, _, _, _, symbols = zip(*fragments)
+        return cls(patterns, edges, symbols)
+
+    def expanded(self) -> tuple[Key, dict[int, int] | None]:
+        """The key with each trace's calls in its place, and the slot that each value then has, if any has moved."""
+        if Trace not in map(type, self.patterns):
+            return self, None
+        calls: list[tuple[Pattern, tuple[int, ...], tuple[int, ...]]] = []
+        slots: dict[int, int] = {}
+        for position, (pattern, edges, symbols) in enumerate(zip(*self)):
+            first, inputs = len(calls) << SLOT_BITS, tuple([slots.get(edge, edge) for edge in edges])
+            if isinstance(pattern, Trace):
+                for call in pattern.calls:
+                    inner = tuple([inputs[~edge] if edge < 0 else first + edge for edge in call.edges])
+                    calls.append((call.pattern, inner, tuple([symbols[i] for i in call.symbols])))
+            else:
+                calls.append((pattern, inputs, symbols))
+            made = pattern.outputs if isinstance(pattern, Trace) else range(len(pattern.outputs))
+            slots.update({(position << SLOT_BITS) + i: first + slot for i, slot in enumerate(made)})
+        return Key(*zip(*calls)), slots
 
 
 class Count(NamedTuple):
@@ -33,82 +61,60 @@ class Count(NamedTuple):
 
 
 class Graph:
-    """All that the runs of one key have in common."""
+    """All that the runs of one key have in common. The key holds no trace."""
 
     def __init__(self, key: Key) -> None:
-        self.key = key
-        self.structures = [pattern.structure for pattern in key.patterns]
+        self.key, self.edges, self.symbols = key, key.edges, key.symbols
+        self.patterns: tuple[Pattern, ...] = key.patterns  # type: ignore[assignment]
         #: A run's numbers are those of each fragment, and then the scalars of each call.
-        pieces = [s.numbers for s in self.structures] + [s.late for s in self.structures]
-        self.kinds = "".join(pieces)
-        self.starts = list(itertools.accumulate(map(len, pieces), initial=0))
-        self._late_format = self.kinds[self.starts[len(self.structures)] :]
-        self.node_count = sum(len(structure.nodes) for structure in self.structures)
+        parts = [pattern.numbers for pattern in self.patterns] + [pattern.late for pattern in self.patterns]
+        self.kinds = "".join(parts)
+        self.starts = list(itertools.accumulate(map(len, parts), initial=0))
+        self.first_late = self.starts[len(self.patterns)]
+        self._late_format = self.kinds[self.first_late :]
 
-    def numbers(self, calls: Sequence[Call]) -> bytes:
-        return b"".join(self.pieces(calls))
-
-    def pieces(self, calls: Sequence[Call]) -> tuple[bytes, bytes]:
+    def numbers(self, calls: Sequence[Call]) -> tuple[bytes, bytes]:
         """The numbers of the fragments and of the scalars, for all the graph's calls or for the first few."""
         late = list(itertools.chain.from_iterable(map(_LATE, calls)))
         return b"".join(map(_NUMBERS, calls)), struct.pack(self._late_format[: len(late)], *late)
 
     def position_of(self, number: int) -> int:
         """The call that a number belongs to."""
-        return (int(np.searchsorted(self.starts, number, side="right")) - 1) % len(self.structures)
+        return (int(np.searchsorted(self.starts, number, side="right")) - 1) % len(self.patterns)
+
+    @functools.cached_property
+    def node_count(self) -> int:
+        return sum(len(pattern.nodes) for pattern in self.patterns)
 
     @functools.cached_property
     def counts(self) -> list[Count]:
+        if not any(pattern.is_count for pattern in set(self.patterns)):
+            return []
         found: list[Count] = []
         needs: list[int] = []
-        for position, (pattern, edges) in enumerate(zip(self.key.patterns, self.key.edges)):
-            own = _symbols_in(pattern)
+        for position, (pattern, edges, symbols) in enumerate(zip(self.patterns, self.edges, self.symbols)):
+            own = sum(1 << symbol for symbol in set(symbols))
             needs.append(functools.reduce(int.__or__, (needs[e >> SLOT_BITS] for e in edges if e >= 0), own))
-            for node in pattern.structure.nodes:
-                if node.rule == "count":
-                    bound = dict(node.arguments)["bound"]
-                    found.append(Count(position, bound.value, needs[-1]))
+            if pattern.is_count:
+                bound = dict(pattern.nodes[0].arguments)["bound"]
+                found.append(Count(position, bound.term if isinstance(bound, Computed) else None, needs[-1]))
         return found
 
     @functools.cached_property
     def first_uses(self) -> dict[int, int]:
         """For each leaf, the first call that takes it."""
-        uses = [(~edge, position) for position, edges in enumerate(self.key.edges) for edge in edges if edge < 0]
+        uses = [(~edge, position) for position, edges in enumerate(self.edges) for edge in edges if edge < 0]
         return dict(reversed(uses))
 
     @functools.cached_property
-    def leaf_dtypes(self) -> dict[int, Any]:
-        inputs = (
-            pair for edges, structure in zip(self.key.edges, self.structures) for pair in zip(edges, structure.inputs)
-        )
+    def leaf_dtypes(self) -> dict[int, torch.dtype]:
+        inputs = (pair for edges, pattern in zip(self.edges, self.patterns) for pair in zip(edges, pattern.inputs))
         return {~edge: spec.dtype for edge, spec in inputs if edge < 0}
 
     def ancestors(self, positions: Sequence[int]) -> list[int]:
         """These calls and all that they depend on, in order."""
         wanted = set(positions)
-        for position in reversed(range(len(self.structures))):
+        for position in reversed(range(len(self.patterns))):
             if position in wanted:
-                wanted.update(edge >> SLOT_BITS for edge in self.key.edges[position] if edge >= 0)
+                wanted.update(edge >> SLOT_BITS for edge in self.edges[position] if edge >= 0)
         return sorted(wanted)
-
-
-def flat_arguments(node: Node) -> Iterator[Argument]:
-    pending = [argument for _, argument in node.arguments]
-    while pending:
-        argument = pending.pop()
-        if argument.kind == "many":
-            pending += argument.value
-        else:
-            yield argument
-
-
-@functools.lru_cache(maxsize=1 << 12)
-def _symbols_in(pattern: Pattern) -> int:
-    def bits(item: Any) -> int:
-        if not isinstance(item, tuple):
-            return 0
-        if len(item) == 2 and item[0] == "symbol" and isinstance(item[1], int):
-            return 1 << item[1]
-        return functools.reduce(int.__or__, map(bits, item), 0)
-
-    return bits(pattern.structure)

@@ -12,11 +12,11 @@ from .. import sites
 from ..sites import Site
 from ..sizes import Demand, Scope, Size, symbol
 from . import access
+from .failure import Failure
 from .form import Form
 from .fragment import Builder, Fragment, Number
+from .trace import SLOT_BITS, Trace
 
-#: A value's slot is its call's position on the tape, shifted by this, plus its position among that call's outputs.
-SLOT_BITS = 16
 _new_tuple = tuple.__new__
 
 
@@ -63,18 +63,6 @@ class Storage:
         value.owner = weakref.ref(self)
 
 
-class Failure(NamedTuple):
-    """An error that is raised anew each time, so that no traceback keeps tensors alive."""
-
-    kind: type[Exception]
-    message: str
-
-    def again(self) -> Exception:
-        return self.kind(
-            f"{self.message}\nThis tensor was made after that error, so it has no value: compute it again."
-        )
-
-
 class Call(NamedTuple):
     fragment: Fragment
     #: For each input its slot, or for a leaf the complement of its position among the leaves.
@@ -84,16 +72,35 @@ class Call(NamedTuple):
     outputs: list[Value]
 
 
+def locate(calls: Sequence[Call], position: int) -> tuple[int, int]:
+    """For a position among the calls with each trace expanded: the call that holds it, and how far inside it lies."""
+    for index, call in enumerate(calls):
+        length = len(trace.calls) if isinstance(trace := call.fragment.pattern, Trace) else 1
+        if position < length:
+            return index, position
+        position -= length
+    raise IndexError("there is no call at that position")
+
+
+def source(calls: Sequence[Call], position: int) -> tuple[str, Site]:
+    """The label and the site of the call at such a position."""
+    index, inside = locate(calls, position)
+    fragment, site = calls[index].fragment, calls[index].site
+    if isinstance(fragment.pattern, Trace):
+        return fragment.pattern.calls[inside].label, fragment.pattern.calls[inside].site
+    return fragment.label, site
+
+
 class Runner(Protocol):
     def finish(self, tape: Tape, reason: str) -> None: ...
     def read_size(self, tape: Tape, size: Any) -> None: ...
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def _counting(form: Form, index: int, high: float, operator: str) -> Fragment:
+def _counting(form: Form, high: float, operator: str) -> Fragment:
     builder = Builder([form])
     bound = None if high == math.inf else Number(int(high), is_size=True)
-    builder.nodes("count", [], {"x": builder.inputs[0], "symbol": index, "bound": bound})
+    builder.nodes("count", [], {"x": builder.inputs[0], "bound": bound})
     return builder.finish(operator)
 
 
@@ -111,7 +118,7 @@ class Tape(Scope):
         #: Each change to a tensor's metadata: how many calls there were by then, and how to take it back.
         self.undo: list[tuple[int, Callable[[], None]]] = []
         self.checked: set[Size] = set()
-        #: What has been found out about each mask, by its recipe.
+        #: What has been found out about each mask, by its derivation.
         self.masks: dict[Hashable, Any] = {}
         self.uploaded = 0
         #: Open to new calls; then cut and on its way; then settled, when its outcome is known.
@@ -143,16 +150,16 @@ class Tape(Scope):
     def count(self, count: Value, high: float, operator: str) -> Size:
         """A new symbol for the size that `count`, an integer scalar, will turn out to be."""
         index, site = len(self.origins), sites.here()
-        self.record(_counting(count.form, index, high, operator), [count], (), site)
+        self.record(_counting(count.form, high, operator), [count], (), site)
         self.origins.append((operator, site))
         return symbol(index, 0, high)
 
-    def recipe_of(self, edge: int, depth: int = 6) -> Hashable:
-        """How a value is computed, a few calls deep. Two values with the same recipe are equal."""
+    def derivation(self, edge: int, depth: int = 6) -> Hashable:
+        """How a value is computed, a few calls deep. Two values with the same derivation are equal."""
         fragment, edges, late, _, _ = self.calls[edge >> SLOT_BITS]
         if depth > 1 and len(edges) < 4:
-            edges = tuple([e if e < 0 else self.recipe_of(e, depth - 1) for e in edges])  # type: ignore[misc]
-        return fragment.pattern, fragment.numbers, repr(late), edge % (1 << SLOT_BITS), edges
+            edges = tuple([e if e < 0 else self.derivation(e, depth - 1) for e in edges])  # type: ignore[misc]
+        return fragment.pattern, fragment.numbers, fragment.symbols, repr(late), edge % (1 << SLOT_BITS), edges
 
     def check(self, demand: Demand) -> bool:
         if self.is_open and demand.condition not in self.checked:
@@ -166,6 +173,41 @@ class Tape(Scope):
         if self.failure is not None and self.is_settled:
             raise self.failure.again()
         self.runner.read_size(self, size)
+
+    def explained(self, failure: Failure) -> Failure:
+        """A failure as the user is to hear of it."""
+        message = failure.message
+        if failure.blames_call:
+            label, site = source(self.calls, failure.position)
+            what = f"{message}\nIt was raised by {label}" if message else f"{label}\nIt was raised"
+            message = f"{what} at {sites.describe(site)}, and arrived late."
+        return Failure(failure.position, failure.kind, message, blames_call=False)
+
+    def take_back(self, failure: Failure) -> None:
+        """Leaves on the tape only what came before a failure."""
+        position, inside = locate(self.calls, failure.position)
+        call, written = self.calls[position], [(old, new) for count, old, new in self.writes if count == position + 1]
+        inputs = self.inputs_of(call)
+        self.roll_back(position, failure)
+        if inside:
+            self._keep_start(call, inputs, inside, written)
+
+    def inputs_of(self, call: Call) -> list[Value]:
+        leaves, calls = list(self.leaves), self.calls
+        return [leaves[~e] if e < 0 else calls[e >> SLOT_BITS].outputs[e % (1 << SLOT_BITS)] for e in call.edges]
+
+    def _keep_start(self, call: Call, inputs: list[Value], length: int, written: list[tuple[Value, Value]]) -> None:
+        """Records again the first calls of a trace that has been taken back, with the writes that they made."""
+        whole = call.fragment.pattern
+        assert isinstance(whole, Trace)
+        writes = [(old, new, whole.outputs[new.slot % (1 << SLOT_BITS)]) for old, new in written if new in call.outputs]
+        writes = [write for write in writes if write[2] >> SLOT_BITS < length]
+        start = Trace(whole.calls[:length], [slot for _, _, slot in writes])
+        numbers, forms = call.fragment.numbers[: 8 * len(start.numbers)], tuple(new.form for _, new, _ in writes)
+        fragment = call.fragment._replace(pattern=start, numbers=numbers, forms=forms)
+        for (old, _, _), new in zip(writes, self.record(fragment, inputs, call.late[: len(start.late)], call.site)):
+            if storage := old.owner():
+                self.write(storage, new)
 
     def roll_back(self, position: int, failure: Failure) -> None:
         """Takes back the call at `position` and all that came later. With -1, the writes before any call go too."""

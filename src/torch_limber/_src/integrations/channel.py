@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 
 from .. import sites
-from ..frontend.tensor import LimberTensor, wrap
-from ..frontend.transfer import final_form
 from ..graph import Storage, Value, dense_form
-from ..ops.dtypes import JAX_DTYPE
-from ..runtime import backend, collectives, stream
+from ..record.tensor import LimberTensor, final_form, wrap
+from ..runtime import pending
+from ..runtime.distributed import collectives
+from ..xla import backend
+from ..xla.dtypes import JAX_DTYPE
 
 _REASON = "a collective needed its input"
 
@@ -83,7 +84,7 @@ class Channel:
             self.agree(*agreed)
         else:
             # All that can fail on one rank alone comes before the header, and no other thread comes after it.
-            with stream.lock:
+            with pending.lock:
                 rows = _array(message)
                 if missing := collectives.room_for(self.agree(*agreed)) - rows.shape[1]:
                     rows = np.pad(rows, [(0, 0), (0, missing)])
@@ -99,7 +100,7 @@ class Channel:
         if self.size == 1:
             return rows
         try:
-            with stream.lock:
+            with pending.lock:
                 return collectives.clique(self.device_ids).run(collective, how, rows, self.seconds)
         except collectives.Lost as error:
             raise dist.DistBackendError(f"{what} failed: {error}") from None
@@ -113,7 +114,7 @@ def _array(message: torch.Tensor) -> Any:
     """The cut is what takes the message past its checks and overflows, so that the collective runs just once."""
     if not isinstance(message, LimberTensor):
         return message.view(torch.uint8).numpy().view(JAX_DTYPE[message.dtype])
-    return backend.staged(stream.finished(message._storage, _REASON), tuple(message.shape))
+    return backend.staged(pending.finished(message._storage, _REASON), tuple(message.shape))
 
 
 def _tensor(array: Any, like: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from .. import sites
-from ..frontend.tensor import NAME, LimberTensor
+from ..record.naming import NAME
+from ..record.tensor import LimberTensor
 from ..torch_internals import dynamo
 
 _PACKAGE = os.path.dirname(sites.__file__) + os.sep

@@ -12,10 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..frontend.dispatch import handles
-from ..frontend.tensor import NAME
-from ..runtime import backend, cluster, collectives, stream
+from ..record.dispatch import handles
+from ..record.naming import NAME
+from ..runtime import pending
+from ..runtime.distributed import cluster, collectives
 from ..torch_internals import distributed, operators, pinning
+from ..xla import backend
 from .channel import Channel, length_of
 
 _Op = dist.ReduceOp
@@ -132,7 +134,7 @@ class ProcessGroup(distributed.NamedGroup):
 
     @_collective
     def barrier(self, opts: Any = None) -> Any:
-        stream.sync()
+        pending.sync()
         self._channel.agree(self._named("barrier"), [0] * self.size(), [0] * self.size())
         return []
 

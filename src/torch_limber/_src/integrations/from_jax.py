@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from ..layout.shapes import wrap_dim
-from ..ops import kernels
-from ..ops.kernels import Kernel, Slot
+from ..record.recorder import apply
 from ..torch_internals import tensors
-from .record import apply
+from ..xla.rules import jax_functions
+from ..xla.rules.jax_functions import JaxFunction, Padding
 
 _WIDE = (torch.int64, torch.uint64, torch.float64, torch.complex128)
 
 
-def _described(kernel: Kernel, operands: Sequence[torch.Tensor]) -> tuple[list[kernels.Result], Any]:
-    return kernels.described(kernel, kernels.signature(kernel, operands, [x.shape for x in operands]))
+def _described(user: JaxFunction, operands: Sequence[torch.Tensor]) -> tuple[list[jax_functions.Result], Any]:
+    return jax_functions.described(user, jax_functions.signature(user, operands, [x.shape for x in operands]))
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:
@@ -25,17 +25,17 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 
 class FromJax(torch.autograd.Function):
-    """Its derivatives and its batched form are kernels too, so they compose to any depth."""
+    """Its derivatives and its batched form are of the same kind, so they compose to any depth."""
 
     @staticmethod
-    def forward(kernel: Kernel, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(user: JaxFunction, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with tensors.without_torch_function():
-            return apply(kernels.primitive(len(operands)), kernel, *operands)
+            return apply(jax_functions.primitive(len(operands)), user, *operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.kernel, *operands = inputs
-        ctx.results = _described(ctx.kernel, operands)[0]
+        ctx.user, *operands = inputs
+        ctx.results = _described(ctx.user, operands)[0]
         ctx.save_for_backward(*operands)
         ctx.save_for_forward(*operands)
         ctx.set_materialize_grads(False)
@@ -45,22 +45,22 @@ class FromJax(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         moving = tuple(i for i, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed)
         chosen = tuple((i, ctx.results[i].axes) for i, grad in enumerate(grads) if grad is not None)
-        pullback = kernels.pullback(ctx.kernel, moving, chosen)
+        pullback = jax_functions.pullback(ctx.user, moving, chosen)
         found = dict(zip(moving, FromJax.apply(pullback, *ctx.saved_tensors, *(grads[i] for i, _ in chosen))))
-        return None, *map(found.get, range(len(ctx.kernel.slots)))
+        return None, *map(found.get, range(len(ctx.user.paddings)))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         moving = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
         chosen = tuple(i for i, result in enumerate(ctx.results) if _is_inexact(result.dtype))
-        pushforward = kernels.pushforward(ctx.kernel, moving, chosen)
+        pushforward = jax_functions.pushforward(ctx.user, moving, chosen)
         found = dict(zip(chosen, FromJax.apply(pushforward, *ctx.saved_tensors, *(tangents[i] for i in moving))))
         return tuple(map(found.get, range(len(ctx.results))))
 
     @staticmethod
-    def vmap(_: Any, dims: Sequence[int | None], kernel: Kernel, *operands: torch.Tensor) -> tuple[Any, int]:
+    def vmap(_: Any, dims: Sequence[int | None], user: JaxFunction, *operands: torch.Tensor) -> tuple[Any, int]:
         moved = (x if dim is None else x.movedim(dim, 0) for x, dim in zip(operands, dims[1:]))
-        return FromJax.apply(kernels.batched(kernel, tuple(dim is not None for dim in dims[1:])), *moved), 0
+        return FromJax.apply(jax_functions.batched(user, tuple(dim is not None for dim in dims[1:])), *moved), 0
 
 
 def from_jax(
@@ -84,14 +84,16 @@ def from_jax(
         raise ValueError("padded must name the same number of axes for each parameter: the n-th ones share a length")
 
     @functools.lru_cache(maxsize=256)
-    def kernel_for(structure: Any, constants: tuple[Any, ...], slots: tuple[Slot, ...], is_wide: bool) -> Kernel:
+    def user_for(
+        structure: Any, constants: tuple[Any, ...], paddings: tuple[Padding, ...], is_wide: bool
+    ) -> JaxFunction:
         def flat(*arrays: Any) -> Any:
             remaining = iter(arrays)
             leaves = [next(remaining) if constant is None else constant[0] for constant in constants]
             bound = inspect.BoundArguments(parameters, structure.unflatten(leaves))
             return function(*bound.args, **bound.kwargs)
 
-        return Kernel(name, flat, slots, is_wide)
+        return JaxFunction(name, flat, paddings, is_wide)
 
     @functools.wraps(function)
     def operator(*args: Any, **kwargs: Any) -> Any:
@@ -101,13 +103,13 @@ def from_jax(
         operands = [(leaf, key) for leaf, key in zip(leaves, owners) if isinstance(leaf, torch.Tensor)]
         # The text tells apart what Python holds equal: 1, 1.0 and True, or 0.0 and -0.0.
         constants = tuple(None if isinstance(leaf, torch.Tensor) else (leaf, repr(leaf)) for leaf in leaves)
-        slots = tuple(Slot(_axes(x, free.get(key, ()))) for x, key in operands)
+        paddings = tuple(Padding(_axes(x, free.get(key, ()))) for x, key in operands)
         inputs = [x for x, _ in operands]
-        kernel = kernel_for(structure, constants, slots, any(x.dtype in _WIDE for x in inputs))
-        results, tree = _described(kernel, inputs)
-        if any(slot.axes for slot in slots) and not all(result.axes for result in results):
+        user = user_for(structure, constants, paddings, any(x.dtype in _WIDE for x in inputs))
+        results, tree = _described(user, inputs)
+        if any(padding.axes for padding in paddings) and not all(result.axes for result in results):
             raise ValueError(f"a result of {name} lacks the padded axes, so padding would reach it: leave out `padded`")
-        return tree.unflatten(FromJax.apply(kernel, *inputs))
+        return tree.unflatten(FromJax.apply(user, *inputs))
 
     return operator
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..frontend.tensor import NAME
+from ..record.naming import NAME
 from ..torch_internals.imports import when_imported
 
 _HAS_BF16 = "is_torch_bf16_gpu_available"

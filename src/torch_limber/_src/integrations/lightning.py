@@ -7,8 +7,8 @@ from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
-from ..frontend import device as limber
-from ..frontend.tensor import NAME, device
+from ..device import module as limber
+from ..record.naming import NAME, device
 
 
 class LimberAccelerator(Accelerator):

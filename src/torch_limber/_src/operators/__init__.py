@@ -1,16 +1,9 @@
-"""The tensor class, dispatch, result layouts, decompositions, fallback, the device module, RNG, autocast, saving."""
+"""What an aten call records. Importing a module registers its operators, and `resolution` finds a way for the rest."""
 
-import importlib
-import pkgutil
+from ..record import dispatch
+from . import copying, decompositions, fused_optimizers, linear, metadata, resizing, resolution, views
 
-from ..torch_internals import registration
-from . import copying, device
-from .tensor import NAME
+__all__ = ["copying", "decompositions", "fused_optimizers", "linear", "metadata", "resizing", "resolution", "views"]
 
-registration.register_device(NAME, device)
-
-# Each module registers its handlers as it is imported.
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
-
+dispatch.handlers.resolve = resolution.resolve
 copying.register_kernels()

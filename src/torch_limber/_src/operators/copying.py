@@ -6,16 +6,18 @@ import torch
 
 from .. import sites
 from ..graph import Storage, Value, access
-from ..ops import BINDINGS, creation
-from ..runtime import stream
+from ..record.dispatch import DECOMPOSITIONS, HANDLERS, Args, Handler, Kwargs, call, handles
+from ..record.naming import is_ours
+from ..record.recorder import Recorder, plain_arguments
+from ..record.results import call_hook
+from ..record.signature import NEVER_LATE, recipes, remember, scan
+from ..record.tensor import LimberTensor, forms, item, peek, upload, wrap
+from ..record.transfer import form_of_host, snapshot
+from ..runtime import pending
 from ..sizes import collecting, concrete
 from ..torch_internals import operators, registration, tensors
-from .dispatch import DECOMPOSITIONS, HANDLERS, Handler, call, handles
-from .record import Recorder, plain_arguments
-from .results import call_hook
-from .signature import NEVER_LATE, recipes, remember, scan
-from .tensor import LimberTensor, form_of_host, forms, is_ours, wrap
-from .transfer import item, peek, snapshot, upload
+from ..xla import BINDINGS
+from ..xla.rules import creation
 
 aten = torch.ops.aten
 _copy_on_device = Recorder(aten.copy.default, *BINDINGS[aten.copy.default], in_place=aten.copy_.default)
@@ -27,10 +29,10 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         return target.copy_(peek(source).resolve_conj().resolve_neg())
     if isinstance(source, torch.Tensor) and not isinstance(source, LimberTensor):
         form_of_host(source)
-        tape = stream.current().tape
+        tape = pending.current().tape
         form, base = forms(target, tape)
         if not form.symbolic and not (form.conj or form.neg) and access.covers(base, form):
-            stream.current().write_from_host(target._storage, snapshot(source, form.base))
+            pending.current().write_from_host(target._storage, snapshot(source, form.base))
             return target
         source = upload(source)
     return _copy_on_device((target, source), {})
@@ -44,7 +46,7 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.shape == b.shape and bool(torch.eq(a, b).all())
 
 
-def _elsewhere(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+def _elsewhere(op: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
     """An operator that is given one of our tensors, and asked for a result on another device."""
     name = operators.base_name(op)
 
@@ -65,7 +67,7 @@ def _elsewhere(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.
 def with_options(op: Any, handler: Handler) -> Handler:
     """Adds what `device=` and `layout=` mean to the handler of an operator that has them."""
 
-    def placed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def placed(args: Args, kwargs: Kwargs) -> Any:
         if kwargs.get("device") is not None and not is_ours(kwargs["device"]):
             return _elsewhere(op, args, kwargs)
         if kwargs.get("layout") not in (None, torch.strided):
@@ -80,9 +82,9 @@ def _unwritten(op: Any) -> Handler:
     recorder = Recorder(op, *BINDINGS[op])
     names, defaults = recorder.names, recorder.defaults
 
-    def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handler(args: Args, kwargs: Kwargs) -> Any:
         tokens: list[Any] = [handler, torch.get_default_dtype(), tuple(kwargs)]
-        scan((*args, *kwargs.values()), NEVER_LATE, stream.current().tape, tokens, [], [])
+        scan((*args, *kwargs.values()), NEVER_LATE, pending.current().tape, tokens, [], [])
         key = tuple(tokens)
         form = recipes.get(key)
         if form is None:

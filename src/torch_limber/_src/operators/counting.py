@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from .. import debug
-from ..ops import indexing
-from ..runtime import stream
+from ..record.dispatch import call, run
+from ..record.recorder import apply
+from ..record.tensor import LimberTensor, forms
+from ..runtime import pending
 from ..sizes import bounds, face, node_of
-from .dispatch import call, run
-from .record import apply
-from .tensor import LimberTensor, forms
+from ..xla.rules import indexing
 
 aten = torch.ops.aten
 
@@ -24,7 +24,7 @@ def size_of(count: torch.Tensor, bound: Any, operator: str) -> Any:
     if high == 0:
         return 0
     count = count if count._form is count._storage.value.form else count.clone()  # type: ignore[attr-defined]
-    tape = stream.current().tape
+    tape = pending.current().tape
     return face(tape.count(count._storage.value, math.inf if high is None else high, operator), tape)  # type: ignore[attr-defined]
 
 
@@ -42,13 +42,13 @@ def coordinates(mask: LimberTensor, operator: str) -> tuple[torch.Tensor, ...]:
 
 
 def _facts(mask: LimberTensor, operator: str) -> dict[str, Any]:
-    tape = stream.current().tape
+    tape = pending.current().tape
     form, value = forms(mask, tape)[0], mask._storage.value
     facts = tape.masks.get((value, form))
     if facts is None:
         # Masks that were computed in the same way are the same mask, as in `x[t > 0] + y[t > 0]`.
-        recipe = tape.recipe_of(value.slot) if value.tape is tape else value
-        facts = tape.masks[value, form] = tape.masks.setdefault((recipe, value.form, form), {})
+        derivation = tape.derivation(value.slot) if value.tape is tape else value
+        facts = tape.masks[value, form] = tape.masks.setdefault((derivation, value.form, form), {})
     if "count" not in facts:
         count = _earlier_count(mask)
         if count is None:

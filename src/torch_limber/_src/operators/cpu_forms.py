@@ -11,13 +11,17 @@ import torch
 
 from ..graph import Form
 from ..layout.layout import innermost_first
-from ..ops import BINDINGS, creation
-from ..runtime import stream
+from ..record import results
+from ..record.dispatch import Args, Kwargs
+from ..record.recorder import apply
+from ..record.scopes import number_in
+from ..record.tensor import LimberTensor, forms
+from ..record.transfer import form_of_host
+from ..runtime import pending
 from ..sizes import node_of
 from ..torch_internals import operators, tensors
-from . import results
-from .record import apply
-from .tensor import LimberTensor, form_of_host, forms, number_in
+from ..xla import BINDINGS
+from ..xla.rules import creation
 
 #: The int arguments that keep their meaning when the tensors shrink.
 _SIZE_FREE = {
@@ -33,7 +37,7 @@ def _can_shrink(op: Any) -> bool:
     return op.namespace == "aten" and not (has_sizes or op.is_view or operators.is_random(op))
 
 
-def opinion(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], functional: Any = None) -> Any:
+def opinion(op: Any, args: Args, kwargs: Kwargs, functional: Any = None) -> Any:
     """The forms of the CPU's results in miniature, or None if there is no telling. Raises what the CPU would.
 
     An `out=` operator can be shrunk in the way that its `functional` form's rule is.
@@ -44,7 +48,7 @@ def opinion(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], functional: 
         kinds = dict(zip(operators.argument_names(functional), map(rule.kinds.get, names)))
     elif not _can_shrink(op):
         return None
-    tape = stream.current().tape
+    tape = pending.current().tape
 
     def described(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
@@ -66,7 +70,7 @@ def laid_out(x: torch.Tensor, order: list[int], dtype: torch.dtype | None = None
 def _conformed(result: Any, small: Form | None, inputs: list[Any]) -> Any:
     if not isinstance(result, LimberTensor) or small is None or result.dim() != small.ndim:
         return result
-    form = forms(result, stream.current().tape)[0]
+    form = forms(result, pending.current().tape)[0]
     wanted = results.enlarged(small, form.sizes)
     strides = zip(form.sizes, form.layout.strides, wanted.layout.strides)
     is_right = form.dtype == wanted.dtype and form.layout.offset == 0 and all(n == 1 or a == b for n, a, b in strides)

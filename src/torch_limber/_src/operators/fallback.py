@@ -8,13 +8,14 @@ import torch
 from .. import sites
 from ..graph import Storage
 from ..layout.layout import Layout, preserved
-from ..runtime import report, stream
+from ..record.dispatch import Args, Handler, Kwargs, call
+from ..record.naming import is_ours
+from ..record.tensor import LimberTensor, final_form, upload
+from ..record.transfer import over, storage_bytes
+from ..runtime import pending, report
 from ..sizes import concrete
 from ..torch_internals import operators, tensors
-from .dispatch import Handler, call
 from .resizing import resize
-from .tensor import LimberTensor, is_ours
-from .transfer import final_form, over, storage_bytes, upload
 
 aten = torch.ops.aten
 _announced: set[str] = set()
@@ -23,7 +24,7 @@ _announced: set[str] = set()
 def on_cpu(op: Any) -> Handler:
     name, parameters = str(op), operators.parameters(op)
 
-    def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handler(args: Args, kwargs: Kwargs) -> Any:
         if op.is_view or op.namespace in ("c10d", "_c10d_functional"):
             raise NotImplementedError(f"limber has no rule for {name}, and this operator cannot run on the CPU instead")
         if report.is_strict():
@@ -60,7 +61,7 @@ def _to_host(leaf: Any, storages: dict[Storage, torch.Tensor], reason: str) -> A
 
 def _write_back(target: LimberTensor, host: torch.Tensor) -> LimberTensor:
     if target.shape != host.shape:
-        resize(target, preserved(Layout.of(host)), stream.current().tape)
+        resize(target, preserved(Layout.of(host)), pending.current().tape)
     return call(aten.copy_.default, target, host)
 
 

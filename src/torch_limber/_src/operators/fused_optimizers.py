@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import Rule, optimizers
-from .dispatch import call, handles
-from .record import apply
+from ..record.dispatch import call, handles
+from ..record.recorder import apply
+from ..xla import Rule
+from ..xla.rules import optimizers
 
 aten = torch.ops.aten
 Tensors = Sequence[Tensor]

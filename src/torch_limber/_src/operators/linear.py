@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ..ops import products
+from ..record.dispatch import HANDLERS, Args, Kwargs
+from ..record.recorder import Recorder
+from ..record.tensor import DynamicTensor, LimberTensor
 from ..torch_internals import autograd, operators, registration, tensors
-from .dispatch import HANDLERS
-from .record import Recorder
-from .tensor import DynamicTensor, LimberTensor
+from ..xla.rules import products
 
 _LINEAR = torch.ops.aten.linear.default
 _OURS = (LimberTensor, DynamicTensor)
@@ -30,7 +30,7 @@ def _is_usual(x: Any, weight: Any, bias: Any = None) -> bool:
     return fits and (given.ndim > 2 or (given.ndim == 2 and given.is_contiguous))
 
 
-def _below_autograd(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _below_autograd(args: Args, kwargs: Kwargs) -> Any:
     if _is_usual(*args):
         return _record(args, kwargs)
     with tensors.without_torch_function():

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from ..record.dispatch import Args, Handler, Kwargs, handlers, run
+from ..record.recorder import Recorder
+from ..record.tensor import LimberTensor
 from ..torch_internals import operators
-from .dispatch import Handler, handler_for, run
-from .record import Recorder
-from .tensor import LimberTensor
 
 aten = torch.ops.aten
 _PREFIX = "_foreach_"
@@ -31,18 +31,18 @@ def handler(op: Any) -> Handler | None:
 
     is_in_place = operators.is_mutable(op)
 
-    def one(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def one(args: Args, kwargs: Kwargs) -> Any:
         if not isinstance(args[0], LimberTensor):  # a list may mix devices, so PyTorch finds this one's
             return operators.call_on_cpu(single, args, kwargs)
-        return run(handler_for(single), args, kwargs)
+        return run(handlers.of(single), args, kwargs)
 
-    def each(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def each(args: Args, kwargs: Kwargs) -> Any:
         lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
         if len(lengths) > 1 or 0 in lengths:
             raise RuntimeError(f"{op} needs lists of one length, which is not 0, but got lengths {sorted(lengths)}")
         [length] = lengths
         columns = [arg if isinstance(arg, list | tuple) else [arg] * length for arg in (*args, *kwargs.values())]
-        names, found = [*keywords[: max(len(args) - positional, 0)], *kwargs], handler_for(single)
+        names, found = [*keywords[: max(len(args) - positional, 0)], *kwargs], handlers.of(single)
         results, count = None, len(columns) - len(names)
         if isinstance(found, Recorder) and {LimberTensor}.issuperset(map(type, columns[0])):
             results = found.each(columns, names)

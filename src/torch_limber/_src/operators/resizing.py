@@ -4,15 +4,16 @@ from typing import Any
 
 import torch
 
-from .. import sites
-from ..graph import Builder, Form, Storage, Tape, Value, access, dense_form
+from ..graph import Form, Storage, Tape
 from ..layout import Layout
 from ..layout.layout import extent, suggested_format
 from ..layout.shapes import checked_dense
-from ..runtime import stream
+from ..record.dispatch import call, handles
+from ..record.scopes import number_in
+from ..record.storages import set_length
+from ..record.tensor import LimberTensor, forms, reform
+from ..runtime import pending
 from ..sizes import Size, exact_quotient, maximum, node_of, provably
-from .dispatch import call, handles
-from .tensor import LimberTensor, forms, number_in, reform, wrap
 
 aten = torch.ops.aten
 
@@ -20,7 +21,7 @@ aten = torch.ops.aten
 def change(tensor: LimberTensor, form: Form, source: LimberTensor, scope: Tape | None) -> LimberTensor:
     """Gives a tensor another form or storage, in a way that a late error takes back."""
     if scope is None and form.symbolic:
-        scope = stream.current().tape
+        scope = pending.current().tape
     before = call(aten.detach.default, tensor)
 
     def undo() -> None:
@@ -28,28 +29,8 @@ def change(tensor: LimberTensor, form: Form, source: LimberTensor, scope: Tape |
         tensor._born = before._born
 
     reform(tensor, form, source, scope)
-    stream.current().on_failure(undo)
+    pending.current().on_failure(undo)
     return tensor
-
-
-def set_length(storage: Storage, base: Form, nbytes: Size, tape: Tape, dtype: torch.dtype | None = None) -> None:
-    """Makes a storage `nbytes` long. All its aliases keep what still fits. `dtype` is what it will be read as."""
-    if nbytes == base.nbytes:
-        return
-    is_blank = base.numel == 0 or nbytes == 0 or storage.value.is_unwritten
-    dtype = (dtype or base.dtype) if is_blank else base.dtype
-    if (numel := exact_quotient(nbytes, dtype.itemsize)) is None:
-        dtype, numel = torch.uint8, nbytes
-    form = dense_form(dtype, [numel])
-    if is_blank and not form.symbolic:
-        return stream.current().write_from_host(storage, Value(form, sites.here()))
-    builder = Builder([] if is_blank else [base])
-    if is_blank:
-        new = access.full(builder, dtype, form.sizes)
-    else:
-        new, _ = access.resized(builder, *access.reinterpreted(builder, builder.inputs[0], base, dtype), numel)
-    inputs = [storage.value] * len(builder.inputs)
-    tape.write(storage, tape.record(builder.finish("resize_", [(new, form)]), inputs, (), sites.here())[0])
 
 
 def grow(storage: Storage, base: Form, view: Form, tape: Tape) -> None:
@@ -76,7 +57,7 @@ def numbers_in(items: Any, tape: Tape) -> list[Size]:
 
 @handles(aten.resize_.default)
 def _resize(x: LimberTensor, size: Any, memory_format: torch.memory_format | None = None) -> LimberTensor:
-    tape = stream.current().tape
+    tape = pending.current().tape
     sizes = tuple(numbers_in(size, tape))
     if memory_format is None and sizes == forms(x, tape)[0].sizes:
         return x
@@ -88,18 +69,3 @@ def _resize_as(x: LimberTensor, template: torch.Tensor, memory_format: Any = Non
     if memory_format == torch.preserve_format:
         memory_format = suggested_format(Layout.of(template))
     return _resize(x, template.shape, memory_format)
-
-
-@handles(aten.set_.default)
-def _set_empty(x: LimberTensor) -> LimberTensor:
-    form = dense_form(x.dtype, [0])
-    return change(x, form, wrap(form, Storage(Value(form, sites.here()))), None)
-
-
-@handles(aten.set_.source_Tensor)
-def _set_tensor(x: LimberTensor, source: torch.Tensor) -> LimberTensor:
-    if not (isinstance(x, LimberTensor) and isinstance(source, LimberTensor)) or x.dtype != source.dtype:
-        raise RuntimeError(
-            f"set_() cannot give a {x.dtype} tensor on {x.device} a {source.dtype} one on {source.device}"
-        )
-    return change(x, forms(source, stream.current().tape)[0], source, source._scope)

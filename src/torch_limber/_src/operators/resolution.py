@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from ..ops import BINDINGS
+from ..record.dispatch import DECOMPOSITIONS, HANDLERS, Args, Handler, Kwargs
+from ..record.recorder import Recorder
+from ..record.sizes_as_ints import with_plain_sizes
 from ..torch_internals import operators, tensors
-from . import foreach, mutation
-from .conforming import like_the_cpu
+from ..xla import BINDINGS
+from . import lists, writes
 from .copying import with_options
-from .dispatch import DECOMPOSITIONS, HANDLERS, Handler
-from .escapes import with_plain_sizes
+from .cpu_forms import like_the_cpu
 from .fallback import on_cpu
-from .record import Recorder
 
 
 def resolve(op: Any) -> Handler:
@@ -33,13 +33,13 @@ def is_supported(op: Any) -> bool:
 def _without_our_decomposition(op: Any) -> Handler:
     if op in BINDINGS:
         return Recorder(op, *BINDINGS[op])
-    if handler := foreach.handler(op):
+    if handler := lists.handler(op):
         return handler
-    functional = mutation.functional_form(op)
+    functional = writes.functional_form(op)
     if functional is not None and is_supported(functional) and not _does_the_work(op, functional):
-        if functional in BINDINGS and functional not in DECOMPOSITIONS and mutation.is_in_place(op):
+        if functional in BINDINGS and functional not in DECOMPOSITIONS and writes.is_in_place(op):
             return Recorder(functional, *BINDINGS[functional], in_place=op)
-        return mutation.through_functional(op, functional)
+        return writes.through_functional(op, functional)
     handler = on_cpu(op)
     for kernel in reversed(_pytorch_kernels(op)):
         is_python = kernel is operators.decomposition(op)
@@ -64,7 +64,7 @@ def _pytorch_kernels(op: Any) -> list[Callable[..., Any]]:
 
 
 def _first(function: Callable[..., Any], otherwise: Handler) -> Handler:
-    def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handler(args: Args, kwargs: Kwargs) -> Any:
         with tensors.without_torch_function():
             result = function(*args, **kwargs)
         return otherwise(args, kwargs) if result is NotImplemented else result
@@ -76,7 +76,7 @@ def _unless_circular(function: Callable[..., Any], otherwise: Handler) -> Handle
     """PyTorch writes some operators in terms of each other. A call that comes round again takes the next way out."""
     decomposed, depth = _first(function, otherwise), 0
 
-    def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handler(args: Args, kwargs: Kwargs) -> Any:
         nonlocal depth
         if depth > 1:  # once is allowed, for a kernel that normalises its arguments and calls itself
             return otherwise(args, kwargs)

@@ -9,14 +9,14 @@ import torch
 
 from ..graph import Form, Tape, access, form_of
 from ..layout import views
-from ..runtime import stream
+from ..record.dispatch import HANDLERS, Args, Handler, Kwargs
+from ..record.recorder import plain_arguments
+from ..record.signature import NEVER_LATE, recipes, remember, scan
+from ..record.tensor import DynamicTensor, LimberTensor, wrap
+from ..runtime import pending
 from ..sizes import collecting
 from ..torch_internals import operators, tensors
-from .dispatch import HANDLERS, Handler
-from .record import plain_arguments
 from .resizing import change
-from .signature import NEVER_LATE, recipes, remember, scan
-from .tensor import DynamicTensor, LimberTensor, wrap
 
 aten = torch.ops.aten
 _is_inferring = torch.is_inference_mode_enabled
@@ -48,7 +48,7 @@ def _view_as_complex(x: Form) -> Form:
     return form_of(x.dtype.to_complex(), views.view_as_complex(x.layout), neg=x.neg)
 
 
-def _is_dynamic(args: tuple[Any, ...]) -> bool:
+def _is_dynamic(args: Args) -> bool:
     return any(isinstance(leaf, torch.SymInt) for leaf in tensors.tree_leaves(args))
 
 
@@ -77,8 +77,8 @@ def alias(x: LimberTensor, form: Form, tape: Tape | None) -> LimberTensor:
 def _viewer(op: Any, function: Callable[..., Any]) -> Handler:
     in_place = operators.is_mutable(op)
 
-    def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tape, x = stream.local.stream.tape, args[0]
+    def handler(args: Args, kwargs: Kwargs) -> Any:
+        tape, x = pending.local.pending.tape, args[0]
         tokens: list[Any] = [function, tuple(kwargs)]
         scan((*args, *kwargs.values()) if kwargs else args, NEVER_LATE, tape, tokens, [], [])
         key = tuple(tokens)
@@ -93,7 +93,7 @@ def _viewer(op: Any, function: Callable[..., Any]) -> Handler:
     return handler
 
 
-def _detach(args: tuple[Any, ...], kwargs: dict[str, Any]) -> LimberTensor:
+def _detach(args: Args, kwargs: Kwargs) -> LimberTensor:
     """Autograd saves tensors through this, so it must neither wait for a size nor raise an old error."""
     x = args[0]
     result = alias(x, x._form, x._scope)

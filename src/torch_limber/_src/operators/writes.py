@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from ..graph import Form, dense_form
-from ..ops import BINDINGS
-from ..runtime import stream
+from ..record import overlap
+from ..record.dispatch import Args, Handler, Kwargs, call, run
+from ..record.recorder import Recorder
+from ..record.results import enlarged
+from ..record.tensor import forms
+from ..runtime import pending
 from ..sizes import Undecided, equal
 from ..torch_internals import operators, tensors
-from . import overlap
-from .conforming import opinion
-from .dispatch import Handler, call, run
-from .record import Recorder
+from ..xla import BINDINGS
+from .cpu_forms import opinion
 from .resizing import resize
-from .results import enlarged
-from .tensor import forms
 
 aten = torch.ops.aten
 #: What an `out=` tensor settles by being there.
@@ -61,7 +61,7 @@ def through_functional(op: Any, functional: Any) -> Handler:
     )
     returns_nothing = not operators.return_types(op)
 
-    def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handler(args: Args, kwargs: Kwargs) -> Any:
         targets = [kwargs[name] for name in outs] or [args[0]]
         flat = operators.flattened(targets)
         rest = {name: value for name, value in kwargs.items() if name not in outs}
@@ -88,10 +88,10 @@ def _must_resize(old: Form, new: Form) -> bool:
     raise Undecided  # if the sizes turn out to be the same, the tensor must keep its strides
 
 
-def _new_layouts(args: tuple[Any, ...], _: dict[str, Any]) -> list[Form | None]:
+def _new_layouts(args: Args, _: Kwargs) -> list[Form | None]:
     """For each `out=` tensor that must be resized, a form whose order of strides it takes. Refuses a wrong dtype."""
     op, functional, positional, keywords, targets, results = args
-    tape = stream.current().tape
+    tape = pending.current().tape
     old = [forms(target, tape)[0] for target in targets]
     new = [form if result is None else forms(result, tape)[0] for form, result in zip(old, results)]
     resized = list(map(_must_resize, old, new))
@@ -116,9 +116,9 @@ def _new_layouts(args: tuple[Any, ...], _: dict[str, Any]) -> list[Form | None]:
     return [(a if a.ndim == b.ndim else b) if must else None for a, b, must in zip(small, new, resized)]
 
 
-def _write(args: tuple[Any, ...], _: dict[str, Any]) -> None:
+def _write(args: Args, _: Kwargs) -> None:
     op, target, result, order, inputs = args
-    tape = stream.current().tape
+    tape = pending.current().tape
     old, new = forms(target, tape)[0], forms(result, tape)[0]
     if order is not None and old.sizes != new.sizes:
         if old.numel != 0 and not (old.symbolic or new.symbolic):

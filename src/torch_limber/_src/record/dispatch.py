@@ -12,20 +12,33 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 from .. import debug
-from ..runtime import stream
+from ..runtime import pending
 from ..sizes import Undecided, Unproved, symnode
 from ..torch_internals import operators, registration, tensors
-from .tensor import DynamicTensor, LimberTensor
+from ..torch_internals.operators import Op, Packet
 
-#: Takes an operator's positional and keyword arguments.
-Handler: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+#: An operator's positional and keyword arguments. Only its schema knows their types.
+Args: TypeAlias = tuple[Any, ...]
+Kwargs: TypeAlias = dict[str, Any]
+Handler: TypeAlias = Callable[[Args, Kwargs], Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-HANDLERS: dict[Any, Handler] = {}
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
-_resolved: dict[int, Handler] = {}
-_NO_KEYWORDS: dict[str, Any] = {}
-_PLAIN = {LimberTensor, DynamicTensor}
+HANDLERS: dict[Op, Handler] = {}
+DECOMPOSITIONS: dict[Op, Callable[..., Any]] = {}
+NO_KEYWORDS: Kwargs = {}
+
+
+class _Handlers(dict[int, Handler]):
+    """For each operator that has been called, by its `id`, since its own hash is written in Python."""
+
+    #: Finds the handler for an operator's first call. The room of operators sets it.
+    resolve: Callable[[Op], Handler]
+
+    def of(self, op: Op) -> Handler:
+        return self.get(id(op)) or self.setdefault(id(op), self.resolve(op))
+
+
+handlers = _Handlers()
 
 
 class Stale(Exception):
@@ -39,7 +52,7 @@ class _Depth(threading.local):
 depth = _Depth()
 
 
-def handles(*ops: Any) -> Callable[[Function], Function]:
+def handles(*ops: Op | Packet) -> Callable[[Function], Function]:
     """Makes a function, which takes the operator's own arguments, all that is done for `ops`."""
 
     def register(function: Function) -> Function:
@@ -50,7 +63,7 @@ def handles(*ops: Any) -> Callable[[Function], Function]:
     return register
 
 
-def decomposes(*ops: Any) -> Callable[[Function], Function]:
+def decomposes(*ops: Op | Packet) -> Callable[[Function], Function]:
     """Writes `ops` in terms of other operators. To return NotImplemented leaves a call to the rule, or to PyTorch."""
 
     def register(function: Function) -> Function:
@@ -62,7 +75,7 @@ def decomposes(*ops: Any) -> Callable[[Function], Function]:
     return register
 
 
-def composite(*ops: Any) -> Callable[[Function], Function]:
+def composite(*ops: Op) -> Callable[[Function], Function]:
     """Replaces how PyTorch breaks up `ops` above autograd, which then differentiates the function's own calls.
 
     To return NotImplemented leaves a call to PyTorch.
@@ -97,10 +110,10 @@ class lazily:
         self.calls.value -= 1
 
 
-def run(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:
     """Calls a handler, and again whenever it has had to learn something about a size first."""
-    with stream.lock:
-        current = stream.local.stream or stream.current()
+    with pending.lock:
+        current = pending.local.pending or pending.current()
         outer = depth.value
         depth.value = outer + 1
         try:
@@ -125,7 +138,7 @@ def run(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return result
 
 
-def _answer(question: Undecided, current: stream.Stream) -> None:
+def _answer(question: Undecided, current: pending.Pending) -> None:
     tape = current.tape
     if not tape.origins:
         raise AssertionError("a question about a size was left open on a tape without symbols") from question
@@ -133,24 +146,6 @@ def _answer(question: Undecided, current: stream.Stream) -> None:
         tape.read()
 
 
-def handler_for(op: Any) -> Handler:
-    handler = _resolved.get(id(op))
-    if handler is None:
-        from .resolution import resolve
-
-        handler = _resolved[id(op)] = resolve(op)
-    return handler
-
-
-def call(op: Any, *args: Any, **kwargs: Any) -> Any:
+def call(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Calls an operator without the trip through PyTorch's dispatcher."""
-    return run(_resolved.get(id(op)) or handler_for(op), args, kwargs)
-
-
-def _torch_dispatch(_: type, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-    if not (_PLAIN.issuperset(types) or all(issubclass(kind, LimberTensor) for kind in types)):
-        return NotImplemented
-    return run(_resolved.get(id(op)) or handler_for(op), args, kwargs or _NO_KEYWORDS)
-
-
-LimberTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]
+    return run(handlers.of(op), args, kwargs)

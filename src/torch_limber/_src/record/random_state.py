@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..runtime import stream
+from ..runtime import pending
 from ..torch_internals import operators
 
 _STATE = struct.Struct("<Qq")
@@ -22,14 +22,14 @@ def next_key(generator: torch.Generator | None = None) -> int:
     if generator is not None:
         options = {"generator": generator, "device": generator.device}
         return _TOP + int(operators.call_on_cpu(torch.randint, (_TOP, ()), options))
-    with stream.lock:
+    with pending.lock:
         _draws += 1
         return _TOP + int.from_bytes(hashlib.blake2s(_STATE.pack(_seed, _draws), digest_size=8).digest()) % _TOP
 
 
 def manual_seed(seed: int) -> None:
     global _seed, _draws
-    with stream.lock:
+    with pending.lock:
         _seed, _draws = int(seed) % 2**64, 0
 
 
@@ -55,5 +55,5 @@ def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
         raise TypeError("RNG state must be a torch.ByteTensor")
     if new_state.shape != (_STATE.size,):
         raise RuntimeError("this is not a limber RNG state: pass what torch.limber.get_rng_state() returned")
-    with stream.lock:
+    with pending.lock:
         _seed, _draws = _STATE.unpack(bytes(new_state.tolist()))

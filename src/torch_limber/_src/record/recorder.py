@@ -12,13 +12,13 @@ import torch
 from .. import sites
 from ..graph import Builder, Form, Fragment, Late, Number, Ref, Storage, Tape, Value, access
 from ..layout.shapes import wrap_dim, wrap_dims
-from ..ops import Rule
-from ..ops.rule import Kind
-from ..runtime import stream
+from ..runtime import pending
 from ..sizes import SYMBOLIC, Demand, collecting
 from ..torch_internals import operators
+from ..xla import Rule
+from ..xla.rule import Kind
 from . import overlap, results
-from .dispatch import Stale, run
+from .dispatch import Args, Kwargs, Stale, run
 from .signature import recipes, remember, scan
 from .templates import fragment_for
 from .tensor import wrap
@@ -68,8 +68,8 @@ class Recorder:
         self._late_names = {name for name, kind in rule.kinds.items() if kind in (Kind.SCALAR, Kind.ARRAY)}
         self.is_late = [name in self._late_names for name in names]
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tape = stream.local.stream.tape
+    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
+        tape = pending.local.pending.tape
         tokens: list[Any] = [self, torch.get_default_dtype(), ()]
         values: list[Value] = []
         late: list[Any] = []
@@ -100,7 +100,7 @@ class Recorder:
 
         It records nothing, and returns None, if a row needs more care: for a symbol, say, or a shared storage.
         """
-        tape, names = stream.local.stream.tape, tuple(map(self.keywords.get, keywords, keywords))
+        tape, names = pending.local.pending.tape, tuple(map(self.keywords.get, keywords, keywords))
         is_late = [name in self._late_names for name in (*self.names[: len(columns) - len(names)], *names)]
         tokens: list[Any] = [Recorder.each, self, torch.get_default_dtype(), names, len(columns)]
         values: list[Value] = []
@@ -139,7 +139,7 @@ class Recorder:
         arguments, plain, operands = self._arguments(tokens, keywords, late)
         facts = tape.facts
         with collecting() as demands:
-            found = results.infer(self, plain, tape)
+            found = results.infer(self.rule, self.op, self.in_place, self.names, plain, tape)
             if tape.facts is not facts or not tape.is_open:
                 raise Stale
             forms: tuple[Any, ...] = (found,) if isinstance(found, Form) else tuple(found)

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -18,12 +18,11 @@ from ..graph import Form, Tape, dense_form, form_of
 from ..layout import Layout
 from ..layout.layout import extent, innermost_first, is_empty, simplified
 from ..layout.shapes import Shape
-from ..ops.rule import Kind
 from ..sizes import Expr, Real, Undecided, face, product, unwrapped
 from ..torch_internals import operators, tensors
-
-if TYPE_CHECKING:
-    from .record import Recorder
+from ..torch_internals.operators import Op
+from ..xla.rule import Kind, Rule
+from .dispatch import Kwargs
 
 _MOST_AT_FULL_SIZE = 1 << 26
 
@@ -34,21 +33,23 @@ def _wanted(hook: Callable[..., Any]) -> tuple[str, ...] | None:
     return None if any(p.kind is p.VAR_KEYWORD for p in parameters) else tuple(p.name for p in parameters)
 
 
-def call_hook(hook: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def call_hook(hook: Callable[..., Any], arguments: Kwargs) -> Any:
     names = _wanted(hook)
     return hook(**(arguments if names is None else {name: arguments[name] for name in names if name in arguments}))
 
 
-def infer(recorder: Recorder, arguments: dict[str, Any], tape: Tape) -> Form | Sequence[Form | None]:
-    rule = recorder.rule
+def infer(
+    rule: Rule, op: Op, in_place: Op | None, names: Sequence[str], arguments: Kwargs, tape: Tape
+) -> Form | Sequence[Form | None]:
+    """`names` are the rule's for the arguments in the schema of `op`."""
     if rule.check:
         call_hook(rule.check, arguments)
     if rule.forms:
         return call_hook(rule.forms, arguments)
     if rule.sizes:
-        values, kinds = ([side.get(name) for name in recorder.names] for side in (arguments, rule.kinds))
+        values, kinds = ([side.get(name) for name in names] for side in (arguments, rule.kinds))
         try:
-            found = from_cpu(recorder.op, values, kinds, [rule.sample], recorder.in_place)
+            found = from_cpu(op, values, kinds, [rule.sample], in_place)
         except Undecided:
             # The hook may know what a symbol has to be, which saves reading it.
             with contextlib.suppress(RuntimeError, LookupError, ValueError):
@@ -58,7 +59,7 @@ def infer(recorder: Recorder, arguments: dict[str, Any], tape: Tape) -> Form | S
         if isinstance(found, Form):
             return enlarged(found, sizes)
         return [form and enlarged(form, shape) for form, shape in zip(found, sizes, strict=True)]
-    found = from_meta(recorder.op, [arguments[name] for name in recorder.names], tape)
+    found = from_meta(op, [arguments[name] for name in names], tape)
     if not rule.memory_format:
         return found
     memory_format = call_hook(rule.memory_format, arguments)
@@ -70,14 +71,14 @@ def _in_format(form: Form, memory_format: torch.memory_format) -> Form:
     return dense_form(form.dtype, form.sizes, memory_format if fits else torch.contiguous_format)
 
 
-def _invoke(op: Any, values: Sequence[Any]) -> Any:
+def _invoke(op: Op, values: Sequence[Any]) -> Any:
     pairs = list(zip(operators.parameters(op), values))
     return operators.call_on_cpu(
         op, [value for p, value in pairs if not p.is_keyword], {p.name: value for p, value in pairs if p.is_keyword}
     )
 
 
-def from_meta(op: Any, arguments: Sequence[Any], tape: Tape) -> Any:
+def from_meta(op: Op, arguments: Sequence[Any], tape: Tape) -> Any:
     """The forms that PyTorch's meta function gives, for arguments in the order of the schema."""
 
     def meta(argument: Any) -> Any:
@@ -97,7 +98,7 @@ def from_meta(op: Any, arguments: Sequence[Any], tape: Tape) -> Any:
 
 
 def from_cpu(
-    op: Any, arguments: Sequence[Any], kinds: Sequence[Kind | None], samples: Sequence[int], in_place: Any = None
+    op: Op, arguments: Sequence[Any], kinds: Sequence[Kind | None], samples: Sequence[int], in_place: Op | None = None
 ) -> Any:
     """The forms that the CPU gives in miniature, for arguments in the order of the schema.
 
@@ -170,7 +171,7 @@ def _miniature(form: Form) -> Form:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _on_cpu(op: Any, in_place: Any, arguments: tuple[Any, ...], sample: int, _default_dtype: torch.dtype) -> Any:
+def _on_cpu(op: Op, in_place: Op | None, arguments: tuple[Any, ...], sample: int, _default_dtype: torch.dtype) -> Any:
     def real(argument: Any) -> Any:
         if isinstance(argument, Form):
             storage = torch.full([extent(argument.layout)], sample, dtype=argument.dtype, device="cpu")

@@ -18,8 +18,8 @@ import torch
 
 from ..graph import Late, Tape, Value
 from ..sizes import FACES, SizeNode
-from .tensor import DynamicTensor, LimberTensor, forms, number_in
-from .transfer import upload
+from .scopes import number_in
+from .tensor import DynamicTensor, LimberTensor, forms, upload
 
 MOST_RECIPES = 1 << 14
 #: Every float dtype holds a number of this magnitude.

@@ -12,16 +12,20 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import sites
+from ..graph import Storage, Tape
 from ..sizes import FACES, Misjudged, Scope, concrete, node_of
 from ..torch_internals import symbolic, tensors
-from .dispatch import Function, call, depth, handles, lazily
-from .tensor import DynamicTensor, LimberTensor, is_ours, make_static
+from .dispatch import Args, Function, Kwargs, call, depth, lazily
+from .naming import is_ours
+
+Answer = TypeVar("Answer")
 
 aten = torch.ops.aten
 _INSISTS = ("only concrete integers", "symbolic sizes/strides", "when unpacking SymInt", "is_symbolic()")
@@ -60,10 +64,14 @@ def _if_known(item: Any) -> Any:
     return node.read() if node and node.scope is None else item
 
 
+def _is_dynamic(item: Any) -> bool:
+    return hasattr(type(item), "_make_static")
+
+
 def _static(item: Any) -> Any:
-    if isinstance(item, DynamicTensor):
+    if _is_dynamic(item):
         _mapped(concrete, (item.shape, item.stride(), item.storage_offset()))
-        make_static(item, "a size was read")
+        item._make_static("a size was read")
     return concrete(item)
 
 
@@ -71,7 +79,7 @@ def _wants_plain_sizes(error: RuntimeError) -> bool:
     return isinstance(error, Misjudged) or any(text in str(error) for text in _INSISTS)
 
 
-def _on_device(func: Any, args: Any, kwargs: Any) -> Any:
+def _on_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     calls = lazily.calls
     calls.value += 1  # `with lazily()` would cost each operator two more frames
     try:
@@ -89,7 +97,7 @@ def with_plain_sizes(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """The same second try for a kernel of PyTorch's below autograd. It leaves the caller's tensors as they are."""
 
     def static_alias(item: Any) -> Any:
-        return _static(call(aten.detach.default, item) if isinstance(item, DynamicTensor) else item)
+        return _static(call(aten.detach.default, item) if _is_dynamic(item) else item)
 
     def retrying(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -115,14 +123,15 @@ def when_dynamic(*functions: Any) -> Callable[[Function], Function]:
     return register
 
 
-def _dynamic_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def call_with_dynamic(func: Callable[..., Any], args: Args, kwargs: Kwargs | None) -> Any:
+    """A public function of PyTorch's, for arguments among which is a dynamic tensor."""
     with tensors.without_subclass_function():
         if func in _STAND_INS and (result := _stand_in(_STAND_INS[func], args, kwargs or {})) is not NotImplemented:
             return result
         return func(*args, **kwargs or {}) if func in _NOT_REPEATABLE else _on_device(func, args, kwargs or {})
 
 
-def _stand_in(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _stand_in(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     try:
         _signature(function).bind(*args, **kwargs)
     except TypeError:  # `out=`, or one of the other spellings that PyTorch accepts
@@ -138,7 +147,8 @@ class _Sizes(TorchFunctionMode):
         if kwargs.get("device") is not None:
             is_for_us = is_ours(kwargs["device"])
         else:
-            is_for_us = any(isinstance(leaf, LimberTensor) for leaf in tensors.tree_leaves((args, kwargs)))
+            leaves = tensors.tree_leaves((args, kwargs))
+            is_for_us = any(isinstance(getattr(leaf, "_storage", None), Storage) for leaf in leaves)
         if is_for_us:
             return _on_device(func, _mapped(_if_known, args), _mapped(_if_known, kwargs))
         return func(*_mapped(concrete, args), **_mapped(concrete, kwargs))
@@ -162,30 +172,13 @@ def _retire() -> None:
         symbolic.set_function_modes([mode for mode in modes if mode is not _MODE])
 
 
-def _handing_out(original: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: DynamicTensor, *args: Any, **kwargs: Any) -> Any:
-        with tensors.without_torch_function():
-            answer = original(self, *args, **kwargs)
-        scope = self._scope
-        if scope is None or scope.is_settled:
-            answer = _mapped(_if_known, answer)
-        if scope is not None and _holds_size(answer) and not sites.is_library(sys._getframe(1).f_code.co_filename):
-            _escape(scope)
-        return answer
-
-    return method
-
-
-@handles(aten.size.default)
-def _sizes_for_cpp(x: LimberTensor) -> list[int]:
-    with tensors.without_torch_function():
-        return [int(size) for size in x.shape]
-
-
-@handles(aten.stride.default)
-def _strides_for_cpp(x: LimberTensor) -> list[int]:
-    with tensors.without_torch_function():
-        return [int(stride) for stride in x.stride()]
+def handed_out(answer: Answer, scope: Tape | None, caller: FrameType) -> Answer:
+    """Some of a tensor's sizes, as its `caller` gets them. The mode is turned on if that is the user's code."""
+    if scope is None or scope.is_settled:
+        answer = _mapped(_if_known, answer)
+    if scope is not None and _holds_size(answer) and not sites.is_library(caller.f_code.co_filename):
+        _escape(scope)
+    return answer
 
 
 def _fill_placeholder(placeholder: torch.Tensor, number: Any) -> None:
@@ -200,10 +193,6 @@ def _format(number: Any, spec: str) -> str:
     return str(number) if is_message else format(concrete(number), spec)
 
 
-DynamicTensor.__torch_function__ = classmethod(_dynamic_function)  # type: ignore[assignment]
-DynamicTensor.shape = property(_handing_out(torch.Tensor.shape.__get__))  # type: ignore[assignment, attr-defined]
-for _name in ("size", "numel", "nelement", "stride", "storage_offset"):
-    setattr(DynamicTensor, _name, _handing_out(getattr(torch.Tensor, _name)))
 symbolic.on_wrapped_number(_fill_placeholder)
 symbolic.extend_symbolic_numbers("__hash__", node_of, lambda number: hash(concrete(number)))
 symbolic.extend_symbolic_numbers("__format__", node_of, _format)

@@ -1,33 +1,54 @@
-"""`tensor.untyped_storage()`, and `set_`, which lays a tensor over one. C++'s own storage has no memory behind it."""
+"""What `tensor.untyped_storage()` returns. C++'s own storage has no memory behind it."""
 
 from __future__ import annotations
 
 import itertools
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from .. import sites
-from ..graph import Form, Storage, Value, access, dense_form, form_of
-from ..layout import Layout, views
-from ..runtime import stream
-from ..sizes import require
+from ..graph import Builder, Form, Storage, Tape, Value, access, dense_form, form_of
+from ..runtime import pending
+from ..sizes import Size, exact_quotient, require
 from ..torch_internals import storages, tensors
-from .dispatch import call, composite, handles, run
-from .resizing import change, grow, numbers_in, set_length
-from .tensor import NAME, LimberTensor, device, forms, is_ours, wrap
-from .transfer import from_bytes, peek, storage_bytes
+from .dispatch import call, run
+from .naming import NAME, device, is_ours
+from .scopes import base_form
+from .transfer import from_bytes, storage_bytes
 
 aten = torch.ops.aten
 #: Libraries tell what is shared by its address. These lie far apart, and beyond any real memory.
 _addresses = itertools.count(1 << 60, 1 << 40)
 
 
+def set_length(storage: Storage, base: Form, nbytes: Size, tape: Tape, dtype: torch.dtype | None = None) -> None:
+    """Makes a storage `nbytes` long. All its aliases keep what still fits. `dtype` is what it will be read as."""
+    if nbytes == base.nbytes:
+        return
+    is_blank = base.numel == 0 or nbytes == 0 or storage.value.is_unwritten
+    dtype = (dtype or base.dtype) if is_blank else base.dtype
+    if (numel := exact_quotient(nbytes, dtype.itemsize)) is None:
+        dtype, numel = torch.uint8, nbytes
+    form = dense_form(dtype, [numel])
+    if is_blank and not form.symbolic:
+        return pending.current().write_from_host(storage, Value(form, sites.here()))
+    builder = Builder([] if is_blank else [base])
+    if is_blank:
+        new = access.full(builder, dtype, form.sizes)
+    else:
+        new, _ = access.resized(builder, *access.reinterpreted(builder, builder.inputs[0], base, dtype), numel)
+    inputs = [storage.value] * len(builder.inputs)
+    tape.write(storage, tape.record(builder.finish("resize_", [(new, form)]), inputs, (), sites.here())[0])
+
+
 class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
     _storage: Storage
     _address: int
+    _wrap: Callable[..., torch.Tensor]
 
     def nbytes(self) -> int:
         return run(lambda *_: int(self._base().nbytes), (), {})
@@ -42,7 +63,7 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
 
     def resize_(self, size: int) -> DeviceStorage:
         require(size >= 0, f"a storage cannot have {size} bytes")
-        run(lambda *_: set_length(self._storage, self._base(), size, stream.current().tape), (), {})
+        run(lambda *_: set_length(self._storage, self._base(), size, pending.current().tape), (), {})
         return self
 
     def copy_(self, source: Any, non_blocking: bool | None = None) -> Any:
@@ -60,10 +81,10 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
         return self
 
     def clone(self) -> DeviceStorage:
-        return of(call(aten.clone.default, self._over(None)))
+        return call(aten.clone.default, self._over(None)).untyped_storage()
 
     def cpu(self) -> torch.UntypedStorage:
-        with stream.lock:
+        with pending.lock:
             return storage_bytes(self._storage, "a storage was read").untyped_storage().clone()
 
     def to(self, *, device: Any, non_blocking: bool = False) -> Any:
@@ -78,7 +99,7 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             raise NotImplementedError("a limber storage cannot be sliced: slice a tensor over it")
-        return peek(self._over(torch.uint8))[index].item()
+        return self.cpu()[index]
 
     def __setitem__(self, index: Any, value: int) -> None:
         self._over(torch.uint8)[index].fill_(value)
@@ -86,23 +107,23 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
     def __reduce__(self) -> Any:
         return operator.methodcaller("to", device=NAME), (self.cpu(),)
 
-    def _handle(self) -> LimberTensor:
+    def _handle(self) -> torch.Tensor:
         """An empty tensor over this storage. One that was kept here would keep the storage alive for ever."""
         with tensors.inference_mode(False):
-            handle = wrap(dense_form(torch.uint8, [0]), self._storage)
+            handle = self._wrap(dense_form(torch.uint8, [0]), self._storage)
             storages.attach(handle, self)
         return handle
 
     def _base(self) -> Form:
-        return forms(wrap(dense_form(torch.uint8, [0]), self._storage), stream.current().tape)[1]
+        return base_form(self._storage, pending.current().tape)
 
-    def _over(self, dtype: torch.dtype | None, like: DeviceStorage | None = None) -> LimberTensor:
+    def _over(self, dtype: torch.dtype | None, like: DeviceStorage | None = None) -> torch.Tensor:
         """A tensor over all of this storage: flat, or without `dtype` in the form that it, or `like`, is held in."""
 
-        def handler(*_: Any) -> LimberTensor:
+        def handler(*_: Any) -> torch.Tensor:
             base = (self if like is None else like)._base()
             form = base if dtype is None else dense_form(dtype, [base.nbytes // dtype.itemsize])
-            return wrap(form, self._storage, stream.current().tape if form.symbolic else None, self._handle())
+            return self._wrap(form, self._storage, pending.current().tape if form.symbolic else None, self._handle())
 
         return run(handler, (), {})
 
@@ -110,7 +131,7 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
         """Takes its contents from bytes on the host."""
         if base.dtype == torch.bool and bool((data > 1).any()):  # XLA would keep only one bit of each
             base = form_of(torch.uint8, base.layout)
-        stream.current().write_from_host(self._storage, from_bytes(data, base))
+        pending.current().write_from_host(self._storage, from_bytes(data, base))
 
     def _retype(self, form: Form) -> None:
         """Bytes that have not left the host yet, as when they come from a file, take the form that they are read in."""
@@ -133,56 +154,20 @@ def _as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
-def of(tensor: LimberTensor) -> DeviceStorage:
+def of(tensor: torch.Tensor, storage: Storage, wrap: Callable[..., torch.Tensor]) -> DeviceStorage:
+    """The object that stands for a tensor's storage. `wrap` makes further tensors over it."""
     with tensors.without_torch_function():
-        storage: Any = storages.native_storage(tensor)
-    if type(storage) is not DeviceStorage:
-        storage._storage, storage._address = tensor._storage, next(_addresses)
-        storage.__class__ = DeviceStorage
-    return storage
+        native: Any = storages.native_storage(tensor)
+    if type(native) is not DeviceStorage:
+        native._storage, native._address, native._wrap = storage, next(_addresses), wrap
+        native.__class__ = DeviceStorage
+    return native
 
 
-def _allocate(contents: Any) -> DeviceStorage:
+def _allocate(contents: int | Sequence[int]) -> DeviceStorage:
     if not isinstance(contents, int):
-        return of(torch.tensor(contents, dtype=torch.uint8).to(device()))  # type: ignore[arg-type]
-    form = dense_form(torch.uint8, [contents])
-    return of(wrap(form, Storage(Value(form, sites.here()))))
+        return torch.tensor(contents, dtype=torch.uint8).to(device()).untyped_storage()  # type: ignore[return-value]
+    return call(aten.empty.memory_format, [contents], dtype=torch.uint8, device=device()).untyped_storage()
 
 
-def _data_ptr(self: LimberTensor) -> int:
-    if self._form.numel == 0:
-        return 0
-    return of(self)._address + int(self.storage_offset()) * self.element_size()
-
-
-@handles(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset)
-def _set_storage(x: torch.Tensor, source: Any, offset: Any = 0, size: Any = None, stride: Any = ()) -> torch.Tensor:
-    if not (isinstance(x, LimberTensor) and isinstance(source, DeviceStorage)):
-        raise RuntimeError(f"a tensor on {x.device} cannot be set to a storage on {source.device}")
-    tape = stream.current().tape
-    sizes = [source._base().nbytes // x.dtype.itemsize] if size is None else numbers_in(size, tape)
-    strides = numbers_in(stride, tape) or Layout.dense([abs(n) if type(n) is int else n for n in sizes]).strides
-    layout = views.as_strided(Layout((), ()), sizes, strides, *numbers_in([offset], tape))
-    form = form_of(x.dtype, layout, x._form.conj, x._form.neg)
-    source._retype(form)
-    grow(source._storage, source._base(), form, tape)
-    return change(x, form, source._handle(), None)
-
-
-@composite(aten.set_.source_Tensor_storage_offset)
-def _set_to_storage_of(x: torch.Tensor, source: torch.Tensor, offset: Any, size: Any, stride: Any = ()) -> torch.Tensor:
-    if not source.is_contiguous():
-        raise RuntimeError("passed in tensor to be used as storage must be contiguous")
-    return x.set_(source.untyped_storage(), offset + source.storage_offset(), size, stride)
-
-
-@handles(aten.is_set_to)
-def _is_set_to(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if not (isinstance(a, LimberTensor) and isinstance(b, LimberTensor)):
-        return False
-    return a._storage is b._storage and Layout.of(a) == Layout.of(b)
-
-
-LimberTensor.untyped_storage = of  # type: ignore[method-assign, assignment]
-LimberTensor.data_ptr = LimberTensor.const_data_ptr = _data_ptr  # type: ignore[method-assign, assignment, attr-defined]
 storages.on_allocation(NAME, _allocate)

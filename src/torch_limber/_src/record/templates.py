@@ -17,7 +17,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .. import debug
 from ..graph import Builder, Form, Fragment, Late
-from ..graph.fragment import Term, pack
+from ..graph.fragment import pack
+from ..graph.pattern import Term
 from ..layout import Layout
 from ..sizes import Expr, Size, collecting, expr, product, substitute
 
@@ -54,11 +55,11 @@ class _Template(NamedTuple):
         values = _values(tuple([ints[place] for place in self.parameters]))
         if tuple(map(values.__getitem__, self.ints)) != ints:
             return None
-        pattern, formulas, _, label = self.fragment
-        numbers, kinds = [values[n] if type(n) is Expr else n for n in formulas], pattern.structure.numbers
+        pattern, formulas, _, label, symbols = self.fragment
+        numbers, kinds = [values[n] if type(n) is Expr else n for n in formulas], pattern.numbers
         if any(number < 2 for number, kind in zip(numbers, kinds) if kind == "s"):  # such a size is in the pattern
             return None
-        return Fragment(pattern, pack(kinds, numbers), tuple([forms[i].base for i in self.outputs]), label)
+        return Fragment(pattern, pack(kinds, numbers), tuple([forms[i].base for i in self.outputs]), label, symbols)
 
 
 class _Values(dict[Size, Size]):

@@ -1,27 +1,41 @@
-"""The tensor class: a form over a storage."""
+"""The tensor class: a form over a storage.
+
+Every operator arrives in `__torch_dispatch__`. The other methods are those that PyTorch never dispatches. Below the
+class come the functions that make a tensor, change one in place and read one.
+"""
 
 from __future__ import annotations
 
+import copy
 import functools
-import os
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, cast
 
+import numpy as np
 import torch
+from torch.nn import Parameter
 
-from ..graph import Form, Storage, Tape
-from ..graph.form import form_of
-from ..layout import Layout
-from ..runtime import stream
-from ..sizes import SizeNode, face
+from ..graph import Form, Storage, Tape, access, form_of
+from ..layout.layout import preserved
+from ..runtime import pending
+from ..sizes import face
 from ..torch_internals import tensors
+from ..torch_internals.operators import Op
+from ..torch_internals.storages import reduced
+from ..xla import backend
+from . import sizes_as_ints, storages
+from .dispatch import NO_KEYWORDS, Args, Kwargs, handlers, run
+from .naming import device
+from .scopes import EARLIER_SIZE, base_form, known
+from .transfer import form_of_host, over, snapshot, storage_bytes
 
-NAME = "limber"
+#: The attributes that say which tensor this is. All others are the user's.
+STATE = ("_form", "_storage", "_scope", "_born")
 _STRIDED, _make_wrapper = torch.strided, tensors.make_wrapper
 
 
 class LimberTensor(torch.Tensor):
-    """Other modules of the frontend give this class its `__torch_dispatch__` and its other methods."""
-
     _form: Form
     _storage: Storage
     #: The tape whose symbols the form uses, or whose checks on sizes had to pass for this view to exist.
@@ -31,27 +45,122 @@ class LimberTensor(torch.Tensor):
 
     __torch_function__ = tensors.no_torch_function  # type: ignore[assignment]
 
+    @classmethod
+    def __torch_dispatch__(cls, op: Op, types: Iterable[type], args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
+        if not (_PLAIN.issuperset(types) or all(issubclass(kind, LimberTensor) for kind in types)):
+            return NotImplemented
+        return run(handlers.get(id(op)) or handlers.of(op), args, kwargs or NO_KEYWORDS)
+
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> LimberTensor:
+        """Libraries copy a parameter with `type(parameter)(data, requires_grad)`. All else comes from `wrap`."""
+        return cast(LimberTensor, Parameter(data, requires_grad))
+
+    def as_subclass(self, cls: type) -> Any:
+        with tensors.without_subclass_function():
+            return become(torch.ops.aten.alias(self), cls)
+
+    # Values
+
+    def tolist(self) -> Any:
+        return peek(self).resolve_conj().resolve_neg().tolist()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        if not force:
+            raise TypeError(
+                f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() to copy it first."
+            )
+        return download(self).numpy()
+
+    def __dlpack__(self, **_: Any) -> NoReturn:
+        raise BufferError("a limber tensor has no memory to share through DLPack. Use Tensor.cpu() to copy it first.")
+
+    __dlpack_device__ = __dlpack__
+
+    def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
+        with tensors.without_torch_function():
+            text = tensors.describe(self, download(self), host_class(self).__name__)
+        return f"Parameter containing:\n{text}" if host_class(self) is Parameter else text
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    # Memory
+
+    data = property(tensors.get_data, lambda self, new: assign_data(self, new))
+
+    def untyped_storage(self) -> storages.DeviceStorage:
+        return storages.of(self, self._storage, wrap)
+
+    def data_ptr(self) -> int:
+        if self._form.numel == 0:
+            return 0
+        return self.untyped_storage()._address + int(self.storage_offset()) * self.element_size()
+
+    const_data_ptr = data_ptr
+
+    # Copies. What pickle gets is what a CPU tensor would have given it.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What the user has set on a tensor."""
+        return {name: value for name, value in vars(self).items() if name not in (*STATE, "_is_param")}
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        with tensors.without_subclass_function():
+            return reduced(self, host_class(self), self.__getstate__())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        with tensors.without_subclass_function():
+            if not self.is_leaf:
+                raise RuntimeError(
+                    "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol"
+                )
+            if isinstance(self, Parameter):  # which, on the CPU too, shares with nothing and keeps no gradient
+                return Parameter(self.detach().clone(), self.requires_grad)
+            storage = copy.deepcopy(self.untyped_storage(), memo)
+
+            def over_the_copy(*_: Any) -> LimberTensor:
+                tape = pending.current().tape
+                return wrap(forms(self, tape)[0], storage._storage, tape if self._scope else None, storage._handle())
+
+            new = memo[id(self)] = become(run(over_the_copy, (), {}).requires_grad_(self.requires_grad), type(self))
+            new.grad = copy.deepcopy(self.grad, memo)
+        vars(new).update(copy.deepcopy(LimberTensor.__getstate__(self), memo))
+        return new
+
+
+def _handing_out_sizes(method: Callable[..., Any]) -> Callable[..., Any]:
+    def handing_out(self: LimberTensor, *args: Any, **kwargs: Any) -> Any:
+        with tensors.without_torch_function():
+            answer = method(self, *args, **kwargs)
+        return sizes_as_ints.handed_out(answer, self._scope, sys._getframe(1))
+
+    return handing_out
+
 
 class DynamicTensor(LimberTensor):
     """A tensor that PyTorch knows by symbolic sizes. Only these pay for a `__torch_function__`."""
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
+        return sizes_as_ints.call_with_dynamic(func, args, kwargs)
 
-#: The attributes that say which tensor this is. All others are the user's.
-STATE = ("_form", "_storage", "_scope", "_born")
+    shape = property(_handing_out_sizes(torch.Tensor.shape.__get__))  # type: ignore[attr-defined]
+    size = _handing_out_sizes(torch.Tensor.size)
+    numel = nelement = _handing_out_sizes(torch.Tensor.numel)
+    stride = _handing_out_sizes(torch.Tensor.stride)
+    storage_offset = _handing_out_sizes(torch.Tensor.storage_offset)
+
+    def _make_static(self, reason: str) -> None:
+        """Turns into a static tensor, in place, running what is pending if that is needed."""
+        with pending.lock:
+            if self._scope is not None:
+                self._scope.runner.finish(self._scope, reason)
+            reform(self, settled_form(self), self, None)
 
 
-@functools.cache
-def device() -> torch.device:
-    return torch.device(NAME, 0)
+_PLAIN = {LimberTensor, DynamicTensor}
 
-
-def is_ours(place: Any) -> bool:
-    """Whether a `device=` argument names this device. An index that it does not have is an error."""
-    place = torch.device(place)
-    # Under torchrun a script names its one device by its local rank.
-    if place.type == NAME and place.index and place.index != int(os.environ.get("LOCAL_RANK", 0)):
-        raise RuntimeError(f"there is no device {place}: a process has one limber device, so start one for each")
-    return place.type == NAME
+# Making a tensor, and changing one in place
 
 
 def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch.Tensor | None = None) -> LimberTensor:
@@ -100,26 +209,113 @@ def adopt(tensor: LimberTensor, source: LimberTensor) -> None:
         tensor.__class__ = DynamicTensor if isinstance(source, DynamicTensor) else LimberTensor
 
 
+def upload(source: torch.Tensor) -> LimberTensor:
+    form = form_of(source.dtype, preserved(form_of_host(source).layout))
+    return wrap(form, Storage(snapshot(source, form)))
+
+
+def crosses(old: torch.Tensor, new: Any) -> bool:
+    """Whether one of the two is ours, and the other an ordinary tensor of another device."""
+    if isinstance(old, LimberTensor):
+        return tensors.is_ordinary(new) and not new.is_meta
+    return isinstance(new, LimberTensor) and tensors.is_ordinary(old)
+
+
+def _move(old: Any, new: torch.Tensor) -> None:
+    """Makes the Python object `old` stand for the data of `new`, which is on another device."""
+    with pending.lock, tensors.without_torch_function():
+        if not old.is_leaf:
+            raise RuntimeError("only a leaf tensor's data can move to another device: detach it first")
+        kind, grad = host_class(old), old.grad
+        stand_in = new.detach().requires_grad_(old.requires_grad)
+        tensors.swap_impl(old, stand_in)
+        one, other = ({name: vars(t).pop(name) for name in STATE if name in vars(t)} for t in (old, stand_in))
+        vars(old).update(other)
+        vars(stand_in).update(one)
+        old.__class__, stand_in.__class__ = type(stand_in), LimberTensor if one else torch.Tensor
+        become(old, kind)
+        if grad is not None and grad.shape == old.shape:
+            old.grad = grad.to(old.device, old.dtype)
+
+
+def assign_data(old: torch.Tensor, new: torch.Tensor) -> None:
+    """`old.data = new`"""
+    if crosses(old, new):
+        return _move(old, new)
+    if not isinstance(old, LimberTensor):
+        return tensors.set_data(old, new)
+    with pending.lock, tensors.without_subclass_function():
+        before = old.detach()
+        _rebind(old, new)
+        pending.current().on_failure(lambda: _rebind(old, before))
+
+
+def _rebind(old: LimberTensor, new: Any) -> None:
+    with tensors.without_subclass_function():
+        tensors.set_data(old, new)
+    adopt(old, new)
+
+
+# Subclasses. On this device a tensor's class has to derive from ours.
+
+
+class _Subclassed(LimberTensor):
+    """Gives a subclass back PyTorch's habit of handing itself on to the results of operators."""
+
+    _host_class: type
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return vars(torch.Tensor)["__torch_function__"].__func__(cls._host_class, func, (), args, kwargs)
+
+
+@functools.cache
+def _on_device(kind: type) -> type:
+    names = {"_host_class": kind, "__module__": kind.__module__, "cls_to_become": LimberTensor}  # that is for lazy ones
+    return type(kind)(kind.__name__, (kind, _Subclassed), names)
+
+
+def host_class(tensor: torch.Tensor) -> type:
+    """The class that a tensor would have on the CPU."""
+    if not isinstance(tensor, LimberTensor):
+        return type(tensor)
+    return getattr(tensor, "_host_class", Parameter if isinstance(tensor, Parameter) else torch.Tensor)
+
+
+def become(tensor: torch.Tensor, kind: type) -> torch.Tensor:
+    """Gives a tensor the class `kind`, or what stands for it on this device."""
+    kind = getattr(kind, "_host_class", kind)
+    vars(tensor).pop("_is_param", None)
+    if STATE[0] not in vars(tensor):
+        tensor.__class__ = kind
+        return tensor
+    if issubclass(kind, Parameter):
+        tensor._is_param = True
+    if kind not in (torch.Tensor, Parameter, LimberTensor, DynamicTensor):
+        if isinstance(tensor, DynamicTensor):
+            tensor._make_static("a dynamic tensor was given a subclass")
+        tensor.__class__ = _on_device(kind)
+    elif not isinstance(tensor, DynamicTensor):
+        tensor.__class__ = LimberTensor
+    return tensor
+
+
+def _make_subclass(kind: type, data: LimberTensor, require_grad: bool = False, **_: Any) -> torch.Tensor:
+    with tensors.without_subclass_function():
+        return become(data.detach().requires_grad_(require_grad), kind)
+
+
+# Reading a tensor
+
+
 def forms(tensor: LimberTensor, tape: Tape) -> tuple[Form, Form]:
     """A tensor's form and its storage's, in the words of `tape`: what other tapes have to find out is waited for."""
     form, scope = tensor._form, tensor._scope
     if scope is not None and scope is not tape:
-        scope.runner.finish(scope, "a size from an earlier cut was used")
+        scope.runner.finish(scope, EARLIER_SIZE)
         form = settled_form(tensor)
-    value = tensor._storage.value
-    if value.form.symbolic and value.tape is not tape:
-        if value.tape is not None:
-            value.tape.runner.finish(value.tape, "a size from an earlier cut was used")
-        value = tensor._storage.value
-        if value.error is not None:
-            raise value.error.again()
-    return _known(form, tape), _known(value.form, tape)
-
-
-def _known(form: Form, tape: Tape) -> Form:
-    if not (form.symbolic and tape.facts):
-        return form
-    return tape.memo.get((form,)) or tape.memo.setdefault((form,), form.substituted(tape.facts))
+    base = base_form(tensor._storage, tape)
+    return known(form, tape), base
 
 
 def settled_form(tensor: LimberTensor) -> Form:
@@ -128,30 +324,37 @@ def settled_form(tensor: LimberTensor) -> Form:
     if scope is not None:
         if scope.failure is not None and tensor._born > scope.failed_at:
             raise scope.failure.again()
-        tensor._form, tensor._scope = _known(tensor._form, scope), None
+        tensor._form, tensor._scope = known(tensor._form, scope), None
     return tensor._form
 
 
-def number_in(node: SizeNode, tape: Tape) -> Any:
-    """A symbolic number in the words of `tape`."""
-    scope = node.scope
-    if scope is not None and scope is not tape:
-        assert isinstance(scope, Tape)
-        scope.runner.finish(scope, "a size from an earlier cut was used")
-        return node.read()
-    return node.expr if scope else node.read()
-
-
-def form_of_host(tensor: torch.Tensor) -> Form:
-    if tensor.layout != torch.strided or tensor.is_nested:
-        kind = "nested" if tensor.is_nested else str(tensor.layout)
-        raise NotImplementedError(f"limber does not support {kind} tensors: make it dense, or keep it on the CPU")
-    return form_of(tensor.dtype, Layout.of(tensor))
-
-
-def make_static(tensor: LimberTensor, reason: str) -> None:
-    """Turns a dynamic tensor into a static one, in place, running what is pending if that is needed."""
-    with stream.lock:
+def final_form(tensor: LimberTensor, reason: str) -> Form:
+    """A tensor's form once everything that it depends on has run."""
+    with pending.lock:
+        base = pending.finished(tensor._storage, reason).form
         if tensor._scope is not None:
             tensor._scope.runner.finish(tensor._scope, reason)
-        reform(tensor, settled_form(tensor), tensor, None)
+        form = settled_form(tensor)
+        access.check_inside(base, form)
+        return form
+
+
+def peek(tensor: LimberTensor, reason: str = "a value was read") -> Any:
+    """A CPU tensor with the same form and values. It may share memory with the device: never write to it."""
+    with pending.lock, tensors.without_torch_dispatch(), tensors.without_torch_function():
+        form = final_form(tensor, reason)
+        return over(storage_bytes(tensor._storage, reason), form)
+
+
+def item(tensor: LimberTensor) -> Any:
+    """The element of a tensor that has one. A loop reads its loss through this, which so skips making a CPU tensor."""
+    form, value = final_form(tensor, "a value was read"), tensor._storage.value
+    return backend.fetch(value).item() if form is value.form and value.data is not None else peek(tensor).item()
+
+
+def download(tensor: LimberTensor) -> torch.Tensor:
+    return peek(tensor).resolve_conj().resolve_neg().clone()
+
+
+tensors.extend_subclassing(LimberTensor, _make_subclass)
+tensors.prefer_foreach([LimberTensor, DynamicTensor])

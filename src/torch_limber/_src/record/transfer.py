@@ -1,19 +1,18 @@
 """Copies between the host and the device. Neither direction compiles anything."""
 
 import types
-from typing import Any
 
 import numpy as np
 import torch
 
 from .. import sites
-from ..graph import Form, Storage, Value, access, form_of
+from ..graph import Form, Storage, Value, form_of
 from ..graph.paths import memory_order
-from ..layout.layout import preserved
-from ..ops.dtypes import JAX_DTYPE
-from ..runtime import backend, stream
+from ..layout import Layout
+from ..runtime import pending
 from ..torch_internals import tensors
-from .tensor import LimberTensor, form_of_host, settled_form, wrap
+from ..xla import backend
+from ..xla.dtypes import JAX_DTYPE
 
 _MOST_DIMENSIONS = 64
 #: PyTorch would wake its threads to copy this many bytes, and they would then spin on the cores that XLA needs.
@@ -23,6 +22,13 @@ _FOR_ONE_THREAD = range(1 << 15, 1 << 24)
 def _as_array(host: torch.Tensor) -> np.ndarray:
     """A CPU tensor's own memory. `numpy()` would forbid its storage ever to be resized."""
     return np.from_dlpack(host.view(torch.int16) if host.dtype == torch.bfloat16 else host).view(JAX_DTYPE[host.dtype])
+
+
+def form_of_host(tensor: torch.Tensor) -> Form:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else str(tensor.layout)
+        raise NotImplementedError(f"limber does not support {kind} tensors: make it dense, or keep it on the CPU")
+    return form_of(tensor.dtype, Layout.of(tensor))
 
 
 def snapshot(source: torch.Tensor, form: Form) -> Value:
@@ -37,7 +43,7 @@ def snapshot(source: torch.Tensor, form: Form) -> Value:
             np.copyto(data, _as_array(source))
         else:
             host.copy_(source)
-    stream.current().tape.uploaded += data.nbytes + 1024
+    pending.current().tape.uploaded += data.nbytes + 1024
     return Value(form, sites.here(), data=data)
 
 
@@ -46,14 +52,9 @@ def from_bytes(data: torch.Tensor, base: Form) -> Value:
     return snapshot(over(data, base), base)
 
 
-def upload(source: torch.Tensor) -> LimberTensor:
-    form = form_of(source.dtype, preserved(form_of_host(source).layout))
-    return wrap(form, Storage(snapshot(source, form)))
-
-
 def storage_bytes(storage: Storage, reason: str) -> torch.Tensor:
     """A storage's contents as a CPU tensor of bytes. It may share memory with the device: never write to it."""
-    value = stream.finished(storage, reason)
+    value = pending.finished(storage, reason)
     base = value.form
     if value.data is None or base.numel == 0:
         return torch.zeros(base.nbytes, dtype=torch.uint8, device="cpu")  # type: ignore[arg-type]
@@ -72,31 +73,3 @@ def over(data: torch.Tensor, form: Form) -> torch.Tensor:
     view.set_(data.untyped_storage(), layout.offset if form.numel else 0, layout.sizes, layout.strides)
     tensors.set_signs(view, form.conj, form.neg)
     return view
-
-
-def final_form(tensor: LimberTensor, reason: str) -> Form:
-    """A tensor's form once everything that it depends on has run."""
-    with stream.lock:
-        base = stream.finished(tensor._storage, reason).form
-        if tensor._scope is not None:
-            tensor._scope.runner.finish(tensor._scope, reason)
-        form = settled_form(tensor)
-        access.check_inside(base, form)
-        return form
-
-
-def peek(tensor: LimberTensor, reason: str = "a value was read") -> Any:
-    """A CPU tensor with the same form and values. It may share memory with the device: never write to it."""
-    with stream.lock, tensors.without_torch_dispatch(), tensors.without_torch_function():
-        form = final_form(tensor, reason)
-        return over(storage_bytes(tensor._storage, reason), form)
-
-
-def item(tensor: LimberTensor) -> Any:
-    """The element of a tensor that has one. A loop reads its loss through this, which so skips making a CPU tensor."""
-    form, value = final_form(tensor, "a value was read"), tensor._storage.value
-    return backend.fetch(value).item() if form is value.form and value.data is not None else peek(tensor).item()
-
-
-def download(tensor: LimberTensor) -> torch.Tensor:
-    return peek(tensor).resolve_conj().resolve_neg().clone()

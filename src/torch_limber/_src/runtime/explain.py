@@ -7,8 +7,8 @@ import types
 from collections.abc import Mapping, Sequence
 
 from .. import sites
-from . import report, stream
-from .program import Program
+from ..xla.program import Program
+from . import pending, report
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -32,7 +32,7 @@ class Explanation:
 
 def explain() -> Explanation:
     """Reports on all that has happened since `reset_metrics`. It runs nothing."""
-    with stream.lock:
+    with pending.lock:
         log = report.log
         programs = list(log.programs)
         wastes = [program.padding_waste() for program in programs]

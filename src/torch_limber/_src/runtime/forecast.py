@@ -18,9 +18,9 @@ import numpy as np
 
 from .. import debug
 from ..graph import Tape, Value
-from . import capacity, report
-from .planner import Planner
-from .program import Program
+from ..xla.program import Program
+from . import report
+from .plan.planner import Planner
 
 #: With fewer calls left to record, there is too little to overlap.
 LEAST_CALLS = 16
@@ -96,7 +96,7 @@ class Forecaster:
     ) -> Head | None:
         """Learns from a tape that has just been closed, and hands over the program that was started for it."""
         head, self._head = self._head, None
-        if self._last is not None and planner.programs and planner.programs[-1].work >= capacity.LONG:
+        if self._last is not None and planner.programs and planner.programs[-1].is_long:
             self._learn(self._last, planner, numbers, leaves, outputs)
         elif self._last is not None:
             self._after.pop(self._last, None)
@@ -134,7 +134,7 @@ class Forecaster:
                     position = max(position, uploaded_at if serial == self._serial else 0)
                 else:
                     position = max(position, graph.first_uses[leaf])
-        is_worthwhile = len(graph.structures) - position > LEAST_CALLS and len(forecast.leaves) == len(leaves)
+        is_worthwhile = len(graph.patterns) - position > LEAST_CALLS and len(forecast.leaves) == len(leaves)
         forecast.repeats = forecast.repeats + 1 if is_worthwhile else 0
         forecast.numbers, forecast.outputs, forecast.position = numbers, set(outputs), position + 1
         forecast.leaves = list(map(weakref.ref, leaves))
@@ -145,7 +145,7 @@ class Forecaster:
         planner = forecast.planner() if forecast else None
         if forecast is None or planner is None or not is_idle:
             return
-        if tuple([call.fragment.pattern for call in tape.calls]) != planner.graph.key.patterns[: len(tape.calls)]:
+        if tuple([call.fragment.pattern for call in tape.calls]) != planner.graph.patterns[: len(tape.calls)]:
             return
         leaves: list[Any] = list(tape.leaves)
         for leaf in range(len(leaves), len(forecast.leaves)):

@@ -7,7 +7,8 @@ import jaxlib
 import torch
 
 from ..version import __version__
-from . import backend, disk
+from ..xla import backend
+from .cache import disk
 
 
 def describe() -> str:

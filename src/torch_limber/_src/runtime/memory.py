@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 from ..graph import Value
-from . import backend
+from ..xla import backend
 
 #: The programs that have run since the peak was reset.
 _counted: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -13,18 +13,20 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import sites
-from ..graph import Storage, Tape, Value
-from ..graph.tape import Failure
+from ..graph import Failure, Storage, Tape, Value
 from ..sizes import DynamicShapeError
-from . import backend, limits, report
+from ..xla import backend
+from . import limits, report
 from .forecast import Forecaster
-from .run import Failed, Run
+from .run import Run
 
 #: Held while anything is recorded or cut.
 lock = threading.RLock()
 
 
-class Stream:
+class Pending:
+    """One thread's open tape, and those that it has cut and that have yet to settle."""
+
     def __init__(self) -> None:
         if backend.is_in_bad_fork():
             raise RuntimeError(
@@ -43,7 +45,7 @@ class Stream:
         self._unreported: Failure | None = None
         #: Whether another thread has heard of it, and so need not again.
         self._told = False
-        _streams.add(self)
+        _everyone.add(self)
 
     def close(self, reason: str) -> None:
         """Ends the open tape. It runs at the next cut, after all that is ahead of it."""
@@ -103,8 +105,8 @@ class Stream:
                     if len(self._queue) > 1 and (behind := self._runs.get(self._queue[1])):
                         behind.follow(run)
                     counts = run.settle()
-            except Failed as failed:
-                self._roll_back(tape, failed)
+            except Failure as failure:
+                self._roll_back(tape, failure)
                 continue
             tape.learn(dict(counts), keep=False)
             for value in run.outputs.values() if run else ():
@@ -112,13 +114,13 @@ class Stream:
             self._queue = self._queue[1:]
             self._runs.pop(tape, None)
             tape.close()
-        if (failure := self._unreported) is not None:
-            if self is local.stream:
+        if (unreported := self._unreported) is not None:
+            if self is local.pending:
                 self._unreported = None
             elif self._told:
                 return
             self._told = True
-            raise failure.kind(failure.message)
+            raise unreported.error()
 
     def finish(self, tape: Tape, reason: str) -> None:
         with lock:
@@ -148,40 +150,41 @@ class Stream:
             self.finish(tape, "a size was read")
 
     def _run_of(self, tape: Tape) -> Run:
-        others = [t for stream in _streams for t in (stream.tape, *stream._queue) if stream is not self]
+        others = [t for work in _everyone for t in (work.tape, *work._queue) if work is not self]
         with report.timed("keying", "key"):
             return Run(tape, others)
 
-    def _roll_back(self, tape: Tape, failed: Failed) -> None:
+    def _roll_back(self, tape: Tape, failure: Failure) -> None:
         """Leaves on `tape` only what came before the failure. That part is then run by itself."""
+        told = tape.explained(failure)
         for later in (self.tape, *reversed(self._queue[1:])):
-            later.roll_back(-1, failed.failure)
+            later.roll_back(-1, told)
             later.close()
-        tape.roll_back(failed.position, failed.failure)
+        tape.take_back(told)
         self.tape, self._queue, self._runs, self._forecaster = Tape(self), [tape], {}, Forecaster()
-        self._unreported, self._told = failed.failure, False
+        self._unreported, self._told = told, False
 
 
 class _Local(threading.local):
     #: None until `current` has been called in this thread, as it has in any handler.
-    stream: Any = None
+    pending: Pending = None  # type: ignore[assignment]
 
 
 local = _Local()
-_streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+_everyone: weakref.WeakSet[Pending] = weakref.WeakSet()
 
 
-def current() -> Stream:
-    stream = local.stream
-    if stream is None:
+def current() -> Pending:
+    work = local.pending
+    if work is None:
         with lock:
-            stream = local.stream = Stream()
-    return stream
+            work = local.pending = Pending()
+    return work
 
 
-def existing() -> Stream | None:
-    """This thread's stream, if it has ever used the device."""
-    return local.stream
+def existing() -> Pending | None:
+    """This thread's pending work, if it has ever used the device."""
+    return local.pending
 
 
 def finished(storage: Storage, reason: str) -> Value:
@@ -200,14 +203,14 @@ def finished(storage: Storage, reason: str) -> Value:
 def sync() -> None:
     """Runs all pending work, of every thread, and waits for it. No program needs this to be correct."""
     with lock:
-        for stream in {current(), *_streams}:
-            stream.cut("sync()")
+        for work in {current(), *_everyone}:
+            work.cut("sync()")
 
 
 def _after_fork() -> None:
     lock._at_fork_reinit()  # type: ignore[attr-defined]
     if backend.is_in_bad_fork():
-        local.stream = None
+        vars(local).clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -7,16 +7,14 @@ import contextlib
 import dataclasses
 import threading
 import time
-import types
 import warnings
 from collections.abc import Iterator, Mapping
 
 from .. import debug
-from ..graph.tape import Call
 from ..sites import Site, describe
 from ..torch_internals.profiling import span
+from ..xla.program import Program
 from . import memory
-from .program import Program
 
 _MOST_ROWS = 512
 _MOST_PROGRAMS = 64
@@ -79,10 +77,10 @@ def fell_back(operator: str, site: Site) -> None:
     log.note("fallback", operator, site)
 
 
-def made(program: Program, reason: str, blamed: Call | None, cut: tuple[str, Site], seconds: float) -> None:
+def made(program: Program, reason: str, blamed: tuple[str, Site] | None, cut: tuple[str, Site], seconds: float) -> None:
     cut_reason, site = cut
     if blamed is not None:
-        reason += f" in {blamed.fragment.label} at {describe(blamed.site)}"
+        reason += f" in {blamed[0]} at {describe(blamed[1])}"
     use = log.use(program)
     use.why = f"{reason if program.was_compiled else 'loaded from the cache'}; cut at {describe(site)}"
     use.seconds = seconds
@@ -133,7 +131,7 @@ class timed:
 def metrics() -> Metrics:
     """A snapshot of the counters. It runs nothing."""
     totals = log.totals
-    return Metrics(totals["compile"], totals["run"], totals["size read"], types.MappingProxyType(dict(log.fallbacks)))
+    return Metrics(totals["compile"], totals["run"], totals["size read"], dict(log.fallbacks))
 
 
 def reset_metrics() -> None:

@@ -2,13 +2,17 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch._decomp
 import torch._dispatch.python
 import torch._refs
 import torch.utils._python_dispatch
+
+#: One overload of an operator, and all overloads of one name.
+Op: TypeAlias = torch._ops.OpOverload
+Packet: TypeAlias = torch._ops.OpOverloadPacket
 
 _Key = torch._C.DispatchKey
 

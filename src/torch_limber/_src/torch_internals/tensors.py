@@ -37,10 +37,9 @@ def swap_impl(a: torch.Tensor, b: torch.Tensor) -> None:
             setattr(a, name, registered)
 
 
-def on_data_assigned(classes: Sequence[Any], assign: Callable[[Any, Any], None]) -> None:
-    """Has `assign(x, y)` carry out `x.data = y` for these classes."""
-    for kind in classes:
-        kind.data = property(get_data, assign)
+def on_data_assigned(kind: Any, assign: Callable[[Any, Any], None]) -> None:
+    """Has `assign(x, y)` carry out `x.data = y` for a class."""
+    kind.data = property(get_data, assign)
 
 
 def prefer_foreach(classes: Sequence[type]) -> None:

@@ -1,14 +1,6 @@
-"""One small rule for each operator, a file for each family. Padded arrays go in and come out."""
+"""From a graph and a plan to an XLA executable: the rules, the lowering that calls them, and the back end."""
 
-import importlib
-import pkgutil
-
+from . import checks, rules
 from .rule import BINDINGS, RULES, Rule
 
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
-
-#: The rules that come with limber, as opposed to a user's own kernels.
-BUILT_IN = frozenset(RULES)
-
-__all__ = ["BINDINGS", "BUILT_IN", "RULES", "Rule"]
+__all__ = ["BINDINGS", "RULES", "Rule", "checks", "rules"]

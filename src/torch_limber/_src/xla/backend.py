@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -14,26 +15,15 @@ import numpy as np
 from jax._src.interpreters import pxla
 from jaxlib import xla_client
 
+from .. import debug
 from ..graph import Value
-from . import host
+from .cpu.target import Cpu
+from .target import Target
 
-_COMPILE_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {
-        # YNNPACK's reductions need no compiling and its products are quick, but Eigen's convolutions are quicker.
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-        # This pass would drop the barriers that break up long chains.
-        "xla_disable_hlo_passes": "cse_barrier_expander",
-    },
-}
-#: For a draft. On the CPU they make a compile ten times quicker, and the code about that much slower.
-_DRAFT_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {
-        "xla_backend_optimization_level": 0,
-        "xla_cpu_use_fusion_emitters": False,
-        "xla_cpu_parallel_codegen_split_count": 1,
-        "xla_cpu_experimental_ynn_fusion_type": "",
-    },
-}
+_TARGETS: dict[str, Target] = {"cpu": Cpu()}
+_ACCELERATOR = Target()
+#: About as many objects as a tape of two thousand calls holds.
+_YOUNG_OBJECTS = 20_000
 
 _started_in: int | None = None
 
@@ -50,21 +40,25 @@ def is_in_bad_fork() -> bool:
 def device() -> Any:
     global _started_in
     _started_in = os.getpid()
-    with host.as_batch_work():
-        first = jax.local_devices()[0]
-    host.collect_less_often()
-    if first.platform == "cpu":
-        host.keep_freed_memory()
+    first = jax.local_devices()[0]
+    if debug.tunes_process:
+        _collect_less_often()
+        _TARGETS.get(first.platform, _ACCELERATOR).tune_process()
     return first
 
 
-def compile_options(is_draft: bool) -> dict[str, Any]:
-    name = device().platform
-    return _COMPILE_OPTIONS.get(name, {}) | (_DRAFT_OPTIONS.get(name, {}) if is_draft else {})
+def _collect_less_often() -> None:
+    """A tape's objects die together, at its cut. The cycle collector would first walk them and take them for old ones.
+
+    That in turn brings on full collections, each as long as ten training steps.
+    """
+    young, *older = gc.get_threshold()
+    if young:
+        gc.set_threshold(max(young, _YOUNG_OBJECTS), *older)
 
 
-def has_drafts() -> bool:
-    return device().platform in _DRAFT_OPTIONS
+def target() -> Target:
+    return _TARGETS.get(device().platform, _ACCELERATOR)
 
 
 @contextlib.contextmanager

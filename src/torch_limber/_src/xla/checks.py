@@ -53,5 +53,5 @@ def require(condition: Length, kind: type[Exception]) -> None:
 
 
 @rule(weight=0)
-def count(x: Array, symbol: int, bound: Length | None) -> None:
-    """Gives a symbol its value. The runtime lowers this node itself, since it changes what later sizes mean."""
+def count(x: Array, bound: Length | None) -> None:
+    """Gives the next symbol its value. The lowering does that itself, since it changes what later sizes mean."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,16 +13,15 @@ import numpy as np
 from jax import lax
 
 from .. import debug
-from ..graph.fragment import EMPTY, Argument, Node, Spec, Term
-from ..graph.tape import SLOT_BITS
-from ..ops import BUILT_IN, RULES, checks
-from ..ops.dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
-from ..ops.padded import Extent, Padded, Summed, Unmerged, refit
-from ..ops.rule import Kind, is_for_cpu
+from ..graph import Failure
+from ..graph.pattern import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Spec, Term, Variable
+from ..graph.trace import SLOT_BITS
 from ..sizes import reals
-from . import transposes
-from .graph import flat_arguments
+from . import backend, checks
+from .dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
+from .padded import Extent, Padded, Summed, Unmerged, refit
 from .plan import Plan
+from .rule import RULES, Kind, is_built_in
 
 #: Smaller buffers are not worth donating.
 LEAST_DONATION = 1 << 20
@@ -42,19 +40,6 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Fault(NamedTuple):
-    """What it means when a check fails."""
-
-    position: int
-    kind: type[Exception]
-    message: str
-
-
-class RuleFailed(Exception):
-    def __init__(self, position: int) -> None:
-        self.position = position
-
-
 class _Held(NamedTuple):
     array: jax.Array
     terms: tuple[Term, ...]
@@ -71,12 +56,12 @@ class Lowering:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.grouping, self.graph = plan, plan.grouping, plan.grouping.graph
-        self.faults: list[Fault] = []
+        self.checks: list[Failure] = []
         roots = [count.position for count in self.graph.counts]
-        self._positions = self.graph.ancestors(roots) if plan.is_probe else range(len(self.graph.structures))
+        self._positions = self.graph.ancestors(roots) if plan.is_probe else range(len(self.graph.patterns))
         leaves: dict[int, jax.ShapeDtypeStruct] = {}
         for position in self._positions:
-            for edge, spec in zip(self.graph.key.edges[position], self.graph.structures[position].inputs):
+            for edge, spec in zip(self.graph.edges[position], self.graph.patterns[position].inputs):
                 if edge < 0 and ~edge not in leaves:
                     leaves[~edge] = plan.allocated(spec, position)
         #: The leaves that the program takes, in order, and the arrays that it expects for them.
@@ -96,10 +81,9 @@ class Lowering:
         def program(*arguments: jax.Array) -> list[jax.Array]:
             return self._trace(arguments[: len(numbers)], arguments[len(numbers) :])
 
-        rules = {node.rule for structure in self.graph.structures for node in structure.nodes}
-        has_images = is_for_cpu() and "aten.convolution" in rules and rules <= BUILT_IN
-        function = transposes.carried_forward(program) if has_images else program
-        with jax.default_matmul_precision(self.graph.key.precision):
+        rules = {node.rule for pattern in set(self.graph.patterns) for node in pattern.nodes}
+        function = backend.target().rewritten(program, rules) if all(map(is_built_in, rules)) else program
+        with jax.default_matmul_precision(self.plan.precision):
             return jax.jit(function, donate_argnums=donated, keep_unused=True).lower(*numbers, *self.leaves.values())
 
     def _trace(self, numbers: Sequence[jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
@@ -110,15 +94,15 @@ class Lowering:
         self._passed: list[jax.Array] = []
         values: dict[int, Any] = {~leaf: array for leaf, array in zip(self.leaves, leaves)}
         for position in self._positions:
-            structure = self.graph.structures[position]
+            pattern = self.graph.patterns[position]
             try:
-                inputs = zip(self.graph.key.edges[position], structure.inputs)
+                inputs = zip(self.graph.edges[position], pattern.inputs)
                 held = [self._input(values[edge], spec, position) for edge, spec in inputs]
-                for node in structure.nodes:
+                for node in pattern.nodes:
                     held += self._node(node, held, position)
             except Exception as error:
-                raise RuleFailed(position) from error
-            values.update({(position << SLOT_BITS) + i: held[place] for i, place in enumerate(structure.outputs)})
+                raise Failure(position, RuntimeError, f"limber could not compile this call: {error!r}") from error
+            values.update({(position << SLOT_BITS) + i: held[place] for i, place in enumerate(pattern.outputs)})
         arrays = {slot: values[slot].array for slot in self.plan.outputs}
         failed: Any = -1
         for number, holds in reversed(list(enumerate(self._passed))):
@@ -134,21 +118,20 @@ class Lowering:
         rule = RULES[node.rule]
         arguments = {name: self._argument(a, rule.kinds.get(name), held, position) for name, a in node.arguments}
         if node.rule == "count":
-            count, term = cast(arguments["x"], np.int64), ("symbol", arguments["symbol"])
+            count, term = cast(arguments["x"], np.int64), Variable("symbol", len(self._counts))
             self._counts.append(count)
             self._values[term] = weakly_typed(jnp.clip(count, 0, self.plan.capacities.of(term)))
             return []
         outs = [self._extent(spec, position) for spec in node.results]
-        given = {"outs": lambda: outs, "out": lambda: outs[0], "fill": lambda: self._fill(node, position)}
-        arguments.update({name: given[name]() for name in rule.wants})
+        arguments.update({name: outs if name == "outs" else outs[0] for name in rule.wants})
         with checks.collecting() as found:
             results = rule.lower(**arguments)
         for check in found if not self.plan.is_probe else ():
             self._passed.append(check.holds)
-            self.faults.append(Fault(position, check.kind, check.message))
+            self.checks.append(Failure(position, check.kind, check.message))
         results = results if isinstance(results, list | tuple) else [] if results is None else [results]
         made = []
-        depths = (held[argument.value].depth for argument in flat_arguments(node) if argument.kind == "operand")
+        depths = (held[operand.place].depth for operand in node.operands)
         depth = (1 + max(depths, default=0)) % _LONGEST_FUSION if rule.weight <= 1 else 0
         for result, out, spec in zip(results, outs, node.results, strict=True):
             array, hint = (result.array, result.hint) if isinstance(result, Padded) else (result, None)
@@ -158,14 +141,14 @@ class Lowering:
         return made
 
     def _argument(self, argument: Argument, kind: Kind | None, held: list[_Held], position: int) -> Any:
-        if argument.kind == "many":
-            return tuple(self._argument(item, kind, held, position) for item in argument.value)
-        if argument.kind == "number":
-            return self._value(self.grouping.resolve(argument.value, position))
-        if argument.kind == "static":
+        if isinstance(argument, Computed):
+            return self._value(self.grouping.resolve(argument.term, position))
+        if isinstance(argument, Constant):
             return argument.value
-        array, had, hint, _ = held[argument.value]
-        terms = [self.grouping.resolve(size, position) for size in argument.detail]
+        if not isinstance(argument, Operand):
+            return tuple(self._argument(item, kind, held, position) for item in argument)
+        array, had, hint, _ = held[argument.place]
+        terms = [self.grouping.resolve(size, position) for size in argument.sizes]
         if [term == 1 for term in terms] != [term == 1 for term in had]:
             lengths = iter([length for length, term in zip(array.shape, had) if term != 1])
             array = array.reshape([1 if term == 1 else next(lengths) for term in terms])
@@ -173,12 +156,6 @@ class Lowering:
         if kind is not Kind.PADDED:
             return array
         return Padded(array, [self._size(term) for term in terms], hint if tuple(terms) == had else None)
-
-    def _fill(self, node: Node, position: int) -> float:
-        operand = next(argument for _, argument in node.arguments if argument.kind == "operand")
-        terms = [self.grouping.resolve(size, position) for size in operand.detail[:-1]]
-        least, most = self.plan.least or self.plan.capacities, self.plan.capacities
-        return math.prod(least.of(term) / most.of(term) for term in terms)
 
     def _extent(self, spec: Spec, position: int) -> Extent:
         terms = [self.grouping.resolve(size, position) for size in spec.sizes]
@@ -203,20 +180,20 @@ class Lowering:
         if term not in self._sizes:
             size = self._value(term)
             # After an overflow or a failed check a formula can give anything, and the rules must not see that.
-            inside = size if term[0] in ("argument", "symbol") else jnp.clip(size, 0, self.plan.capacities.of(term))
+            inside = size if isinstance(term, Variable) else jnp.clip(size, 0, self.plan.capacities.of(term))
             self._sizes[term] = weakly_typed(inside)
         return self._sizes[term]
 
     def _value(self, term: Term) -> Any:
-        if not isinstance(term, tuple):
+        if not isinstance(term, Variable | Formula):
             return term
         if term not in self._values:
-            if term[0] == "argument":
-                value = self._numbers[np.float64 if self.grouping.is_float[term[1]] else np.int64][term[1]]
-            elif term[0] == "real":
-                value = reals.OPERATIONS[term[1]](*(cast(self._value(part), np.float64) for part in term[2:]))
+            if isinstance(term, Variable):
+                value = self._numbers[np.float64 if self.grouping.is_float[term.place] else np.int64][term.place]
+            elif term.is_real:
+                value = reals.OPERATIONS[term.op](*(cast(self._value(arg), np.float64) for arg in term.args))
             else:
-                value = _OPERATIONS[term[0]](*map(self._value, term[1:]))
+                value = _OPERATIONS[term.op](*map(self._value, term.args))
             self._values[term] = weakly_typed(value)
         return self._values[term]
 

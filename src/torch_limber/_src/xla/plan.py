@@ -12,12 +12,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ..graph.fragment import EMPTY, Spec, Term
-from ..graph.tape import SLOT_BITS, Call
-from ..ops import RULES
-from ..ops.dtypes import JAX_DTYPE
+from ..graph.key import Graph
+from ..graph.pattern import EMPTY, Formula, Spec, Term, Variable
+from ..graph.tape import Call
+from ..graph.trace import SLOT_BITS
 from ..sizes import intervals
-from .graph import Graph, flat_arguments
+from .dtypes import JAX_DTYPE
+from .rule import RULES
 
 
 class Grouping:
@@ -40,8 +41,15 @@ class Grouping:
         #: The arguments that are sizes, and so have capacities.
         self.sized: list[int] = np.unique(argument[varies & (kinds == b"s")]).tolist()
         self.size_leaders = self.leaders[self.sized]
-        values = zip(graph.kinds, numbers.tolist(), numbers.view(np.float64).tolist(), argument.tolist())
-        self._terms = [("argument", a) if a >= 0 else real if kind == "d" else whole for kind, whole, real, a in values]
+        self._arguments = argument
+
+    @functools.cached_property
+    def _terms(self) -> list[Term]:
+        numbers, arguments = self.numbers, self._arguments.tolist()
+        values = zip(self.graph.kinds, numbers.tolist(), numbers.view(np.float64).tolist(), arguments)
+        return [
+            Variable("argument", a) if a >= 0 else real if kind == "d" else whole for kind, whole, real, a in values
+        ]
 
     def broken_by(self, numbers: np.ndarray) -> np.ndarray:
         """The numbers that are not the constant, or not equal to the others, that they were taken to be."""
@@ -58,9 +66,9 @@ class Grouping:
 
     def completed(self, numbers: np.ndarray, calls: Sequence[Call]) -> np.ndarray:
         """The numbers of an earlier run, as they will be in the run that starts with `calls`, if the grouping holds."""
-        numbers, late = numbers.copy(), self.graph.starts[len(self.graph.structures)]
-        for start, piece in zip((0, late), self.graph.pieces(calls)):
-            numbers[start : start + len(piece) // 8] = np.frombuffer(piece, np.int64)
+        numbers = numbers.copy()
+        for start, part in zip((0, self.graph.first_late), self.graph.numbers(calls)):
+            numbers[start : start + len(part) // 8] = np.frombuffer(part, np.int64)
         numbers[self._moving] = numbers[self._leader_of]
         return numbers
 
@@ -71,23 +79,24 @@ class Grouping:
         return [math.inf if term is None else known.of(self.resolve(term, position)) for term, position in terms]
 
     def resolve(self, term: Term, position: int) -> Term:
-        """A call's term in the whole graph's words: constants and `("argument", i)` in place of its own numbers."""
-        if not isinstance(term, tuple) or term[0] in ("empty", "symbol"):
+        """A call's term in the whole graph's words: constants and arguments in place of its own numbers."""
+        if isinstance(term, Formula):
+            return Formula(term.op, tuple([self.resolve(arg, position) for arg in term.args]), term.is_real)
+        if not isinstance(term, Variable):
             return term
-        if term[0] in ("int", "float", "late"):
-            piece = position + len(self.graph.structures) * (term[0] == "late")
-            return self._terms[self.graph.starts[piece] + term[1]]
-        return (term[0], *(self.resolve(part, position) for part in term[1:]))
+        graph = self.graph
+        if term.kind == "symbol":
+            return Variable("symbol", graph.symbols[position][term.place])
+        return self._terms[graph.starts[position + len(graph.patterns) * (term.kind == "late")] + term.place]
 
     @functools.cached_property
     def work(self) -> dict[tuple[Term, ...], int]:
         """A polynomial in the varying sizes: about how many elements a run touches."""
         total: dict[tuple[Term, ...], int] = collections.defaultdict(int)
-        for position, structure in enumerate(self.graph.structures):
-            for node in structure.nodes:
+        for position, pattern in enumerate(self.graph.patterns):
+            for node in pattern.nodes:
                 weight = RULES[node.rule].weight
-                operands = [a.detail for a in flat_arguments(node) if a.kind == "operand" and weight]
-                for shape in [spec.sizes for spec in node.results] + operands:
+                for shape in [spec.sizes for spec in node.results] + [x.sizes for x in node.operands if weight]:
                     sizes = [self.resolve(size, position) for size in shape]
                     fixed = math.prod(size for size in sizes if isinstance(size, int))
                     total[tuple(size for size in sizes if not isinstance(size, int))] += fixed * max(weight, 1)
@@ -104,13 +113,11 @@ class Capacities(NamedTuple):
         return term if isinstance(term, int) else 1 if term == EMPTY else max(int(self._interval(term)[1]), 1)
 
     def _interval(self, term: Term) -> intervals.Interval:
-        if isinstance(term, int):
-            return term, term
-        if term[0] == "argument":
-            return 2, self.arguments[term[1]]
-        if term[0] == "symbol":
-            return 0, self.symbols[term[1]]
-        return intervals.OPERATIONS[term[0]](*map(self._interval, term[1:]))
+        if isinstance(term, Variable):
+            return (2, self.arguments[term.place]) if term.kind == "argument" else (0, self.symbols[term.place])
+        if isinstance(term, Formula):
+            return intervals.OPERATIONS[term.op](*map(self._interval, term.args))
+        return term, term
 
     def work(self, grouping: Grouping) -> int:
         return sum(factor * math.prod(map(self.of, sizes)) for sizes, factor in grouping.work.items())
@@ -128,8 +135,8 @@ class Plan:
     is_probe: bool = False
     #: A draft has so little to do that it is not optimised, until it has run often enough to pay for that.
     is_draft: bool = False
-    #: The smallest sizes and counts so far, if the program is to be quick for those too.
-    least: Capacities | None = None
+    #: Of matrix products, in JAX's words.
+    precision: str = "highest"
 
     def allocated(self, spec: Spec, position: int) -> jax.ShapeDtypeStruct:
         """The array that holds one of a call's values."""
@@ -138,9 +145,7 @@ class Plan:
 
     def output(self, slot: int) -> jax.ShapeDtypeStruct:
         position, index = divmod(slot, 1 << SLOT_BITS)
-        structure = self.grouping.graph.structures[position]
-        specs = [*structure.inputs, *(spec for node in structure.nodes for spec in node.results)]
-        return self.allocated(specs[structure.outputs[index]], position)
+        return self.allocated(self.grouping.graph.patterns[position].results[index], position)
 
     def holds(self, sizes: Sequence[int], counts: Sequence[int]) -> bool:
         """Whether the capacities suffice for the sizes of a run that does not break the grouping."""

@@ -11,8 +11,7 @@ A parameter's annotation says what the rule is handed, and what stays in a graph
     anything else   a constant, which stays in the key
 
 `X | None` and `Sequence[X]` work as well. A keyword parameter `out` receives the result's `Extent`, and `outs` those
-of all results. `fill` receives the least share of the first tensor's rows that have been real in any run, which may
-steer speed and nothing else. What a rule returns is converted to the result's dtype and refitted to its capacities.
+of all results. What a rule returns is converted to the result's dtype and refitted to its capacities.
 """
 
 from __future__ import annotations
@@ -51,7 +50,7 @@ Lengths: TypeAlias = Annotated[tuple[Any, ...], Kind.LENGTH]
 Axis: TypeAlias = Annotated[int, Kind.AXIS]
 Axes: TypeAlias = Annotated[tuple[int, ...], Kind.AXES]
 
-_FROM_THE_PLAN = {"out", "outs", "fill"}
+_FROM_THE_PLAN = {"out", "outs"}
 #: Arguments that a rule may leave out, because they act only through the result's form.
 _FORM_ONLY = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "half_to_float"}
 
@@ -93,14 +92,16 @@ class Rule:
         return frozenset(inspect.signature(self.lower).parameters) & _FROM_THE_PLAN
 
 
+#: How the name of a rule for a user's own function begins.
+USERS = "from_jax/"
 RULES: dict[str, Rule] = {}
 #: For each overload: its rule, and the rule's name for each argument in its schema.
 BINDINGS: dict[Any, tuple[Rule, tuple[str, ...]]] = {}
 
 
-def is_for_cpu() -> bool:
-    """For a rule that is better written in another way for XLA's CPU back end."""
-    return jax.default_backend() == "cpu"
+def is_built_in(name: str) -> bool:
+    """Whether a rule comes with limber. Of a user's own function nothing can be assumed, not even that it stays."""
+    return not name.startswith(USERS)
 
 
 def kinds_of(function: Callable[..., Any], default: Kind = Kind.CONSTANT) -> dict[str, Kind]:
@@ -141,7 +142,7 @@ def name_for(function: Callable[..., Any], ops: Collection[Any]) -> str:
 def rule(*ops: Any, unused: Collection[str] = (), **hooks: Any) -> Callable[[Callable[..., Any]], Rule]:
     """Makes a function the lowering of `ops`: overloads, or packets for all of their functional overloads.
 
-    Without `ops` it is a primitive that the frontend records by name. `unused` names the schema's arguments that the
+    Without `ops` it is a primitive that is recorded by name. `unused` names the schema's arguments that the
     lowering has no use for, and `hooks` are the fields of `Rule`.
     """
     return lambda lower: register(Rule(name_for(lower, ops), lower, kinds_of(lower), **hooks), lower, ops, unused)

@@ -2,9 +2,9 @@
 
 import torch
 
-from ...ops import assertions
-from ..dispatch import decomposes
-from ..record import apply
+from ...record.dispatch import decomposes
+from ...record.recorder import apply
+from ...xla.rules import assertions
 
 aten = torch.ops.aten
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from ...record.dispatch import composite
 from ...sizes import unwrapped
-from ..dispatch import composite
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

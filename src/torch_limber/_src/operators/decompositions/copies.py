@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from ...graph import access
-from ...runtime import stream
+from ...record.dispatch import call, decomposes
+from ...record.tensor import LimberTensor, forms, wrap
+from ...runtime import pending
 from ...torch_internals import operators, tensors
 from ...torch_internals.symbolic import check
-from ..dispatch import call, decomposes
-from ..tensor import LimberTensor, forms, wrap
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -39,7 +39,7 @@ def narrow_copy(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
 
 def _with_its_storage(x: LimberTensor) -> Tensor:
     """A copy that keeps the strides and the offset, and whatever else is in the storage."""
-    tape = stream.current().tape
+    tape = pending.current().tape
     form, base = forms(x, tape)
     if access.covers(base, form) or any(step == 0 and size != 1 for size, step in zip(form.sizes, form.layout.strides)):
         return x.clone()

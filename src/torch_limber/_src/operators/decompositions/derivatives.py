@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from ...layout.shapes import wrap_dims
-from ...ops import scans
+from ...record.dispatch import Function, composite, lazily
+from ...record.recorder import apply
+from ...record.tensor import DynamicTensor, LimberTensor
 from ...torch_internals import autograd, registration, tensors
-from ..dispatch import Function, composite, lazily
-from ..record import apply
-from ..tensor import DynamicTensor, LimberTensor
+from ...xla.rules import scans
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

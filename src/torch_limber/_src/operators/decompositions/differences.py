@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ...layout.shapes import wrap_dim
-from ..escapes import when_dynamic
+from ...record.sizes_as_ints import when_dynamic
 
 Tensor = torch.Tensor
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ...ops import histograms
+from ...record.dispatch import decomposes
+from ...record.recorder import apply
 from ...torch_internals.symbolic import check
-from ..dispatch import decomposes
-from ..record import apply
+from ...xla.rules import histograms
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from ...layout.layout import Layout, suggested_format
-from ...ops import embedding, resampling
+from ...record.dispatch import composite, decomposes
+from ...record.recorder import apply
+from ...record.shapes import is_dynamic
 from ...sizes import bounds
 from ...torch_internals import operators
 from ...torch_internals.symbolic import check
+from ...xla.rules import embedding, resampling
 from ..counting import size_of
-from ..dispatch import composite, decomposes
-from ..methods import is_dynamic
-from ..record import apply
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from ...ops import linalg
+from ...record.dispatch import call, composite, decomposes
+from ...record.recorder import apply
 from ...torch_internals import operators
 from ...torch_internals.symbolic import check
-from ..conforming import laid_out
-from ..dispatch import call, composite, decomposes
-from ..record import apply
+from ...xla.rules import linalg
+from ..cpu_forms import laid_out
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

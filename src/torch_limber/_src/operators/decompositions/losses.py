@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..dispatch import call, composite, decomposes
-from ..escapes import when_dynamic
-from ..methods import is_dynamic
+from ...record.dispatch import call, composite, decomposes
+from ...record.shapes import is_dynamic
+from ...record.sizes_as_ints import when_dynamic
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

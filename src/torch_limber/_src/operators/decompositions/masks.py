@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from ...ops import BINDINGS
+from ...record.dispatch import call, decomposes, run
+from ...record.recorder import Recorder
+from ...record.tensor import LimberTensor, upload
 from ...torch_internals.symbolic import check
+from ...xla import BINDINGS
 from ..counting import coordinates, kept
-from ..dispatch import call, decomposes, run
-from ..record import Recorder
-from ..tensor import LimberTensor
-from ..transfer import upload
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

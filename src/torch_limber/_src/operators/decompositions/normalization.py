@@ -6,12 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...ops import BINDINGS, normalization
+from ...record.dispatch import call, composite, decomposes, run
+from ...record.recorder import Recorder, apply
+from ...record.sizes_as_ints import when_dynamic
 from ...sizes import unwrapped
 from ...torch_internals.symbolic import check
-from ..dispatch import call, composite, decomposes, run
-from ..escapes import when_dynamic
-from ..record import Recorder, apply
+from ...xla import BINDINGS
+from ...xla.rules import normalization
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

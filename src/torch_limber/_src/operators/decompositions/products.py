@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from ...record.dispatch import composite, decomposes
+from ...record.sizes_as_ints import when_dynamic
+from ...record.tensor import DynamicTensor
 from ...sizes import bounds, unwrapped
 from ...torch_internals.symbolic import check
-from ..dispatch import composite, decomposes
-from ..escapes import when_dynamic
-from ..tensor import DynamicTensor
 from .shapes import common_shape, is_one
 
 aten = torch.ops.aten

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..dispatch import call, composite
-from ..tensor import DynamicTensor, LimberTensor
+from ...record.dispatch import call, composite
+from ...record.tensor import DynamicTensor, LimberTensor
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ...ops import creation, indexing
+from ...record.dispatch import decomposes
+from ...record.naming import device
+from ...record.recorder import apply
 from ...torch_internals.symbolic import check
-from ..dispatch import decomposes
-from ..record import apply
-from ..tensor import device
+from ...xla.rules import creation, indexing
 
 aten = torch.ops.aten
 

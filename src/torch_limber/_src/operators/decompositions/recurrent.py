@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...ops.recurrence import GATES, recurrence
+from ...record.dispatch import composite
+from ...record.recorder import apply
 from ...sizes import unwrapped
 from ...torch_internals.autograd import is_reverse_only
 from ...torch_internals.symbolic import check
-from ..dispatch import composite
-from ..record import apply
+from ...xla.rules.recurrence import GATES, recurrence
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from ...ops import Rule, sampling
+from ...record.dispatch import call, composite, decomposes, handles
+from ...record.random_state import next_key
+from ...record.recorder import apply
 from ...sizes import FACES
 from ...torch_internals import operators
 from ...torch_internals.symbolic import check
-from ..dispatch import call, composite, decomposes, handles
-from ..generator import next_key
-from ..record import apply
+from ...xla import Rule
+from ...xla.rules import sampling
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ...layout.shapes import wrap_dim
+from ...record.dispatch import call, decomposes
 from ...torch_internals.symbolic import check
-from ..dispatch import call, decomposes
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ...layout.shapes import wrap_dim
+from ...record.sizes_as_ints import when_dynamic
 from ...sizes import bounds, unwrapped
 from ...torch_internals.symbolic import check
-from ..escapes import when_dynamic
 
 Tensor = torch.Tensor
 

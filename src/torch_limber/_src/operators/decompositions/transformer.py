@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...record.dispatch import decomposes, handles
 from ...torch_internals import tensors
-from ..dispatch import decomposes, handles
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ...ops import tallies
+from ...record.dispatch import call, decomposes
+from ...record.recorder import apply
 from ...torch_internals.symbolic import check
+from ...xla.rules import unique_and_counts
 from ..counting import coordinates, size_of
-from ..dispatch import call, decomposes
-from ..record import apply
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -24,19 +24,19 @@ def _runs(rows: Tensor, order: Tensor | None, inverse: bool, counts: bool) -> tu
     if rows.is_complex():
         raise NotImplementedError(f'"unique" not implemented for {rows.dtype}')
     rows = rows if order is None else _rows_at(rows, order)
-    is_new = apply(tallies.new_rows, rows)
+    is_new = apply(unique_and_counts.new_rows, rows)
     (starts,) = coordinates(is_new, "unique")
     return (
         _rows_at(rows, starts).contiguous(),
-        apply(tallies.run_numbers, is_new, order) if inverse else starts.new_empty(0),
-        apply(tallies.run_lengths, starts, rows.shape[0]) if counts else starts.new_empty(0),
+        apply(unique_and_counts.run_numbers, is_new, order) if inverse else starts.new_empty(0),
+        apply(unique_and_counts.run_lengths, starts, rows.shape[0]) if counts else starts.new_empty(0),
     )
 
 
 def _runs_of_elements(x: Tensor, sort: bool, inverse: bool, counts: bool) -> tuple[Tensor, Tensor, Tensor]:
     flat, order = x.reshape(-1), None
     if sort and not x.is_complex():
-        flat, order = (flat, flat.sort()[1]) if inverse else (apply(tallies.in_order, flat), None)
+        flat, order = (flat, flat.sort()[1]) if inverse else (apply(unique_and_counts.in_order, flat), None)
     values, numbers, lengths = _runs(flat, order, inverse, counts)
     return values, numbers.view(x.shape) if inverse else numbers, lengths
 
@@ -46,7 +46,7 @@ def _runs_of_slices(x: Tensor, dim: int, sort: bool) -> tuple[Tensor, Tensor, Te
     rows = x.movedim(dim, 0)
     for size in rows.shape[1:]:
         check(size > 0, RuntimeError, "unique: only the chosen dimension may have the size 0")
-    order = apply(tallies.row_order, rows[..., None].flatten(1)) if sort and not x.is_complex() else None
+    order = apply(unique_and_counts.row_order, rows[..., None].flatten(1)) if sort and not x.is_complex() else None
     values, numbers, lengths = _runs(rows, order, inverse=True, counts=True)
     return values.movedim(0, dim), numbers, lengths
 
@@ -93,8 +93,8 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Te
         message = "weights should be 1-d and have the same length as input"
         check(weights.dim() == 1 and weights.shape[0] == x.shape[0], RuntimeError, message)
         dtype = torch.float32 if weights.dtype == torch.float32 else torch.float64
-    size = torch.sym_max(size_of(apply(tallies.bins_needed, x), None, "bincount"), minlength)
-    return apply(tallies.tally, x, weights, size, dtype=dtype)
+    size = torch.sym_max(size_of(apply(unique_and_counts.bins_needed, x), None, "bincount"), minlength)
+    return apply(unique_and_counts.tally, x, weights, size, dtype=dtype)
 
 
 @decomposes(aten.repeat_interleave.Tensor)
@@ -104,4 +104,4 @@ def repeat_interleave(repeats: Tensor, *, output_size: Any = None) -> Tensor:
     check(repeats.dim() == 1, RuntimeError, "repeat_interleave only accept 1D vector as repeat")
     if output_size is None:
         output_size = size_of(repeats.sum().clamp(min=0), None, "repeat_interleave")
-    return apply(tallies.repeated_positions, repeats, output_size)
+    return apply(unique_and_counts.repeated_positions, repeats, output_size)

@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import debug
-from ..graph.fragment import Pattern
-from ..ops import BUILT_IN
+from ... import debug
+from ...graph import Failure
+from ...graph.key import Graph
+from ...graph.pattern import Pattern
+from ...xla.plan import Capacities, Grouping, Plan
+from ...xla.program import Interface, Program
+from ...xla.rule import is_built_in
 from . import disk, executables
-from .graph import Graph
-from .lowering import Fault
-from .plan import Capacities, Grouping, Plan
-from .program import Interface, Program
 
 MOST_PLANS = 16
 #: A smaller graph is traced faster than its entry is written.
@@ -35,23 +35,23 @@ _ERRORS = {
 
 @functools.cache
 def _source() -> str:
-    return disk.digest(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+    return disk.digest(*(path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py"))))
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def _text(pattern: Pattern) -> str | None:
     """None if the text does not settle what the pattern computes, as with a user's own kernel."""
-    text = repr(pattern.structure)
-    return None if " at 0x" in text or any(node.rule not in BUILT_IN for node in pattern.structure.nodes) else text
+    text = repr(pattern)
+    return None if " at 0x" in text or any(not is_built_in(node.rule) for node in pattern.nodes) else text
 
 
 class Archive:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, precision: str) -> None:
         self._graph = graph
-        texts = [_text(pattern) for pattern in graph.key.patterns] if graph.node_count >= LEAST_NODES else [None]
+        texts = [_text(pattern) for pattern in graph.patterns] if graph.node_count >= LEAST_NODES else [None]
         self._name = None
         if None not in texts:
-            setting = executables.environment(), repr((debug.mode, graph.key[1:]))
+            setting = executables.environment(), repr((debug.mode, precision, graph.key[1:]))
             self._name = disk.digest(_source(), *setting, *filter(None, texts))
 
     def _entries(self) -> list[dict[str, Any]]:
@@ -64,14 +64,14 @@ class Archive:
             grouping = Grouping(self._graph, numbers, varies.astype(bool), labels)
             capacities = Capacities(dict(entry["arguments"]), entry["symbols"])
             donations = dict(entry["donations"])
-            faults = [Fault(position, _ERRORS[kind], message) for position, kind, message in entry["faults"]]
+            checks = [Failure(position, _ERRORS[kind], message) for position, kind, message in entry["checks"]]
             leaves = [(leaf, tuple(shape)) for leaf, shape in entry["leaves"]]
             plan = Plan(grouping, capacities, tuple(entry["outputs"]), donations, is_draft=entry["is_draft"])
-            yield plan, Interface(entry["name"], leaves, donations, faults)
+            yield plan, Interface(entry["name"], leaves, donations, checks)
 
     def add(self, program: Program) -> None:
         plan, interface = program.plan, program.interface
-        if self._name is None or any(_ERRORS.get(fault.kind.__name__) is not fault.kind for fault in interface.faults):
+        if self._name is None or any(_ERRORS.get(check.kind.__name__) is not check.kind for check in interface.checks):
             return
         entry = {
             "name": interface.name,
@@ -84,7 +84,7 @@ class Archive:
             "is_draft": plan.is_draft,
             "leaves": interface.leaves,
             "donations": list(interface.donations.items()),
-            "faults": [(position, kind.__name__, message) for position, kind, message in interface.faults],
+            "checks": [(check.position, check.kind.__name__, check.message) for check in interface.checks],
         }
         kept = [other for other in self._entries() if other["name"] != interface.name][1 - MOST_PLANS :]
         disk.store(self._name, json.dumps([*kept, entry], separators=(",", ":")).encode())

@@ -13,7 +13,12 @@ import jaxlib.lapack
 import numpy as np
 from jaxlib import xla_client
 
-from . import backend, disk
+from ...xla import backend
+from ...xla.lowering import Lowering
+from ...xla.plan import Plan
+from ...xla.program import Interface, Program
+from ...xla.target import Options
+from . import disk
 
 
 @functools.cache
@@ -43,21 +48,25 @@ def load(name: str) -> Any:
     return None
 
 
-def build(lowered: jax.stages.Lowered, options: dict[str, Any]) -> tuple[Any, str, bool]:
-    """The executable, its name on disk, and whether it had to be compiled."""
-    name = disk.digest(environment(), repr(options), lowered.as_text())
-    if (executable := load(name)) is not None:
-        return executable, name, False
-    executable = _compile(lowered, options)
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # one that calls back into Python cannot be stored
-        disk.store(name, backend.device().client.serialize_executable(executable))
-    return executable, name, True
+def build(plan: Plan) -> Program:
+    lowering, options = Lowering(plan), backend.target().compile_options(plan.is_draft)
+    with backend.tracing():
+        lowered = lowering.lower()
+        name = disk.digest(environment(), repr(options), lowered.as_text())
+        if was_compiled := (executable := load(name)) is None:
+            executable = _compile(lowered, options)
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # one that calls back into Python cannot be stored
+                disk.store(name, backend.device().client.serialize_executable(executable))
+    if was_compiled and not plan.is_draft:
+        backend.target().compiled()
+    leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
+    return Program(plan, executable, Interface(name, leaves, lowering.donations, lowering.checks), was_compiled)
 
 
-def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> Any:
+def _compile(lowered: jax.stages.Lowered, options: Options) -> Any:
     """The options only tune speed, and XLA retires them from one release to the next."""
     try:
-        return lowered.compile(options).runtime_executable()
+        return lowered.compile(options).runtime_executable()  # type: ignore[arg-type]
     except jax.errors.JaxRuntimeError as error:
         known = {name: value for name, value in options.items() if name not in str(error)}
         if known == options:

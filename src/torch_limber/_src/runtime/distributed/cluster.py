@@ -13,8 +13,10 @@ import numpy as np
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 
-from . import backend, executables, memory, stream
-from .run import forget_programs
+from ...xla import backend
+from .. import memory, pending
+from ..cache import executables
+from ..run import forget_programs
 
 
 def is_joined() -> bool:
@@ -51,7 +53,7 @@ def join(invitation: str, host: str, index: int, size: int, seconds: float) -> N
     """What `jax.distributed.initialize` does, but with an address for gloo, and with no service in process 0."""
     address, coordinator, lifeline = invitation.split()
     socket.create_connection((coordinator, int(lifeline)), seconds).detach()  # open until this process ends
-    with stream.lock:
+    with pending.lock:
         _stop_backend()
         client = _jax.get_distributed_runtime_client(address, index, init_timeout=max(int(seconds), 1))
         client.connect()
@@ -73,7 +75,7 @@ def _stop_backend() -> None:
     """A back end that has started cannot learn of other processes, so tensors wait on the host while it restarts."""
     if not xla_bridge.backends_are_initialized():
         return
-    stream.sync()
+    pending.sync()
     for value in memory.values():
         value.data = np.array(value.data)
     forget_programs()

@@ -17,7 +17,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from . import backend, capacity, report
+from ...xla import backend
+from .. import report
+from ..plan import capacity
 
 _RANKS = "ranks"
 _LEAST_CAPACITY = 1 << 10

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
-from .plan import Capacities, Grouping
+from ...xla.plan import Capacities, Grouping
 
 #: Padding that costs no more than this, or than `FREE_SHARE` of a run, is not worth a thought.
 FREE = 1_000_000
@@ -23,11 +23,6 @@ DRAFT = FREE // 2
 DRAFT_SLOWDOWN = 10
 #: The share of its work that a program would save if its sizes were constants, padding apart.
 MASKING = 0.05
-#: A heavy program whose sizes jump about is likely to run for long, and a compile hurts least at the start. So in its
-#: first runs it gets a tighter program at once, if that does no more than this share of the work.
-HEAVY, EARLY_RUNS, EARLY_SHARE = 100 * FREE, 10, 0.8
-#: A program with this much work runs for some milliseconds, which is worth overlapping with Python's.
-LONG = 8 * FREE
 #: A capacity counts as nearly full from this share on.
 NEARLY_FULL = 0.85
 
@@ -46,10 +41,6 @@ def rung(size: float, per_octave: int) -> int:
 def coarse(size: float) -> int:
     """Lengths tend to stop at a power of two. Long axes get more rungs, since doubling them may not fit in memory."""
     return rung(size, 1 if size <= 128 else 2)
-
-
-def medium(size: float) -> int:
-    return rung(size, 2)
 
 
 def fine(size: float) -> int:
@@ -85,11 +76,6 @@ def for_sizes(
         if now[i] != first[i] and now[i] % now[unit] == 0:
             capacities[i] = capacities[unit] * (now[i] // now[unit])
     return capacities
-
-
-def move_as_one(now: Sequence[int], first: Sequence[int]) -> bool:
-    """Whether the sizes are all multiples of one length. Two that move apart would need a program for each pair."""
-    return len({Fraction(size, max(start, 1)) for size, start in zip(now, first)}) == 1
 
 
 def roomiest(grouping: Grouping, choices: Sequence[Capacities], spare: float | None = None) -> Capacities:

@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import debug
-from . import backend, capacity, executables
-from .archive import Archive
-from .graph import Graph
-from .history import Counts, Numbers
-from .plan import Capacities, Grouping, Plan
-from .program import Program
+from ... import debug
+from ...graph.key import Graph
+from ...xla import backend
+from ...xla.plan import Capacities, Grouping, Plan
+from ...xla.program import Program
+from ..cache import executables
+from ..cache.archive import Archive
+from . import capacity
+from .seen import SeenCounts, SeenNumbers
 
 MOST_PROGRAMS = 16
 _HEADROOM = (1, 2, 4)
@@ -40,15 +42,15 @@ class Fit(NamedTuple):
 
 
 class Planner:
-    def __init__(self, graph: Graph, is_probe: bool) -> None:
-        self.graph, self.is_probe = graph, is_probe
+    def __init__(self, graph: Graph, precision: str, is_probe: bool) -> None:
+        self.graph, self._precision, self.is_probe = graph, precision, is_probe
         #: From the cheapest to the dearest.
         self.programs: list[Program] = []
-        self.counts = Counts(len(graph.counts))
-        self._numbers: Numbers | None = None
-        self._archive = None if is_probe else Archive(graph)
+        self.counts = SeenCounts(len(graph.counts))
+        self._numbers: SeenNumbers | None = None
+        self._archive = None if is_probe else Archive(graph, precision)
         self._outputs: set[int] = set()
-        self._most_work = self._runs = 0
+        self._most_work = 0
         self._waste: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._streak: tuple[list[int], int] = ([], 0)
 
@@ -93,13 +95,13 @@ class Planner:
             holds = need and outputs <= set(plan.outputs) and plan.holds(*need)
             if holds and (executable := executables.load(interface.name)) is not None:
                 if self._numbers is None or len(plan.grouping.leaders) > len(self._numbers.grouping.leaders):
-                    self._numbers = Numbers.behind(plan)
+                    self._numbers = SeenNumbers.behind(plan)
                 return self._keep(Program(plan, executable, interface, was_compiled=False))
         return None
 
     def observe(self, numbers: np.ndarray) -> None:
         if self._numbers is None:
-            self._numbers = Numbers(self.graph, numbers)
+            self._numbers = SeenNumbers(self.graph, numbers)
         self._numbers.observe(numbers)
 
     def needs_probe(self, numbers: np.ndarray) -> bool:
@@ -121,17 +123,14 @@ class Planner:
         if debug.mode == "poison":
             arguments = {argument: room + 1 + argument % 2 for argument, room in capacities.arguments.items()}
             capacities = Capacities(arguments, [room + 3 for room in capacities.symbols])
-        is_draft = backend.has_drafts() and not wanted.tighter and capacities.work(grouping) < capacity.DRAFT
-        least = None if wanted.tighter or self.counts.unseen else self._least()
-        plan = Plan(grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe, is_draft, least)
-        program = Program.build(plan)
+        is_draft = backend.target().has_drafts and not wanted.tighter and capacities.work(grouping) < capacity.DRAFT
+        plan = Plan(
+            grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe, is_draft, self._precision
+        )
+        program = executables.build(plan)
         if self._archive:
             self._archive.add(program)
         return self._keep(program)
-
-    def _least(self) -> Capacities:
-        assert self._numbers is not None
-        return Capacities(dict(zip(self.grouping.sized, self.grouping.sizes(self._numbers.least))), self.counts.least)
 
     def _keep(self, program: Program) -> Program:
         recent = sorted(self.programs, key=lambda other: -other.last_used)[: MOST_PROGRAMS - 1]
@@ -210,15 +209,6 @@ class Planner:
             arguments, [max(int(min(capacity.for_count(n, len(counts)), b)), 1) for n, b in zip(counts, bounds)]
         )
         saving = program.work - tight.work(grouping)
-        self._runs += 1
-        is_early = self._runs <= capacity.EARLY_RUNS and program.work >= capacity.HEAVY
-        if is_early and capacity.move_as_one(sizes, grouping.sizes(seen.first)):
-            early = capacity.for_sizes(sizes, sizes, grouping.sizes(seen.first), capacity.medium)
-            shorter = tight._replace(
-                arguments=dict(zip(grouping.sized, early)), symbols=program.plan.capacities.symbols
-            )
-            if shorter.work(grouping) <= capacity.EARLY_SHARE * program.work:
-                return Wanted("a much shorter size among the first runs", None, (grouping, shorter))
         self._streak = sizes, self._streak[1] + 1 if sizes == self._streak[0] else 1
         if sizes and self._streak[1] * max(saving, capacity.MASKING * program.work) >= price:
             self._streak = [], 0

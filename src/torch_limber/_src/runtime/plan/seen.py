@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import sys
-
 import numpy as np
 
-from .. import debug
-from .graph import Graph
-from .plan import Grouping, Plan
+from ... import debug
+from ...graph.key import Graph
+from ...xla.plan import Grouping, Plan
 
 #: A count is remembered for between one and two times this many runs.
 _MEMORY = 128
@@ -16,11 +14,11 @@ _MEMORY = 128
 _SURE_TO_CHANGE = 1 << 62
 
 
-class Numbers:
+class SeenNumbers:
     """Learns only from the runs that no program could serve. Each array has an entry for each number."""
 
     def __init__(self, graph: Graph, first: np.ndarray) -> None:
-        self.graph, self.first, self.least, self.peak = graph, first, first, first
+        self.graph, self.first, self.peak = graph, first, first
         #: The capacity that a size was last given, or 0.
         self.room = np.zeros_like(first)
         kinds = np.frombuffer(graph.kinds.encode(), "S1")
@@ -28,7 +26,7 @@ class Numbers:
         self._regroup(first, varies, (kinds == b"d").astype(np.int64))
 
     @classmethod
-    def behind(cls, plan: Plan) -> Numbers:
+    def behind(cls, plan: Plan) -> SeenNumbers:
         """Takes up where the process that made a plan left off."""
         grouping = plan.grouping
         numbers = cls(grouping.graph, grouping.numbers)
@@ -37,7 +35,7 @@ class Numbers:
         return numbers
 
     def observe(self, numbers: np.ndarray) -> None:
-        self.least, self.peak = np.minimum(self.least, numbers), np.maximum(self.peak, numbers)
+        self.peak = np.maximum(self.peak, numbers)
         if len(self.grouping.broken_by(numbers)):
             self._regroup(numbers, self.grouping.varies | (numbers != self.first), self.grouping.labels)
 
@@ -76,12 +74,11 @@ class Numbers:
         return None
 
 
-class Counts:
-    """For each symbol, the largest count of late, and the smallest ever."""
+class SeenCounts:
+    """For each symbol, the largest count of late."""
 
     def __init__(self, symbols: int) -> None:
         self.peak = [0] * symbols
-        self.least = [sys.maxsize] * symbols
         self.unseen = set(range(symbols))
         self._newer = [0] * symbols
         self._runs = 0
@@ -89,7 +86,7 @@ class Counts:
     def observe(self, counts: dict[int, int]) -> None:
         self.unseen.difference_update(counts)
         for index, count in counts.items():
-            self.least[index], self.peak[index] = min(self.least[index], count), max(self.peak[index], count)
+            self.peak[index] = max(self.peak[index], count)
             self._newer[index] = max(self._newer[index], count)
         self._runs += 1
         if self._runs % _MEMORY == 0:

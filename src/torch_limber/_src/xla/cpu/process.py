@@ -1,44 +1,24 @@
-"""Settings of the process itself, which decide how well XLA shares the host with Python."""
+"""Settings of the process itself, which decide how well XLA's threads share the cores with Python and PyTorch."""
 
 import contextlib
 import ctypes
-import gc
 import os
 import platform
-import sys
 import threading
 import time
-from collections.abc import Iterator
+from pathlib import Path
 
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
-#: About as many objects as a tape of two thousand calls holds.
-_YOUNG_OBJECTS = 20_000
 _GNU_OPENMP = _HAS_GLIBC and hasattr(ctypes.CDLL(None), "GOMP_parallel")
 
 
-@contextlib.contextmanager
-def as_batch_work() -> Iterator[None]:
-    """Threads that start in here get their full share of the cores, but do not push Python off one on each wake-up."""
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-    with contextlib.suppress(OSError):  # a sandbox may forbid it
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
-def collect_less_often() -> None:
-    """A tape's objects die together, at its cut. The cycle collector would first walk them and take them for old ones.
-
-    That in turn brings on full collections, each as long as ten training steps.
-    """
-    young, *older = gc.get_threshold()
-    if young:
-        gc.set_threshold(max(young, _YOUNG_OBJECTS), *older)
+def yield_to_python() -> None:
+    """XLA's threads keep their full share of the cores, but do not push Python off one on each wake-up."""
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # the thread may have ended, and a sandbox may forbid this
+            is_ours = (thread / "comm").read_text().startswith("tf_XLA")
+            if is_ours and os.sched_getscheduler(int(thread.name)) == os.SCHED_OTHER:
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 class _StandIn(threading.Thread):

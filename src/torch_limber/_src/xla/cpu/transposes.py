@@ -5,14 +5,16 @@ move a transpose past the normalisation, activation or pooling in between, which
 carries each transpose forward through such primitives, until it meets its inverse.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 from jax.extend import core
 
-from ..ops.products import column_sums
+from ..target import Function
+
+ColumnSums = Callable[[jax.Array], jax.Array]
 
 _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
@@ -46,14 +48,15 @@ def _plain(array: Any) -> _Stored:
     return _Stored(array, tuple(range(getattr(array, "ndim", 0))))
 
 
-def carried_forward(function: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
+def carried_forward(function: Function, column_sums: ColumnSums) -> Function:
     def rewritten(*arguments: jax.Array) -> list[jax.Array]:
-        return [result.logical for result in _evaluate(jax.make_jaxpr(function)(*arguments), map(_plain, arguments))]
+        closed = jax.make_jaxpr(function)(*arguments)
+        return [result.logical for result in _evaluate(closed, map(_plain, arguments), column_sums)]
 
     return rewritten
 
 
-def _evaluate(closed: core.ClosedJaxpr, arguments: Any) -> list[_Stored]:
+def _evaluate(closed: core.ClosedJaxpr, arguments: Iterable[_Stored], column_sums: ColumnSums) -> list[_Stored]:
     jaxpr = closed.jaxpr
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*map(_plain, closed.consts), *arguments)))
 
@@ -62,15 +65,20 @@ def _evaluate(closed: core.ClosedJaxpr, arguments: Any) -> list[_Stored]:
 
     for equation in jaxpr.eqns:
         values.update(
-            zip(equation.outvars, _apply(equation.primitive, list(map(read, equation.invars)), equation.params))
+            zip(
+                equation.outvars,
+                _apply(equation.primitive, list(map(read, equation.invars)), equation.params, column_sums),
+            )
         )
     return list(map(read, jaxpr.outvars))
 
 
-def _apply(primitive: core.Primitive, operands: list[_Stored], params: dict[str, Any]) -> list[_Stored]:
+def _apply(
+    primitive: core.Primitive, operands: list[_Stored], params: dict[str, Any], column_sums: ColumnSums
+) -> list[_Stored]:
     name = primitive.name
     if name in _CALLS:
-        return _evaluate(params[_CALLS[name]], operands)
+        return _evaluate(params[_CALLS[name]], operands, column_sums)
     if name == "transpose" and len(operands[0].order) >= 4:
         return [operands[0]._replace(order=tuple(map(params["permutation"].index, operands[0].order)))]
     lead = max((operand for operand in operands if operand.is_permuted), key=lambda x: x.array.size, default=None)

@@ -5,14 +5,14 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
-from ..graph import Form, dense_form
-from ..layout.shapes import Shape, require_same, wrap_dim
-from ..sizes import equal, require
-from .dtypes import cast, widened
-from .elementwise import broadcast_twice, pointwise
-from .padded import Extent, Padded, shifted
+from ...graph import Form, dense_form
+from ...layout.shapes import Shape, require_same, wrap_dim
+from ...sizes import equal, require
+from ..dtypes import cast, widened
+from ..padded import Extent, Padded, shifted
+from ..pointwise import broadcast_twice, pointwise
+from ..rule import Array, Axis, Scalar, aten, rule
 from .rearranging import join
-from .rule import Array, Axis, Scalar, aten, rule
 
 _CUBIC = 0.044715
 

@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from .checks import ensure
-from .dtypes import cast, is_complex, is_inexact
-from .elementwise import binary, broadcast_sizes, pointwise, quotient, rounded
-from .padded import Extent
-from .rule import Array, Scalar, aten, rule
+from ..checks import ensure
+from ..dtypes import cast, is_complex, is_inexact
+from ..padded import Extent
+from ..pointwise import binary, broadcast_sizes, pointwise, quotient, rounded
+from ..rule import Array, Scalar, aten, rule
 
 
 def scaled(x: Array, factor: Any) -> Array:

@@ -1,10 +1,10 @@
 """Assertions on values."""
 
-from ..graph import Form
-from ..sizes import require_equal
-from .checks import ensure
-from .padded import Padded
-from .rule import rule
+from ...graph import Form
+from ...sizes import require_equal
+from ..checks import ensure
+from ..padded import Padded
+from ..rule import rule
 
 
 def _no_results(x: Form) -> list[Form]:

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form, form_of
-from ..layout.layout import packed, preserved
-from ..layout.shapes import require_same
-from ..layout.views import expand
-from ..sizes import require, require_equal
-from .dtypes import cast, widened
-from .padded import Extent, Padded
+from ...graph import Form, form_of
+from ...layout.layout import packed, preserved
+from ...layout.shapes import require_same
+from ...layout.views import expand
+from ...sizes import require, require_equal
+from ..dtypes import cast, widened
+from ..padded import Extent, Padded
+from ..rule import Array, Axis, Scalar, aten, rule
 from .products import CONTRACTION
-from .rule import Array, Axis, Scalar, aten, rule
 
 #: The order of the strides of the CPU's gradients, innermost first.
 _LENGTH_MAJOR = (3, 1, 2, 0)

@@ -6,13 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 import torch
 
-from ..graph import Form, dense_form
-from ..layout.shapes import require_same
-from ..sizes import Size, require
-from .checks import ensure, in_range
-from .dtypes import cast, highest, widened
-from .padded import Extent, Padded, take
-from .rule import Array, Length, aten, rule
+from ...graph import Form, dense_form
+from ...layout.shapes import require_same
+from ...sizes import Size, require
+from ..checks import ensure, in_range
+from ..dtypes import cast, highest, widened
+from ..padded import Extent, Padded, take
+from ..rule import Array, Length, aten, rule
 
 _SUM, _MEAN, _MAX = range(3)
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .elementwise import unary
-from .rule import Array, aten
+from ..pointwise import unary
+from ..rule import Array, aten
 from .special import in_float64
 
 #: Up to here the series are used. On each side, this many terms or nodes give all the digits of a float64.

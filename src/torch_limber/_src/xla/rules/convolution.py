@@ -5,7 +5,6 @@ channels last, which is the order that XLA runs fastest.
 """
 
 import dataclasses
-import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,19 +12,18 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form, dense_form
-from ..layout.layout import suggested_format
-from ..layout.shapes import Shape, require_same
-from ..sizes import require, require_equal, typical
-from .dtypes import cast, widened
-from .padded import Extent, Padded, refit
-from .rule import Array, aten, is_for_cpu, rule
+from ...graph import Form, dense_form
+from ...layout.layout import suggested_format
+from ...layout.shapes import Shape, require_same
+from ...sizes import require, require_equal, typical
+from ..backend import target
+from ..dtypes import cast, widened
+from ..padded import Extent, Padded, refit
+from ..rule import Array, aten, rule
 from .windows import per_axis
 
 #: A convolution does far more for each element than a matrix product does.
 _WEIGHT = 32
-#: The CPU back end finds a kernel's gradient for this many images at once, and is up to three times slower for fewer.
-_LANES = 8
 _GEOMETRY = ["stride", "padding", "dilation", "output_padding", "groups"]
 
 
@@ -67,8 +65,8 @@ class Geometry:
 
     def kernel_gradient(self, x: Array, y: Array) -> Array:
         """The transpose of `correlate` in its weight."""
-        rows, bands = y.shape[1], _LANES // math.gcd(len(x), _LANES)
-        if is_for_cpu() and self.groups == 1 and len(x) < _LANES <= rows // self.spans[0] and rows % bands == 0:
+        rows = y.shape[1]
+        if self.groups == 1 and (bands := target().bands(len(x), rows, self.spans[0])) > 1:
             y = y.reshape(len(y) * bands, -1, *y.shape[2:])
             unpadded = dataclasses.replace(self, padding=(0, *self.padding[1:]))
             return unpadded.kernel_gradient(self._in_bands(x, rows, bands), y)

@@ -6,14 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 import torch
 
-from ..graph import Form, dense_form, form_of
-from ..layout import Layout
-from ..layout.layout import packed, preserved, simplified
-from ..layout.shapes import checked_dense
-from ..sizes import SYMBOLIC, Expr, Real, Size, Undecided, require, require_equal
-from .dtypes import cast, is_complex, is_inexact
-from .padded import Extent
-from .rule import Array, Length, Lengths, Scalar, aten, rule
+from ...graph import Form, dense_form, form_of
+from ...layout import Layout
+from ...layout.layout import packed, preserved, simplified
+from ...layout.shapes import checked_dense
+from ...sizes import SYMBOLIC, Expr, Real, Size, Undecided, require, require_equal
+from ..dtypes import cast, is_complex, is_inexact
+from ..padded import Extent
+from ..rule import Array, Length, Lengths, Scalar, aten, rule
 
 Format = torch.memory_format | None
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form, dense_form
-from ..layout.shapes import require_same
-from ..sizes import require, require_equal
-from .checks import ensure
-from .dtypes import cast
-from .padded import Extent, Padded, refit, take
-from .rule import Array, aten, rule
+from ...graph import Form, dense_form
+from ...layout.shapes import require_same
+from ...sizes import require, require_equal
+from ..checks import ensure
+from ..dtypes import cast
+from ..padded import Extent, Padded, refit, take
+from ..rule import Array, aten, rule
 
 #: Stands for the logarithm of zero, whose own derivative would be NaN.
 _NEVER = -1e30

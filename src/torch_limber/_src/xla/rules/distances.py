@@ -4,13 +4,13 @@ import math
 
 import jax.numpy as jnp
 
-from ..graph import Form, dense_form
-from ..layout.shapes import Shape, broadcast, require_same
-from ..sizes import maximum, require, require_equal
-from .dtypes import cast
-from .padded import Extent, Padded, take
+from ...graph import Form, dense_form
+from ...layout.shapes import Shape, broadcast, require_same
+from ...sizes import maximum, require, require_equal
+from ..dtypes import cast
+from ..padded import Extent, Padded, take
+from ..rule import Array, aten, rule
 from .products import CONTRACTION
-from .rule import Array, aten, rule
 
 
 def _differences(a: Padded, b: Padded) -> Array:

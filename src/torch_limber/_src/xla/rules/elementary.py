@@ -6,10 +6,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
-from .dtypes import cast, is_complex, is_inexact
-from .elementwise import broadcast_twice, pointwise, quotient, unary
-from .padded import Extent
-from .rule import Array, Scalar, aten
+from ..dtypes import cast, is_complex, is_inexact
+from ..padded import Extent
+from ..pointwise import broadcast_twice, pointwise, quotient, unary
+from ..rule import Array, Scalar, aten
 
 
 def _sign(x: Array) -> Array:

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 import torch
 
-from ..graph import Form, dense_form
-from ..layout.shapes import Shape, require_same
-from ..sizes import Size, require
-from .checks import in_range
-from .dtypes import cast, widened
-from .padded import Extent, Padded, index_dtype, take
-from .rule import Array, Length, Scalar, aten, rule
+from ...graph import Form, dense_form
+from ...layout.shapes import Shape, require_same
+from ...sizes import Size, require
+from ..checks import in_range
+from ..dtypes import cast, widened
+from ..padded import Extent, Padded, index_dtype, take
+from ..rule import Array, Length, Scalar, aten, rule
 
 
 def _looked_up(weight: Form, indices: Form) -> Shape:

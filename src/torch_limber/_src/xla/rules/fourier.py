@@ -6,10 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ..graph import Form
-from ..layout.shapes import Shape
-from ..sizes import Size, require
-from .rule import Array, Length, aten, rule
+from ...graph import Form
+from ...layout.shapes import Shape
+from ...sizes import Size, require
+from ..rule import Array, Length, aten, rule
 
 _FOURIER: dict[str, Any] = {"exact": lambda dim: {"x": dim}, "weight": 8}
 

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..graph import Form, dense_form
-from ..layout.shapes import Shape, require_same
-from ..sizes import require
-from .dtypes import cast, widened
-from .padded import Padded, index_dtype
+from ...graph import Form, dense_form
+from ...layout.shapes import Shape, require_same
+from ...sizes import require
+from ..dtypes import cast, widened
+from ..padded import Padded, index_dtype
+from ..rule import Array, aten, rule
 from .resampling import cubic_weights
-from .rule import Array, aten, rule
 
 
 class _Mode(enum.IntEnum):

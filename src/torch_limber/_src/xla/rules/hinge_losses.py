@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 import torch
 
-from ..graph import Form, dense_form
-from ..layout.shapes import require_same
-from ..sizes import require
-from .checks import ensure, in_range
-from .dtypes import cast
+from ...graph import Form, dense_form
+from ...layout.shapes import require_same
+from ...sizes import require
+from ..checks import ensure, in_range
+from ..dtypes import cast
+from ..padded import Extent, Padded, take
+from ..rule import Array, Scalar, aten, rule
 from .losses import NONE, reduced, unreduced
-from .padded import Extent, Padded, take
-from .rule import Array, Scalar, aten, rule
 
 
 def _check(x: Form, target: Form) -> None:

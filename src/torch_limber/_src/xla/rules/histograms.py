@@ -6,15 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 import torch
 
-from ..graph import Form, dense_form
-from ..layout.shapes import require_same
-from ..sizes import require
-from .checks import ensure
-from .dtypes import cast, widened
-from .elementwise import quotient, rounded
-from .padded import Extent, Padded, refit
+from ...graph import Form, dense_form
+from ...layout.shapes import require_same
+from ...sizes import require
+from ..checks import ensure
+from ..dtypes import cast, widened
+from ..padded import Extent, Padded, refit
+from ..pointwise import quotient, rounded
+from ..rule import Array, Scalar, aten, rule
 from .reductions import extreme
-from .rule import Array, Scalar, aten, rule
 from .searching import insertion_points
 
 

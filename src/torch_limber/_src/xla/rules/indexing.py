@@ -7,35 +7,17 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form, dense_form
-from ..layout.shapes import Shape, broadcast
-from ..sizes import Size
-from .checks import ensure
+from ...graph import Form, dense_form
+from ...layout.shapes import Shape, broadcast
+from ...sizes import Size
+from ..backend import target
+from ..checks import ensure
+from ..dtypes import cast
+from ..padded import Extent, Padded, index_dtype
+from ..rule import Array, Length, aten, rule
 from .creation import require_broadcastable
-from .dtypes import cast
-from .padded import Extent, Padded, index_dtype
-from .rule import Array, Length, aten, is_for_cpu, rule
 
 _OUT_OF_BOUNDS = "index is out of bounds for dimension {}"
-
-
-def kept_positions(mask: Array, capacity: int) -> Array:
-    """Where a flat mask is true, in order. Past their number the result is garbage."""
-    dtype = index_dtype(len(mask))
-    if not is_for_cpu():
-        ranks = jnp.where(mask, jnp.cumsum(mask, dtype=dtype) - 1, capacity)
-        return jnp.zeros(capacity, dtype).at[ranks].set(lax.iota(dtype, len(mask)), mode="drop")
-
-    def visit(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        """Writes each position to the next free place, and moves on from that place if the mask keeps the position."""
-        position, count, found = state
-        is_kept = lax.dynamic_index_in_dim(mask, position, keepdims=False, allow_negative_indices=False)
-        found = lax.dynamic_update_index_in_dim(found, position, count, 0, allow_negative_indices=False)
-        return position + 1, count + is_kept, found
-
-    # The CPU back end makes one kernel of a loop this small, and that is five times quicker than a scan and a scatter.
-    start = cast(0, dtype), cast(0, dtype), jnp.zeros(capacity + 1, dtype)
-    return lax.while_loop(lambda state: state[0] < len(mask), visit, start)[2][:capacity]
 
 
 def _coordinate_forms(x: Form, count: Size) -> list[Form]:
@@ -45,7 +27,7 @@ def _coordinate_forms(x: Form, count: Size) -> list[Form]:
 @rule(forms=_coordinate_forms, weight=8)
 def coordinates(x: Padded, count: Length, *, outs: Sequence[Extent]) -> list[Array]:
     """For each axis, the coordinates of the `count` elements that are not zero."""
-    flat = kept_positions(x.astype(bool).filled(False).ravel(), outs[0].capacities[0])
+    flat = target().kept_positions(x.astype(bool).filled(False).ravel(), outs[0].capacities[0])
     found = []
     for capacity in reversed(x.capacities[1:]):
         found.append(lax.rem(flat, cast(capacity, flat.dtype)))

@@ -11,19 +11,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..graph import Form, dense_form
-from ..sizes import require_equal
-from .dtypes import JAX_DTYPE
-from .padded import Extent, Padded
-from .rule import RULES, Kind, Rule
+from ...graph import Form, dense_form
+from ...sizes import require_equal
+from ..dtypes import JAX_DTYPE
+from ..padded import Extent, Padded
+from ..rule import RULES, USERS, Kind, Rule
 
 _TORCH_DTYPE = {theirs: ours for ours, theirs in JAX_DTYPE.items()}
 
 
-class Slot(NamedTuple):
+class Padding(NamedTuple):
     """How one argument may be padded."""
 
-    #: The axes that hold the kernel's first, second, ... free length. All others are exact.
+    #: The axes that hold the function's first, second, ... free length. All others are exact.
     axes: tuple[int, ...] = ()
     #: A tangent or a cotangent is padded with zeros. Anything else is padded with copies of a real slice, at which
     #: the function's derivative is as finite as it is anywhere, so that those zeros stay zeros.
@@ -37,12 +37,12 @@ class Result(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Kernel:
+class JaxFunction:
     """A function from arrays to a tree of arrays."""
 
     name: str
     function: Callable[..., Any]
-    slots: tuple[Slot, ...]
+    paddings: tuple[Padding, ...]
     #: Whether JAX's 64-bit types are on, which also makes them the default for `jnp.zeros` and its kin.
     is_wide: bool
 
@@ -52,72 +52,74 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def described(kernel: Kernel, inputs: tuple[tuple[Any, tuple[Any, ...]], ...]) -> tuple[list[Result], Any]:
+def described(user: JaxFunction, inputs: tuple[tuple[Any, tuple[Any, ...]], ...]) -> tuple[list[Result], Any]:
     """The results for inputs of some dtypes and exact sizes, and their tree. Two trials show where free lengths go."""
 
     def trial(lengths: Sequence[int]) -> tuple[list[Any], Any]:
         shapes = (
-            [lengths[slot.axes.index(axis)] if axis in slot.axes else size for axis, size in enumerate(sizes)]
-            for slot, (_, sizes) in zip(kernel.slots, inputs)
+            [lengths[padding.axes.index(axis)] if axis in padding.axes else size for axis, size in enumerate(sizes)]
+            for padding, (_, sizes) in zip(user.paddings, inputs)
         )
         arrays = [jax.ShapeDtypeStruct(shape, JAX_DTYPE[dtype]) for shape, (dtype, _) in zip(shapes, inputs)]
-        with jax.enable_x64(kernel.is_wide):
-            return jax.tree.flatten(jax.eval_shape(kernel.function, *arrays))
+        with jax.enable_x64(user.is_wide):
+            return jax.tree.flatten(jax.eval_shape(user.function, *arrays))
 
-    short = [128 * (2 * i + 1) for i in range(max((len(slot.axes) for slot in kernel.slots), default=0))]
+    short = [128 * (2 * i + 1) for i in range(max((len(padding.axes) for padding in user.paddings), default=0))]
     found, tree = trial(short)
     results = []
     for one, other in zip(found, trial([2 * n for n in short])[0] if short else found, strict=True):
         pairs = list(zip(one.shape, other.shape))
         axes = tuple(pairs.index((n, 2 * n)) for n in short if (n, 2 * n) in pairs)
         if len(axes) not in (0, len(short)) or sum(a != b for a, b in pairs) != len(axes):
-            raise ValueError(f"each result of {kernel.name} must have each padded axis just once, at its full length")
+            raise ValueError(f"each result of {user.name} must have each padded axis just once, at its full length")
         if one.dtype not in _TORCH_DTYPE:
-            raise TypeError(f"{kernel.name} returned {one.dtype}, which limber does not support")
+            raise TypeError(f"{user.name} returned {one.dtype}, which limber does not support")
         results.append(Result(_TORCH_DTYPE[one.dtype], one.shape, axes))
     return results, tree
 
 
-def signature(kernel: Kernel, operands: Sequence[Any], shapes: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+def signature(user: JaxFunction, operands: Sequence[Any], shapes: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
     """What `described` takes. This reads the exact sizes that only the device knows."""
     return tuple(
-        (x.dtype, tuple(None if axis in slot.axes else int(size) for axis, size in enumerate(shape)))
-        for slot, x, shape in zip(kernel.slots, operands, shapes)
+        (x.dtype, tuple(None if axis in padding.axes else int(size) for axis, size in enumerate(shape)))
+        for padding, x, shape in zip(user.paddings, operands, shapes)
     )
 
 
-def _forms(kernel: Kernel, **operands: Any) -> list[Form]:
-    forms = [operands[f"x{i}"] for i in range(len(kernel.slots))]
-    lengths = [[form.sizes[axis] for axis in slot.axes] for slot, form in zip(kernel.slots, forms) if slot.axes]
+def _forms(user: JaxFunction, **operands: Any) -> list[Form]:
+    forms = [operands[f"x{i}"] for i in range(len(user.paddings))]
+    lengths = [
+        [form.sizes[axis] for axis in padding.axes] for padding, form in zip(user.paddings, forms) if padding.axes
+    ]
     for others in lengths[1:]:
         for a, b in zip(lengths[0], others):
-            require_equal(a, b, f"the padded axes of the arguments of {kernel.name} differ in size")
+            require_equal(a, b, f"the padded axes of the arguments of {user.name} differ in size")
     return [
         dense_form(dtype, [lengths[0][axes.index(axis)] if axis in axes else n for axis, n in enumerate(shape)])
-        for dtype, shape, axes in described(kernel, signature(kernel, forms, [form.sizes for form in forms]))[0]
+        for dtype, shape, axes in described(user, signature(user, forms, [form.sizes for form in forms]))[0]
     ]
 
 
-def _exact(kernel: Kernel, **operands: Any) -> dict[str, list[int]]:
+def _exact(user: JaxFunction, **operands: Any) -> dict[str, list[int]]:
     return {
-        f"x{i}": [axis for axis in range(operands[f"x{i}"].ndim) if axis not in slot.axes]
-        for i, slot in enumerate(kernel.slots)
+        f"x{i}": [axis for axis in range(operands[f"x{i}"].ndim) if axis not in padding.axes]
+        for i, padding in enumerate(user.paddings)
     }
 
 
-def _lower(*, kernel: Kernel, outs: Sequence[Extent], **operands: Padded) -> list[Any]:
-    pairs = [(slot, operands[f"x{i}"]) for i, slot in enumerate(kernel.slots)]
-    results = kernel(*(_harmless(x, slot) for slot, x in pairs))
+def _lower(*, user: JaxFunction, outs: Sequence[Extent], **operands: Padded) -> list[Any]:
+    pairs = [(padding, operands[f"x{i}"]) for i, padding in enumerate(user.paddings)]
+    results = user(*(_harmless(x, padding) for padding, x in pairs))
     # A length of 0 has no real slice to copy, and a gradient that is summed over it must come out as zeros.
-    counts = [x.count(slot.axes) for slot, x in pairs if any(map(x.is_padded, slot.axes))]
+    counts = [x.count(padding.axes) for padding, x in pairs if any(map(x.is_padded, padding.axes))]
     return [jnp.where(counts[0] > 0, result, jnp.zeros_like(result)) for result in results] if counts else results
 
 
-def _harmless(x: Padded, slot: Slot) -> jax.Array:
-    if slot.is_linear:
-        return x.filled(0, slot.axes)
+def _harmless(x: Padded, padding: Padding) -> jax.Array:
+    if padding.is_linear:
+        return x.filled(0, padding.axes)
     array = x.array
-    for axis in filter(x.is_padded, slot.axes):
+    for axis in filter(x.is_padded, padding.axes):
         array = jnp.where(x.mask(axis), array, lax.slice_in_dim(array, 0, 1, axis=axis))  # type: ignore[arg-type]
     return array
 
@@ -125,54 +127,57 @@ def _harmless(x: Padded, slot: Slot) -> jax.Array:
 @functools.cache
 def primitive(arity: int) -> Rule:
     """It is not among the built-in rules, so a graph that uses it is never taken from the disk by its key alone."""
-    kinds = {"kernel": Kind.CONSTANT} | {f"x{i}": Kind.PADDED for i in range(arity)}
-    name = f"from_jax/{arity}"
+    kinds = {"user": Kind.CONSTANT} | {f"x{i}": Kind.PADDED for i in range(arity)}
+    name = f"{USERS}{arity}"
     return RULES.setdefault(name, Rule(name, _lower, kinds, forms=_forms, exact=_exact))
 
 
-def _of(kernel: Kernel, arrays: Sequence[Any], moving: Sequence[int], chosen: Sequence[int]) -> Callable[..., Any]:
-    """Some of a kernel's results, as a function of some of its arguments."""
+def _of(user: JaxFunction, arrays: Sequence[Any], moving: Sequence[int], chosen: Sequence[int]) -> Callable[..., Any]:
+    """Some of a function's results, as a function of some of its arguments."""
 
     def function(*some: Any) -> list[Any]:
         replaced = dict(zip(moving, some))
-        results = kernel(*(replaced.get(i, array) for i, array in enumerate(arrays)))
+        results = user(*(replaced.get(i, array) for i, array in enumerate(arrays)))
         return [results[i] for i in chosen]
 
     return function
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def pullback(kernel: Kernel, moving: tuple[int, ...], chosen: tuple[tuple[int, tuple[int, ...]], ...]) -> Kernel:
+def pullback(
+    user: JaxFunction, moving: tuple[int, ...], chosen: tuple[tuple[int, tuple[int, ...]], ...]
+) -> JaxFunction:
     """From the arguments and the cotangents of the `chosen` results, each with its free axes, to gradients."""
-    arity = len(kernel.slots)
+    arity = len(user.paddings)
 
     def function(*arrays: Any) -> list[Any]:
-        partial = _of(kernel, arrays[:arity], moving, [i for i, _ in chosen])
+        partial = _of(user, arrays[:arity], moving, [i for i, _ in chosen])
         # JAX's cotangent of a complex number is the conjugate of PyTorch's.
         back = jax.vjp(partial, *(arrays[i] for i in moving))[1]
         return list(map(jnp.conj, back(list(map(jnp.conj, arrays[arity:])))))
 
-    slots = (*kernel.slots, *(Slot(axes, is_linear=True) for _, axes in chosen))
-    return Kernel(f"the gradient of {kernel.name}", function, slots, kernel.is_wide)
+    paddings = (*user.paddings, *(Padding(axes, is_linear=True) for _, axes in chosen))
+    return JaxFunction(f"the gradient of {user.name}", function, paddings, user.is_wide)
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def pushforward(kernel: Kernel, moving: tuple[int, ...], chosen: tuple[int, ...]) -> Kernel:
+def pushforward(user: JaxFunction, moving: tuple[int, ...], chosen: tuple[int, ...]) -> JaxFunction:
     """From the arguments and the tangents of the `moving` ones to the tangents of the `chosen` results."""
-    arity = len(kernel.slots)
+    arity = len(user.paddings)
 
     def function(*arrays: Any) -> list[Any]:
-        return jax.jvp(_of(kernel, arrays[:arity], moving, chosen), [arrays[i] for i in moving], list(arrays[arity:]))[
-            1
-        ]
+        return jax.jvp(_of(user, arrays[:arity], moving, chosen), [arrays[i] for i in moving], list(arrays[arity:]))[1]
 
-    slots = (*kernel.slots, *(Slot(kernel.slots[i].axes, is_linear=True) for i in moving))
-    return Kernel(f"the derivative of {kernel.name}", function, slots, kernel.is_wide)
+    paddings = (*user.paddings, *(Padding(user.paddings[i].axes, is_linear=True) for i in moving))
+    return JaxFunction(f"the derivative of {user.name}", function, paddings, user.is_wide)
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def batched(kernel: Kernel, has_batch: tuple[bool, ...]) -> Kernel:
+def batched(user: JaxFunction, has_batch: tuple[bool, ...]) -> JaxFunction:
     """With a further first axis on some arguments, and on all results."""
-    slots = (slot._replace(axes=tuple(axis + has for axis in slot.axes)) for slot, has in zip(kernel.slots, has_batch))
-    function = jax.vmap(kernel, in_axes=tuple(0 if has else None for has in has_batch))
-    return Kernel(kernel.name, function, tuple(slots), kernel.is_wide)
+    paddings = (
+        padding._replace(axes=tuple(axis + has for axis in padding.axes))
+        for padding, has in zip(user.paddings, has_batch)
+    )
+    function = jax.vmap(user, in_axes=tuple(0 if has else None for has in has_batch))
+    return JaxFunction(user.name, function, tuple(paddings), user.is_wide)

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form
-from ..layout.shapes import Shape, broadcast, require_same
-from ..sizes import minimum, require, require_equal
-from .checks import ensure
-from .dtypes import cast, widened
-from .padded import Padded, refit
-from .rule import Array, aten, rule
+from ...graph import Form
+from ...layout.shapes import Shape, broadcast, require_same
+from ...sizes import minimum, require, require_equal
+from ..checks import ensure
+from ..dtypes import cast, widened
+from ..padded import Padded, refit
+from ..rule import Array, aten, rule
 
 _CUBIC = 32
 _NOTHING = (0,)

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..graph import Form
-from ..layout.shapes import Shape, broadcast, require_same
-from ..sizes import require
-from .checks import ensure
-from .dtypes import cast, widened
-from .padded import Extent, Padded, Summed, index_dtype, take
-from .rule import Array, Scalar, aten, rule
+from ...graph import Form
+from ...layout.shapes import Shape, broadcast, require_same
+from ...sizes import require
+from ..checks import ensure
+from ..dtypes import cast, widened
+from ..padded import Extent, Padded, Summed, index_dtype, take
+from ..rule import Array, Scalar, aten, rule
 
 NONE, MEAN, SUM = range(3)
 

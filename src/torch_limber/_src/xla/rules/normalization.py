@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form, dense_form
-from ..layout.layout import suggested_format
-from ..layout.shapes import Shape, require_same
-from ..sizes import Size, require, require_equal
-from .dtypes import cast, widened
-from .padded import Extent, Padded
-from .products import column_sums
-from .rule import Array, Lengths, Scalar, aten, rule
+from ...graph import Form, dense_form
+from ...layout.layout import suggested_format
+from ...layout.shapes import Shape, require_same
+from ...sizes import Size, require, require_equal
+from ..backend import target
+from ..dtypes import cast, widened
+from ..padded import Extent, Padded
+from ..rule import Array, Lengths, Scalar, aten, rule
 from .windows import along
 
 
@@ -93,7 +93,7 @@ def layer_norm_backward(
     back = (scaled - _mean(x, scaled, inner) - unit * _mean(x, scaled * unit, inner)) * rstd
     shape = x.capacities[len(outer) :]
     rows = (x.where_real(terms, 0, along=outer).reshape(-1, math.prod(shape)) for terms in (g * unit, g))
-    return _wanted(output_mask, back, *(column_sums(terms).reshape(shape) for terms in rows))
+    return _wanted(output_mask, back, *(target().column_sums(terms).reshape(shape) for terms in rows))
 
 
 def _check_channels(x: Form, **arguments: Any) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..graph import Form, form_of
-from ..layout.layout import preserved
-from ..layout.shapes import require_same
-from .dtypes import cast, widened
-from .rule import Array, Scalar, rule
+from ...graph import Form, form_of
+from ...layout.layout import preserved
+from ...layout.shapes import require_same
+from ..dtypes import cast, widened
+from ..rule import Array, Scalar, rule
 
 
 def _like_state(state: Sequence[Form]) -> list[Form]:

@@ -7,15 +7,14 @@ of 32 bits shares an int64 with its position, which also settles ties in favour 
 import jax.numpy as jnp
 from jax import lax
 
-from .dtypes import cast, highest, is_float, widened
-from .padded import Padded
-from .rule import Array, is_for_cpu
+from ..backend import target
+from ..dtypes import cast, highest, is_float, widened
+from ..padded import Padded
+from ..rule import Array
 
 _POSITION_BITS = 32
 #: Up to this many of the first positions are found by one pass each.
 _MOST_PASSES = 4
-#: From this many keys of 64 bits on, it pays to look whether they need them all.
-_LEAST_TO_NARROW = 1024
 
 
 def _unsign(bits: Array) -> Array:
@@ -48,29 +47,11 @@ def _unpacked(packed: Array) -> Array:
     return cast(packed, jnp.int32)
 
 
-def _sorted(keys: Array, axis: int) -> Array:
-    return lax.sort(keys, axis, is_stable=is_for_cpu())  # there, the stable sort is the quicker
-
-
 def sorting_positions(keys: Array, axis: int) -> Array:
     """The positions that sort the keys, with equal ones in their order."""
     if keys.dtype == jnp.int32:
-        return _unpacked(_sorted(_packed(keys, axis), axis))
-
-    def in_pairs() -> Array:
-        return lax.sort((keys, lax.broadcasted_iota(jnp.int32, keys.shape, axis)), axis, is_stable=True)[1]
-
-    if not is_for_cpu() or keys.size < _LEAST_TO_NARROW:
-        return in_pairs()
-    # Most int64 keys lie close enough together to leave room for a position. Only the padding is far off.
-    bits = keys.shape[axis].bit_length()
-    rises, most = cast(keys - keys.min(), jnp.uint64), jnp.uint64((1 << 64 - bits) - 1)
-
-    def as_one() -> Array:
-        packed = jnp.minimum(rises, most) << bits | lax.broadcasted_iota(jnp.uint64, keys.shape, axis)
-        return _unpacked(_sorted(packed, axis) & (1 << bits) - 1)
-
-    return lax.cond(((rises < most) | (keys == highest(keys.dtype))).all(), as_one, in_pairs)
+        return _unpacked(target().sorted(_packed(keys, axis), axis))
+    return target().sorting_positions(keys, axis)
 
 
 def first_positions(keys: Array, axis: int, count: int) -> Array:
@@ -101,8 +82,8 @@ def extreme_keys(x: Padded, axis: int, largest: bool) -> Array:
 def sorted_elements(x: Padded, axis: int) -> Array:
     """The elements in rising order, for when their positions are not wanted. A negative zero loses its sign."""
     if not is_float(x.dtype):
-        return _sorted(x.filled(highest(x.dtype), along=axis), axis)
-    keys = _sorted(ranked(x, axis), axis)
+        return target().sorted(x.filled(highest(x.dtype), along=axis), axis)
+    keys = target().sorted(ranked(x, axis), axis)
     return cast(lax.bitcast_convert_type(_unsign(keys), widened(x.dtype)), x.dtype)
 
 

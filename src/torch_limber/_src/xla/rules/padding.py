@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form, dense_form, form_of
-from ..layout import Layout
-from ..layout.layout import preserved, suggested_format
-from ..layout.shapes import Shape, require_same
-from ..sizes import Size, maximum, minimum, provably, require
-from .dtypes import cast, widened
-from .padded import Extent, Padded, shifted
-from .rule import Array, Lengths, Scalar, aten, rule
+from ...graph import Form, dense_form, form_of
+from ...layout import Layout
+from ...layout.layout import preserved, suggested_format
+from ...layout.shapes import Shape, require_same
+from ...sizes import Size, maximum, minimum, provably, require
+from ..dtypes import cast, widened
+from ..padded import Extent, Padded, shifted
+from ..rule import Array, Lengths, Scalar, aten, rule
 from .windows import Taps
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from .dtypes import cast
-from .elementwise import pointwise
-from .padded import Extent
-from .rule import Array, aten
+from ..dtypes import cast
+from ..padded import Extent
+from ..pointwise import pointwise
+from ..rule import Array, aten
 
 #: The degree past which the CPU gives up on a Hermite polynomial, by the bytes in an element.
 _HERMITE_LIMITS = {4: 128, 8: 512}

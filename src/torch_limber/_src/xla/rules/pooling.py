@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form, dense_form, form_of
-from ..layout.layout import suggested_format
-from ..layout.shapes import Shape, require_same
-from ..sizes import Size, minimum, require
-from .checks import ensure
-from .dtypes import cast, is_float, widened
-from .padded import Extent, Padded, index_dtype, refit, regroup
-from .rule import Array, aten, rule
+from ...graph import Form, dense_form, form_of
+from ...layout.layout import suggested_format
+from ...layout.shapes import Shape, require_same
+from ...sizes import Size, minimum, require
+from ..checks import ensure
+from ..dtypes import cast, is_float, widened
+from ..padded import Extent, Padded, index_dtype, refit, regroup
+from ..rule import Array, aten, rule
 from .windows import Sliding, Taps, Window, along, between, per_axis, whole
 
 _WINDOW = ["kernel_size", "stride", "padding", "dilation", "ceil_mode"]

@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
-from ..graph import Form, dense_form
-from ..layout.shapes import Shape, require_same
-from ..layout.views import expand
-from ..sizes import require_equal
+from ...graph import Form, dense_form
+from ...layout.shapes import Shape, require_same
+from ...layout.views import expand
+from ...sizes import require_equal
+from ..backend import target
+from ..dtypes import cast, widened
+from ..padded import Extent, Padded, merged
+from ..rule import Array, Scalar, aten, rule
+from ..target import dot
 from .arithmetic import scaled
-from .dtypes import cast, widened
-from .padded import Extent, Padded, merged
-from .rule import Array, Scalar, aten, is_for_cpu, rule
-from .tiers import by_rows, tiers_for
 
 #: The weight of a rule that does many multiplications for each element that it touches.
 CONTRACTION = 8
@@ -50,7 +50,7 @@ def _product(
     if left and right and left.is_transposed and not right.is_transposed and left.has_rows(right.parts.sizes[:-1]):
         rows = range(left.parts.ndim - 1)
         x, y = (side.parts.filled(0, along=rows).reshape(-1, side.parts.capacities[-1]) for side in (left, right))
-        return finish(outer_sums(x, y))
+        return finish(target().outer_sums(x, y))
     return finish(matmul(a, b))
 
 
@@ -78,16 +78,14 @@ def _linear_form(input: Form, weight: Form, bias: Form | None) -> Form:
 
 
 @rule(forms=_linear_form, weight=CONTRACTION)
-def linear(input: Padded, weight: Padded, bias: Array | None, *, fill: float) -> Array:
-    matrix = weight.filled(0, along=1)
+def linear(input: Padded, weight: Padded, bias: Array | None) -> Array:
+    y = target().times_weight(_rows(input), weight.filled(0, along=1))
+    return (y if bias is None else y + bias).reshape(*input.capacities[:-1], -1)
 
-    def product(x: Array) -> list[Array]:
-        # The CPU back end repacks its right operand on each call, so there that is not a much larger weight.
-        is_short = is_for_cpu() and 1 < len(x) <= min(matrix.shape) // 3
-        y = lax.optimization_barrier(_dot(matrix, x, 1, 1)).T if is_short else _dot(x, matrix, 1, 1)
-        return [y if bias is None else y + bias]
 
-    return by_rows(product, [input], tiers_for(input, len(matrix), fill), 1)[0]
+def _rows(x: Padded) -> Array:
+    """A matrix whose rows are all axes but the last. The padding between them stays where it is, as zeros."""
+    return x.filled(0).reshape(-1, x.capacities[-1])
 
 
 def _linear_gradient_forms(input: Form, weight: Form, output_mask: Sequence[bool]) -> list[Form | None]:
@@ -96,30 +94,11 @@ def _linear_gradient_forms(input: Form, weight: Form, output_mask: Sequence[bool
 
 
 @rule(aten.linear_backward.default, forms=_linear_gradient_forms, weight=CONTRACTION)
-def linear_backward(
-    input: Padded, grad_output: Padded, weight: Padded, output_mask: Sequence[bool], *, fill: float
-) -> list[Array]:
-    matrix = weight.filled(0, along=0)
-
-    def gradients(x: Array, grad: Array) -> list[Array]:
-        each = lambda: _dot(grad, matrix, 1, 0), lambda: outer_sums(grad, x), lambda: column_sums(grad)
-        return [gradient() for gradient, wanted in zip(each, output_mask) if wanted]
-
-    return by_rows(gradients, [input, grad_output], tiers_for(input, len(matrix), fill), output_mask[0])
-
-
-def outer_sums(a: Array, b: Array) -> Array:
-    """`a.T @ b`. The CPU back end is slow to read a left operand down its columns, so there that is the narrower."""
-    if is_for_cpu() and a.shape[1] > b.shape[1] and len(a) >= 3 * b.shape[1]:
-        return lax.optimization_barrier(_dot(b, a, 0, 0)).T
-    return _dot(a, b, 0, 0)
-
-
-def _dot(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:
-    return lax.dot_general(a, b, (([axis_a], [axis_b]), ([], [])), preferred_element_type=widened(a.dtype))
-
-
-def column_sums(x: Array) -> Array:
-    """As a product with ones, which XLA's CPU back end does several times faster than a reduction down the rows."""
-    wide = cast(x, widened(x.dtype))
-    return lax.dot_general(jnp.ones(len(x), wide.dtype), wide, (([0], [0]), ([], [])), lax.Precision.HIGHEST)
+def linear_backward(input: Padded, grad_output: Padded, weight: Padded, output_mask: Sequence[bool]) -> list[Array]:
+    grad = _rows(grad_output)
+    gradients = (
+        lambda: dot(grad, weight.filled(0, along=0), 1, 0).reshape(*input.capacities[:-1], -1),
+        lambda: target().outer_sums(grad, _rows(input)),
+        lambda: target().column_sums(grad),
+    )
+    return [gradient() for gradient, wanted in zip(gradients, output_mask) if wanted]

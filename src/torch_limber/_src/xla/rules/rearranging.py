@@ -6,13 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..graph import Form, form_of
-from ..layout import Layout, views
-from ..layout.shapes import Shape, checked_dense, require_same, wrap_dim
-from ..sizes import Size
-from .dtypes import cast
-from .padded import Extent, Padded, refit, take
-from .rule import Array, Axis, Length, Lengths, aten, rule
+from ...graph import Form, form_of
+from ...layout import Layout, views
+from ...layout.shapes import Shape, checked_dense, require_same, wrap_dim
+from ...sizes import Size
+from ..dtypes import cast
+from ..padded import Extent, Padded, refit, take
+from ..rule import Array, Axis, Length, Lengths, aten, rule
 from .softmax import same_sizes
 
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..graph import Form, dense_form
-from .dtypes import cast, widened
-from .padded import Padded
+from ...graph import Form, dense_form
+from ..dtypes import cast, widened
+from ..padded import Padded
+from ..rule import Array, rule
 from .products import CONTRACTION
-from .rule import Array, rule
 
 
 def _lstm(inputs: Array, hidden: Array, state: Sequence[Array]) -> list[Array]:

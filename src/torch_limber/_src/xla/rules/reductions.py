@@ -7,14 +7,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..graph import Form
-from ..layout.shapes import Shape, wrap_dims
-from .checks import ensure
-from .dtypes import cast, highest, is_complex, lowest, widened
-from .elementwise import quotient
+from ...graph import Form
+from ...layout.shapes import Shape, wrap_dims
+from ..checks import ensure
+from ..dtypes import cast, highest, is_complex, lowest, widened
+from ..padded import Extent, Padded
+from ..pointwise import quotient
+from ..rule import Array, Axes, Axis, Scalar, aten, rule
 from .ordering import extreme_keys, first_positions
-from .padded import Extent, Padded
-from .rule import Array, Axes, Axis, Scalar, aten, rule
 
 
 def reduced(x: Form, dim: Any = None, keepdim: bool = False) -> Shape:

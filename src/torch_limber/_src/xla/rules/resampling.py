@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form
-from ..layout.shapes import Shape, require_same
-from ..sizes import Size, require
-from .dtypes import cast, is_float, widened
-from .padded import Extent, Padded
-from .rule import Array, Lengths, Scalar, aten, rule
+from ...graph import Form
+from ...layout.shapes import Shape, require_same
+from ...sizes import Size, require
+from ..dtypes import cast, is_float, widened
+from ..padded import Extent, Padded
+from ..rule import Array, Lengths, Scalar, aten, rule
 from .windows import Taps, between
 
 #: Up to this height plus width, the CPU resamples an image with the kernel that it has for channels-last.

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from jax import lax
 
-from ..graph import dense_form
-from .checks import ensure
+from ...graph import dense_form
+from ..checks import ensure
+from ..dtypes import cast, is_complex, widened
+from ..padded import Extent, Padded
+from ..pointwise import pointwise
+from ..rule import Array, Lengths, Scalar, aten, rule
 from .creation import like
-from .dtypes import cast, is_complex, widened
-from .elementwise import pointwise
-from .padded import Extent, Padded
-from .rule import Array, Lengths, Scalar, aten, rule
 
 #: SplitMix64 (Steele, Lea and Flood, 2014): its increment, and the shift and the factor of each round.
 _INCREMENT = 0x9E3779B97F4A7C15

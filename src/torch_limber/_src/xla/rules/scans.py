@@ -5,14 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..graph import Form, dense_form
-from ..layout.shapes import Shape
+from ...graph import Form, dense_form
+from ...layout.shapes import Shape
+from ..dtypes import cast, is_complex, widened
+from ..padded import Extent, Padded
+from ..rule import Array, Axis, aten, rule
 from .arithmetic import log_add_exp
-from .dtypes import cast, is_complex, widened
 from .ordering import extreme_keys, picked
-from .padded import Extent, Padded
 from .reductions import accumulable
-from .rule import Array, Axis, aten, rule
 from .softmax import same_sizes
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 import torch
 
-from ..graph import Form, dense_form
-from ..layout.shapes import Shape, broadcast, require_same, wrap_dim
-from ..sizes import Size, require, require_equal
-from .checks import ensure, in_range
-from .dtypes import cast, highest, is_inexact, lowest, widened
-from .padded import Extent, Padded, index_dtype, refit, take
-from .rule import Array, Axis, Lengths, Scalar, aten, rule
+from ...graph import Form, dense_form
+from ...layout.shapes import Shape, broadcast, require_same, wrap_dim
+from ...sizes import Size, require, require_equal
+from ..checks import ensure, in_range
+from ..dtypes import cast, highest, is_inexact, lowest, widened
+from ..padded import Extent, Padded, index_dtype, refit, take
+from ..rule import Array, Axis, Lengths, Scalar, aten, rule
 
 Selector = tuple[Any, ...]
 Span = tuple[int, int]

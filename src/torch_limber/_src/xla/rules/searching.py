@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form
-from ..layout.shapes import Shape, require_same
-from .checks import in_range
-from .dtypes import JAX_DTYPE, cast
-from .elementwise import common_dtype
+from ...graph import Form
+from ...layout.shapes import Shape, require_same
+from ..checks import in_range
+from ..dtypes import JAX_DTYPE, cast
+from ..padded import Padded
+from ..pointwise import common_dtype
+from ..rule import Array, aten, rule
 from .ordering import picked, sorted_elements
-from .padded import Padded
-from .rule import Array, aten, rule
 
 #: Up to this many candidates are compared with every element, and more are sorted first.
 _MOST_COMPARED = 128

@@ -2,11 +2,11 @@
 
 import jax.numpy as jnp
 
-from ..graph import Form
-from ..layout.shapes import Shape, require_same
-from .dtypes import widened
-from .padded import Padded
-from .rule import Array, Axis, aten, rule
+from ...graph import Form
+from ...layout.shapes import Shape, require_same
+from ..dtypes import widened
+from ..padded import Padded
+from ..rule import Array, Axis, aten, rule
 
 
 def same_sizes(x: Form) -> Shape:

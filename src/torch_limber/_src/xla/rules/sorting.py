@@ -6,14 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..graph import Form
-from ..layout.shapes import Shape, wrap_dim
-from ..sizes import Size, require
-from .dtypes import cast, is_float
+from ...graph import Form
+from ...layout.shapes import Shape, wrap_dim
+from ...sizes import Size, require
+from ..dtypes import cast, is_float
+from ..padded import Extent, Padded
+from ..rule import Array, Axis, Length, aten, rule
 from .ordering import first_positions, picked, ranked, sorted_elements, sorting_positions
-from .padded import Extent, Padded
 from .reductions import ensure_elements, reduced_twice, reduction, total
-from .rule import Array, Axis, Length, aten, rule
 from .scans import same_sizes_twice
 
 #: What it costs to sort, for each element.

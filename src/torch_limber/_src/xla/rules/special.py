@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special
 
-from .dtypes import cast
-from .elementwise import binary, pointwise, unary
-from .rule import Array, Scalar, aten
+from ..dtypes import cast
+from ..pointwise import binary, pointwise, unary
+from ..rule import Array, Scalar, aten
 
 #: Past this `erfc` is about to underflow in float64, and a few terms of the asymptotic series are exact.
 _ASYMPTOTIC = 25

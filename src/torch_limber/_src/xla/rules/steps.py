@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .dtypes import cast, is_complex
-from .padded import Extent, Padded, merged, refit, regroup, shifted, take
-from .rule import Array, Length, Lengths, rule
+from ..dtypes import cast, is_complex
+from ..padded import Extent, Padded, merged, refit, regroup, shifted, take
+from ..rule import Array, Length, Lengths, rule
 
 
 @rule(weight=0)

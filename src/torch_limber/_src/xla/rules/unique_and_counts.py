@@ -4,13 +4,13 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form, dense_form
-from ..sizes import Size
-from .checks import ensure
-from .dtypes import cast, widened
+from ...graph import Form, dense_form
+from ...sizes import Size
+from ..checks import ensure
+from ..dtypes import cast, widened
+from ..padded import Extent, Padded, index_dtype, take
+from ..rule import Array, Length, rule
 from .ordering import ranked, sorted_elements, sorting_positions
-from .padded import Extent, Padded, index_dtype, take
-from .rule import Array, Length, rule
 from .sorting import SORTING, starts_of_runs
 
 

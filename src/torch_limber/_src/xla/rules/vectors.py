@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 import torch
 
-from ..graph import Form, dense_form
-from ..layout.shapes import Shape, broadcast, require_same, wrap_dim
-from ..layout.views import expand
-from ..sizes import require, require_equal
-from .dtypes import cast, widened
-from .padded import Padded
+from ...graph import Form, dense_form
+from ...layout.shapes import Shape, broadcast, require_same, wrap_dim
+from ...layout.views import expand
+from ...sizes import require, require_equal
+from ..dtypes import cast, widened
+from ..padded import Padded
+from ..rule import Array, Axis, Scalar, aten, rule
 from .products import CONTRACTION, matmul, plus_scaled
-from .rule import Array, Axis, Scalar, aten, rule
 
 
 def _contracted(a: Padded, b: Padded) -> Array:

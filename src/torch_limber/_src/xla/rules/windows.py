@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .dtypes import cast, lowest
-from .padded import Extent, index_dtype, take
+from ..dtypes import cast, lowest
+from ..padded import Extent, index_dtype, take
 
 #: Windows up to this wide are unrolled, which lets XLA fuse them.
 MOST_UNROLLED = 12

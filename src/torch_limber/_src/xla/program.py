@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..graph import Value
-from . import backend, capacity, executables, host
-from .lowering import Fault, Lowering
+from ..graph import Failure, Value
+from . import backend
 from .plan import Capacities, Plan
 
+#: A program with this much work runs for some milliseconds, which is worth overlapping with Python's.
+LONG = 8_000_000
 _clock = itertools.count()
 
 
@@ -28,7 +29,7 @@ class Interface(NamedTuple):
     leaves: list[tuple[int, tuple[int, ...]]]
     #: For each leaf that it consumes, the output that takes over the buffer.
     donations: dict[int, int]
-    faults: list[Fault]
+    checks: list[Failure]
 
 
 class Program:
@@ -36,7 +37,7 @@ class Program:
         self.plan, self.executable, self.interface, self.was_compiled = plan, executable, interface, was_compiled
         self.outputs = frozenset(plan.outputs)
         self.work = plan.capacities.work(plan.grouping)
-        self._needs_every_core = self.work >= capacity.LONG and backend.device().platform == "cpu"
+        self.is_long = self.work >= LONG
         self.last_used = next(_clock)
         #: The arguments and the counts of the last few runs.
         self.recent: collections.deque[tuple[np.ndarray, Sequence[int]]] = collections.deque(maxlen=64)
@@ -44,16 +45,6 @@ class Program:
         self._staged: dict[Any, tuple[bytes, jax.Array]] = {}
         status = jax.ShapeDtypeStruct((1 + len(plan.capacities.symbols),), np.int64)
         self._receive = backend.receiver([status, *map(plan.output, plan.outputs)])
-
-    @classmethod
-    def build(cls, plan: Plan) -> Program:
-        lowering = Lowering(plan)
-        with backend.tracing():
-            executable, name, was_compiled = executables.build(lowering.lower(), backend.compile_options(plan.is_draft))
-        if was_compiled and not plan.is_draft:
-            host.return_freed_memory()
-        leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
-        return cls(plan, executable, Interface(name, leaves, lowering.donations, lowering.faults), was_compiled)
 
     def arguments(self, numbers: np.ndarray, leaves: Sequence[Value], released: dict[int, int]) -> list[jax.Array]:
         """A buffer that the program will consume is copied first, unless it is among the `released`."""
@@ -67,8 +58,8 @@ class Program:
 
     def start(self, arguments: list[jax.Array]) -> Iterator[list[jax.Array]]:
         """Runs when it is iterated, with no bytecode between the call and the caller's store for Ctrl-C to land on."""
-        if self._needs_every_core:
-            host.claim_cores()
+        if self.is_long:
+            backend.target().starting_long_program()
         return map(self._receive, map(self.executable.execute_sharded, [arguments]))
 
     def accepts(self, leaves: Sequence[Value | None]) -> bool:

@@ -1,0 +1,9 @@
+"""`torch.limber`, and all else that makes PyTorch take limber for a device. Importing this registers it."""
+
+from ..record.naming import NAME
+from ..torch_internals import registration
+from . import autocast, module, parameters, saving, training
+
+__all__ = ["autocast", "module", "parameters", "saving", "training"]
+
+registration.register_device(NAME, module)

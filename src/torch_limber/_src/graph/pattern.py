@@ -1,0 +1,141 @@
+"""What an operator call computes, with its sizes and scalars left out. This is what goes into a graph's key."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+
+
+class Variable(NamedTuple):
+    """A number that is given later.
+
+    In a pattern it is one of the fragment's own "number"s, a "late" scalar that comes with each call, or one of the
+    fragment's "symbol"s, which the device finds. In a plan it is a program's "argument", or a symbol of the graph.
+    """
+
+    kind: Literal["number", "late", "symbol", "argument"]
+    place: int
+
+    def __repr__(self) -> str:
+        return f"{self.kind}{self.place}"
+
+
+class Formula(NamedTuple):
+    """An operation from `sizes.intervals`, or with `is_real` one from `sizes.reals`."""
+
+    op: str
+    args: tuple[Term, ...] = ()
+    is_real: bool = False
+
+    def __repr__(self) -> str:
+        return f"{'real_' * self.is_real}{self.op}({', '.join(map(repr, self.args))})"
+
+
+#: A plain int stands for itself: a size of 1, or one that a rule needs exactly. Only a plan puts in a float.
+Term: TypeAlias = int | float | Variable | Formula
+#: The size 0, whose capacity is 1.
+EMPTY = Formula("empty")
+
+
+class Spec(NamedTuple):
+    dtype: torch.dtype
+    sizes: tuple[Term, ...]
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.sizes)}"
+
+
+class Operand(NamedTuple):
+    """The value at a place in the pattern, taken to have these sizes."""
+
+    place: int
+    sizes: tuple[Term, ...]
+
+    def __repr__(self) -> str:
+        return f"%{self.place}{list(self.sizes)}"
+
+
+class Computed(NamedTuple):
+    """A number that a rule is handed, as a constant or as a traced scalar."""
+
+    term: Term
+
+    def __repr__(self) -> str:
+        return f"<{self.term}>"
+
+
+class Constant(NamedTuple):
+    value: Any
+    #: Tells apart what Python holds equal: 1, 1.0 and True, or 0.0 and -0.0.
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+Argument: TypeAlias = "Operand | Computed | Constant | tuple[Argument, ...]"
+
+
+class Node(NamedTuple):
+    """One application of a rule. Its results take the next free places."""
+
+    rule: str
+    arguments: tuple[tuple[str, Argument], ...]
+    results: tuple[Spec, ...]
+
+    def __repr__(self) -> str:
+        return f"{list(self.results)} = {self.rule}({', '.join(f'{name}={a}' for name, a in self.arguments)})"
+
+    @property
+    def operands(self) -> list[Operand]:
+        return list(_operands(argument for _, argument in self.arguments))
+
+
+def _operands(arguments: Iterable[Argument]) -> Iterator[Operand]:
+    for argument in arguments:
+        if isinstance(argument, Operand):
+            yield argument
+        elif not isinstance(argument, Computed | Constant):
+            yield from _operands(argument)
+
+
+class Pattern:
+    """Nodes over some inputs. `of` interns patterns, so that a key hashes one pointer for each call."""
+
+    def __init__(
+        self, inputs: tuple[Spec, ...], nodes: tuple[Node, ...], outputs: tuple[int, ...], numbers: str, late: str
+    ) -> None:
+        self.inputs, self.nodes, self.outputs = inputs, nodes, outputs
+        #: A letter for each number: "s" for a size or a part of one, "q" for another int, "d" for a float.
+        self.numbers = numbers
+        #: Likewise for the scalars that come with each call.
+        self.late = late
+
+    @staticmethod
+    def of(
+        inputs: tuple[Spec, ...], nodes: tuple[Node, ...], outputs: tuple[int, ...], numbers: str, late: str
+    ) -> Pattern:
+        fields = inputs, nodes, outputs, numbers, late
+        return _interned.get(fields) or _interned.setdefault(fields, Pattern(*fields))
+
+    def __repr__(self) -> str:
+        body = "".join(f"  {node}\n" for node in self.nodes)
+        return f"pattern {list(self.inputs)} numbers={self.numbers!r} late={self.late!r}:\n{body}  -> {self.outputs}"
+
+    @functools.cached_property
+    def results(self) -> list[Spec]:
+        """The spec of each output."""
+        specs = [*self.inputs, *(spec for node in self.nodes for spec in node.results)]
+        return [specs[place] for place in self.outputs]
+
+    @functools.cached_property
+    def is_count(self) -> bool:
+        """Whether it gives the graph's next symbol its value."""
+        return any(node.rule == "count" for node in self.nodes)
+
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Pattern] = weakref.WeakValueDictionary()

@@ -1,0 +1,1 @@
+"""The tensor class, and the way from an operator call to a call on the tape."""

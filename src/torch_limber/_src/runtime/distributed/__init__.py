@@ -1,0 +1,1 @@
+"""Joins processes, and runs collectives between them."""

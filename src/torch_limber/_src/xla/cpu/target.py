@@ -1,0 +1,103 @@
+"""The ways that are quicker on XLA's CPU back end."""
+
+import functools
+import math
+from collections.abc import Collection
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ... import debug
+from ..dtypes import cast, highest, widened
+from ..padded import index_dtype
+from ..target import Function, Options, Target, dot
+from . import process, transposes
+
+_OPTIONS: Options = {
+    # YNNPACK's reductions need no compiling and its products are quick, but Eigen's convolutions are quicker.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # This pass would drop the barriers that break up long chains.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
+#: These make a compile ten times quicker, and the code about that much slower.
+_DRAFT_OPTIONS: Options = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+#: The CPU back end finds a kernel's gradient for this many images at once, and is up to three times slower for fewer.
+_LANES = 8
+#: From this many keys of 64 bits on, it pays to look whether they need them all.
+_LEAST_TO_NARROW = 1024
+
+
+class Cpu(Target):
+    has_drafts = True
+
+    def compile_options(self, is_draft: bool) -> Options:
+        return _OPTIONS | _DRAFT_OPTIONS if is_draft else _OPTIONS
+
+    def tune_process(self) -> None:
+        process.keep_freed_memory()
+        process.yield_to_python()
+
+    def compiled(self) -> None:
+        process.return_freed_memory()
+
+    def starting_long_program(self) -> None:
+        if debug.tunes_process:
+            process.claim_cores()
+
+    def rewritten(self, program: Function, rules: Collection[str]) -> Function:
+        return transposes.carried_forward(program, self.column_sums) if "aten.convolution" in rules else program
+
+    def times_weight(self, x: Array, weight: Array) -> Array:
+        """The right operand is repacked on each call, so that is not a much larger weight."""
+        is_short = 1 < len(x) <= min(weight.shape) // 3
+        return lax.optimization_barrier(dot(weight, x, 1, 1)).T if is_short else dot(x, weight, 1, 1)
+
+    def outer_sums(self, a: Array, b: Array) -> Array:
+        """A left operand is slow to read down its columns, so that is the narrower."""
+        is_wide = a.shape[1] > b.shape[1] and len(a) >= 3 * b.shape[1]
+        return lax.optimization_barrier(dot(b, a, 0, 0)).T if is_wide else dot(a, b, 0, 0)
+
+    def column_sums(self, x: Array) -> Array:
+        """As a product with ones, which is several times faster than a reduction down the rows."""
+        wide = cast(x, widened(x.dtype))
+        return lax.dot_general(jnp.ones(len(x), wide.dtype), wide, (([0], [0]), ([], [])), lax.Precision.HIGHEST)
+
+    def bands(self, batch: int, rows: int, span: int) -> int:
+        bands = _LANES // math.gcd(batch, _LANES)
+        return bands if batch < _LANES <= rows // span and rows % bands == 0 else 1
+
+    def kept_positions(self, mask: Array, capacity: int) -> Array:
+        """A loop this small becomes one kernel, and that is five times quicker than a scan and a scatter."""
+        dtype = index_dtype(len(mask))
+
+        def visit(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            """Writes each position to the next free place, and moves on from there if the mask keeps the position."""
+            position, count, found = state
+            is_kept = lax.dynamic_index_in_dim(mask, position, keepdims=False, allow_negative_indices=False)
+            found = lax.dynamic_update_index_in_dim(found, position, count, 0, allow_negative_indices=False)
+            return position + 1, count + is_kept, found
+
+        start = cast(0, dtype), cast(0, dtype), jnp.zeros(capacity + 1, dtype)
+        return lax.while_loop(lambda state: state[0] < len(mask), visit, start)[2][:capacity]
+
+    def sorted(self, keys: Array, axis: int) -> Array:
+        return lax.sort(keys, axis, is_stable=True)  # here the stable sort is the quicker
+
+    def sorting_positions(self, keys: Array, axis: int) -> Array:
+        """Most int64 keys lie close enough together to leave room for a position. Only the padding is far off."""
+        in_pairs = functools.partial(super().sorting_positions, keys, axis)
+        if keys.size < _LEAST_TO_NARROW:
+            return in_pairs()
+        bits = keys.shape[axis].bit_length()
+        rises, most = cast(keys - keys.min(), jnp.uint64), jnp.uint64((1 << 64 - bits) - 1)
+
+        def as_one() -> Array:
+            packed = jnp.minimum(rises, most) << bits | lax.broadcasted_iota(jnp.uint64, keys.shape, axis)
+            return cast(self.sorted(packed, axis) & (1 << bits) - 1, jnp.int32)
+
+        return lax.cond(((rises < most) | (keys == highest(keys.dtype))).all(), as_one, in_pairs)

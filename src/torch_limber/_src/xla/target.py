@@ -1,0 +1,68 @@
+"""The one seam for what differs between XLA's back ends. This class is the way for an accelerator."""
+
+from collections.abc import Callable, Collection
+from typing import ClassVar, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .dtypes import cast, widened
+from .padded import index_dtype
+
+Function: TypeAlias = Callable[..., list[Array]]
+Options: TypeAlias = dict[str, bool | int | str]
+
+
+def dot(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:
+    return lax.dot_general(a, b, (([axis_a], [axis_b]), ([], [])), preferred_element_type=widened(a.dtype))
+
+
+class Target:
+    """A subclass may change how fast a method is, and never what it gives."""
+
+    #: Whether a program can be compiled as a draft: much sooner, and to slower code.
+    has_drafts: ClassVar[bool] = False
+
+    def compile_options(self, is_draft: bool) -> Options:
+        return {}
+
+    def tune_process(self) -> None:
+        """Called once the back end is up, unless the user has forbidden it."""
+
+    def compiled(self) -> None:
+        """Called after a program has been optimised."""
+
+    def starting_long_program(self) -> None:
+        """Called before a run that takes some milliseconds."""
+
+    def rewritten(self, program: Function, rules: Collection[str]) -> Function:
+        """What to compile for a program that is made of some built-in rules."""
+        return program
+
+    def times_weight(self, x: Array, weight: Array) -> Array:
+        """`x @ weight.T`"""
+        return dot(x, weight, 1, 1)
+
+    def outer_sums(self, a: Array, b: Array) -> Array:
+        """`a.T @ b`"""
+        return dot(a, b, 0, 0)
+
+    def column_sums(self, x: Array) -> Array:
+        return cast(x, widened(x.dtype)).sum(0)
+
+    def bands(self, batch: int, rows: int, span: int) -> int:
+        """Into how many bands of rows each image is cut for a convolution's weight gradient."""
+        return 1
+
+    def kept_positions(self, mask: Array, capacity: int) -> Array:
+        """Where a flat mask is true, in order. Past their number the result is garbage."""
+        dtype = index_dtype(len(mask))
+        ranks = jnp.where(mask, jnp.cumsum(mask, dtype=dtype) - 1, capacity)
+        return jnp.zeros(capacity, dtype).at[ranks].set(lax.iota(dtype, len(mask)), mode="drop")
+
+    def sorted(self, keys: Array, axis: int) -> Array:
+        return lax.sort(keys, axis, is_stable=False)
+
+    def sorting_positions(self, keys: Array, axis: int) -> Array:
+        """The positions that sort int64 keys, with equal ones in their order."""
+        return lax.sort((keys, lax.broadcasted_iota(jnp.int32, keys.shape, axis)), axis, is_stable=True)[1]
