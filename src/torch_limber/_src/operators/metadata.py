@@ -43,7 +43,7 @@ def _set_storage(x: torch.Tensor, source: Any, offset: Any = 0, size: Any = None
     form = form_of(x.dtype, layout, x._form.conj, x._form.neg)
     source._retype(form)
     grow(source._storage, source._base(), form, tape)
-    return change(x, form, source._handle(), None)
+    return change(x, form, source._handle(), None)  # type: ignore[arg-type]
 
 
 @composite(aten.set_.source_Tensor_storage_offset)

@@ -52,7 +52,7 @@ def resize(tensor: LimberTensor, layout: Layout, tape: Tape) -> LimberTensor:
 
 
 def numbers_in(items: Any, tape: Tape) -> list[Size]:
-    return [number_in(node, tape) if (node := node_of(item)) else item for item in items]
+    return [number_in(node, tape) if (node := node_of(item)) else item for item in items]  # type: ignore[misc]
 
 
 @handles(aten.resize_.default)

@@ -17,7 +17,7 @@ from ..graph import Failure
 from ..graph.pattern import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Spec, Term, Variable
 from ..graph.trace import SLOT_BITS
 from ..sizes import reals
-from . import backend, checks
+from . import backend, checks, fusion
 from .dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
 from .padded import Extent, Padded, Summed, Unmerged, refit
 from .plan import Plan
@@ -25,8 +25,6 @@ from .rule import RULES, Kind, is_built_in
 
 #: Smaller buffers are not worth donating.
 LEAST_DONATION = 1 << 20
-#: The time to compile one kernel grows faster than its length, so a longer chain of cheap rules is broken up.
-_LONGEST_FUSION = 96
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -44,8 +42,13 @@ class _Held(NamedTuple):
     array: jax.Array
     terms: tuple[Term, ...]
     hint: Unmerged | Summed | None = None
-    #: How many cheap rules in a row, which XLA would fuse into one kernel, lead up to it.
-    depth: int = 0
+    #: Of the chain that leads up to it: see `fusion`.
+    weight: int = 0
+
+    def ended(self, is_shared: bool) -> _Held:
+        if not fusion.must_end(self.weight, is_shared):
+            return self
+        return self._replace(array=lax.optimization_barrier(self.array), weight=0)
 
 
 class Lowering:
@@ -93,6 +96,7 @@ class Lowering:
         self._counts: list[jax.Array] = []
         self._passed: list[jax.Array] = []
         values: dict[int, Any] = {~leaf: array for leaf, array in zip(self.leaves, leaves)}
+        shared = fusion.shared_slots(self.graph, self.plan.outputs)
         for position in self._positions:
             pattern = self.graph.patterns[position]
             try:
@@ -102,7 +106,8 @@ class Lowering:
                     held += self._node(node, held, position)
             except Exception as error:
                 raise Failure(position, RuntimeError, f"limber could not compile this call: {error!r}") from error
-            values.update({(position << SLOT_BITS) + i: held[place] for i, place in enumerate(pattern.outputs)})
+            for slot, place in enumerate(pattern.outputs, position << SLOT_BITS):
+                values[slot] = held[place].ended(slot in shared)
         arrays = {slot: values[slot].array for slot in self.plan.outputs}
         failed: Any = -1
         for number, holds in reversed(list(enumerate(self._passed))):
@@ -131,13 +136,10 @@ class Lowering:
             self.checks.append(Failure(position, check.kind, check.message))
         results = results if isinstance(results, list | tuple) else [] if results is None else [results]
         made = []
-        depths = (held[operand.place].depth for operand in node.operands)
-        depth = (1 + max(depths, default=0)) % _LONGEST_FUSION if rule.weight <= 1 else 0
+        weight = fusion.chain_weight(node, (held[place].weight for place in {x.place for x in node.operands}))
         for result, out, spec in zip(results, outs, node.results, strict=True):
             array, hint = (result.array, result.hint) if isinstance(result, Padded) else (result, None)
-            array = _fitted(array, out)
-            array = lax.optimization_barrier(array) if depth == _LONGEST_FUSION - 1 else array
-            made.append(self._hold(array, spec, position, hint)._replace(depth=depth))
+            made.append(self._hold(_fitted(array, out), spec, position, hint)._replace(weight=weight))
         return made
 
     def _argument(self, argument: Argument, kind: Kind | None, held: list[_Held], position: int) -> Any:
@@ -171,7 +173,7 @@ class Lowering:
         if isinstance(source, _Held):
             if source.terms == tuple(self.grouping.resolve(size, position) for size in spec.sizes):
                 return source
-            source = source.array
+            return self._input(source.array, spec, position)._replace(weight=source.weight)
         return self._hold(refit(source, self.plan.allocated(spec, position).shape), spec, position)
 
     def _size(self, term: Term) -> Any:

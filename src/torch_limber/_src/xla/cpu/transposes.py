@@ -81,6 +81,8 @@ def _apply(
         return _evaluate(params[_CALLS[name]], operands, column_sums)
     if name == "transpose" and len(operands[0].order) >= 4:
         return [operands[0]._replace(order=tuple(map(params["permutation"].index, operands[0].order)))]
+    if name == "optimization_barrier":
+        return list(map(_Stored, primitive.bind(*(x.array for x in operands)), (x.order for x in operands)))
     lead = max((operand for operand in operands if operand.is_permuted), key=lambda x: x.array.size, default=None)
     if lead is not None and (name in _ELEMENTWISE or name in _PER_AXIS):
         moved = {
