@@ -10,12 +10,13 @@ from support import DEV, assert_like_cpu, noise
 import torch_limber
 from torch_limber._src import debug
 from torch_limber._src.graph import Builder
-from torch_limber._src.record import signature, templates
+from torch_limber._src.record import templates
+from torch_limber._src.record.recipe import recipes
 
 
 @pytest.fixture(autouse=True)
 def nothing_known():
-    signature.recipes.clear()
+    recipes.clear()
     templates._known.cache_clear()
 
 

@@ -11,7 +11,7 @@ from support import DEV, counting, noise
 
 import torch_limber
 from torch_limber._src.graph import Tape, Value
-from torch_limber._src.record import signature
+from torch_limber._src.record.recipe import recipes
 from torch_limber._src.runtime import limits, pending, run
 from torch_limber._src.runtime.plan import planner
 
@@ -112,11 +112,11 @@ def test_a_value_is_freed_without_the_garbage_collector():
 
 def test_programs_and_recipes_are_kept_within_their_limits(monkeypatch):
     monkeypatch.setattr(planner, "MOST_PROGRAMS", 2)
-    monkeypatch.setattr(signature, "MOST_RECIPES", 8)
-    signature.recipes.clear()
+    monkeypatch.setattr(recipes, "room", 32)
+    recipes.clear()
     for length in (3, 5, 40, 400, 4000, 3, *range(6, 20)):
         assert (torch.ones(length).to(DEV) * 2).sum().item() == 2 * length
-        assert len(signature.recipes) <= 8
+        assert len(recipes) <= 8
     assert torch_limber.metrics().compiles > 2
     assert run._planner.cache_info().maxsize == run.MOST_KEYS
     assert max(len(thing.programs) for thing in gc.get_objects() if type(thing) is planner.Planner) <= 2

@@ -107,10 +107,8 @@ class Builder:
                 ref = self.node("convert", ref.dtype, ref.sizes, x=ref)
             places.append(ref.place)
         pattern = Pattern.of(self._inputs, tuple(self._nodes), tuple(places), "".join(self._kinds), self._late)
-        return Fragment(pattern, self._packed(), tuple(form for _, form in outputs), label, tuple(self._symbols))
-
-    def _packed(self) -> bytes:
-        return pack("".join(self._kinds), self._numbers)
+        numbers = pack(pattern.numbers, self._numbers)
+        return Fragment(pattern, numbers, tuple(form for _, form in outputs), label, tuple(self._symbols))
 
     def _argument(self, value: Any) -> Argument:
         kind = type(value)

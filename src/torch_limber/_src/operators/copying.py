@@ -5,22 +5,25 @@ from typing import Any
 import torch
 
 from .. import sites
-from ..graph import Storage, Value, access
+from ..graph import Form, Storage, Value, access
+from ..record.aging import Aging
 from ..record.dispatch import DECOMPOSITIONS, HANDLERS, Args, Handler, Kwargs, call, handles
 from ..record.naming import is_ours
-from ..record.recorder import Recorder, plain_arguments
+from ..record.recorder import Recorder
 from ..record.results import call_hook
-from ..record.signature import NEVER_LATE, recipes, remember, scan
+from ..record.signature import NEVER_LATE, ROOM, Signature, Token, plain_arguments, scan
 from ..record.tensor import LimberTensor, forms, item, peek, upload, wrap
 from ..record.transfer import form_of_host, snapshot
 from ..runtime import pending
 from ..sizes import collecting, concrete
 from ..torch_internals import operators, registration, tensors
+from ..torch_internals.operators import Op
 from ..xla import BINDINGS
 from ..xla.rules import creation
 
 aten = torch.ops.aten
-_copy_on_device = Recorder(aten.copy.default, *BINDINGS[aten.copy.default], in_place=aten.copy_.default)
+copy_on_device = Recorder(aten.copy.default, *BINDINGS[aten.copy.default], in_place=aten.copy_.default)
+_empty_forms: Aging[Signature, Form] = Aging(ROOM)
 
 
 @handles(aten.copy_.default)
@@ -35,7 +38,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
             pending.current().write_from_host(target._storage, snapshot(source, form.base))
             return target
         source = upload(source)
-    return _copy_on_device((target, source), {})
+    return copy_on_device((target, source), {})
 
 
 handles(aten._local_scalar_dense)(item)
@@ -46,7 +49,7 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.shape == b.shape and bool(torch.eq(a, b).all())
 
 
-def _elsewhere(op: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
+def _elsewhere(op: Op, args: Args, kwargs: Kwargs) -> torch.Tensor:
     """An operator that is given one of our tensors, and asked for a result on another device."""
     name = operators.base_name(op)
 
@@ -64,7 +67,7 @@ def _elsewhere(op: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
     return operators.call_on_cpu(op, hosts, kwargs | {"non_blocking": False} if "non_blocking" in kwargs else kwargs)
 
 
-def with_options(op: Any, handler: Handler) -> Handler:
+def with_options(op: Op, handler: Handler) -> Handler:
     """Adds what `device=` and `layout=` mean to the handler of an operator that has them."""
 
     def placed(args: Args, kwargs: Kwargs) -> Any:
@@ -77,23 +80,23 @@ def with_options(op: Any, handler: Handler) -> Handler:
     return placed
 
 
-def _unwritten(op: Any) -> Handler:
+def _unwritten(op: Op) -> Handler:
     """`empty` and its kin record nothing, so that a tensor that is then uploaded or overwritten costs no node."""
     recorder = Recorder(op, *BINDINGS[op])
     names, defaults = recorder.names, recorder.defaults
 
     def handler(args: Args, kwargs: Kwargs) -> Any:
-        tokens: list[Any] = [handler, torch.get_default_dtype(), tuple(kwargs)]
+        tokens: list[Token] = [handler, torch.get_default_dtype(), tuple(kwargs)]
         scan((*args, *kwargs.values()), NEVER_LATE, pending.current().tape, tokens, [], [])
         key = tuple(tokens)
-        form = recipes.get(key)
+        form = _empty_forms[key]
         if form is None:
             given = dict(zip((*names[: len(args)], *kwargs), plain_arguments(key[3:])))
             with collecting() as demands:
                 form = call_hook(recorder.rule.forms, defaults | given)  # type: ignore[arg-type]
             if form.symbolic or demands:
                 return recorder(args, kwargs)
-            remember(key, form)
+            _empty_forms.keep(key, form)
         return wrap(form, Storage(Value(form.base, sites.here())))
 
     return with_options(op, handler)
@@ -102,7 +105,7 @@ def _unwritten(op: Any) -> Handler:
 HANDLERS.update({op: _unwritten(op) for op, (rule, _) in BINDINGS.items() if rule in creation.UNWRITTEN})
 
 
-def _register_kernel(op: Any) -> None:
+def _register_kernel(op: Op) -> None:
     registration.register_kernel(op, "PrivateUse1", lambda *args, **kwargs: call(op, *args, **kwargs))
 
 

@@ -1,6 +1,7 @@
 """The fused optimizers, and the two operators of `GradScaler`."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ..record.dispatch import call, handles
-from ..record.recorder import apply
+from ..record.recorder import apply, primitive
+from ..record.rows import record_rows
 from ..xla import Rule
 from ..xla.rules import optimizers
+from .lists import are_ours
 
 aten = torch.ops.aten
 Tensors = Sequence[Tensor]
@@ -20,19 +23,25 @@ def _step(
     rule: Rule,
     lists: Sequence[Tensors],
     steps: Tensors | None,
-    grad_scale: Any = None,
-    found_inf: Any = None,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
     **rest: Any,
 ) -> None:
     """`lists` holds the parameters, the gradients and each kind of state. One that is not used is empty."""
     used = [tensors for tensors in lists if tensors]
     if len({len(tensors) for tensors in (*used, *([] if steps is None else [steps]))}) > 1:
         raise RuntimeError("the lists of a fused optimizer must all have one length")
-    for i, state in enumerate(zip(*used)):
-        step = {} if steps is None else {"step": steps[i]}
-        results = apply(rule, state, grad_scale=grad_scale, found_inf=found_inf, **step, **rest)
-        for position, (target, result) in enumerate(zip(state, results)):
-            if position != 1 or grad_scale is not None:
+    states, options = list(zip(*used)), rest | {"grad_scale": grad_scale, "found_inf": found_inf}
+    # A gradient is written back only once it has been unscaled.
+    written = states if grad_scale is not None else [(param, None, *others) for param, _, *others in states]
+    targets, columns = list(itertools.chain.from_iterable(written)), {} if steps is None else {"step": steps}
+    is_usual = states and all(map(are_ours, used))
+    if is_usual and record_rows(primitive(rule), (states,), columns | options, targets) is not None:
+        return
+    for i, state in enumerate(states):
+        results = apply(rule, state, **{name: column[i] for name, column in columns.items()}, **options)
+        for target, result in zip(written[i], results):
+            if target is not None:
                 call(aten.copy_.default, target, result)
 
 

@@ -1,64 +1,88 @@
-"""The `_foreach_*` operators: one trip through PyTorch's dispatcher for a whole list of tensors."""
+"""The `_foreach_*` operators: one trip through PyTorch's dispatcher, and one call on the tape, for a whole list."""
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from ..record.dispatch import Args, Handler, Kwargs, handlers, run
 from ..record.recorder import Recorder
+from ..record.rows import record_rows
 from ..record.tensor import LimberTensor
 from ..torch_internals import operators
+from ..torch_internals.operators import Op
+from .copying import copy_on_device
 
 aten = torch.ops.aten
 _PREFIX = "_foreach_"
 _RENAMED = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
 
 
-def handler(op: Any) -> Handler | None:
+def handler(op: Op) -> Handler | None:
     name = operators.base_name(op)
     parameters = operators.parameters(op)
     if not name.startswith(_PREFIX) or any(p.is_written and p.is_keyword for p in parameters):
         return None
     name = name.removeprefix(_PREFIX)
     stem = name.removesuffix("_")
-    single = _single(_RENAMED.get(stem, stem) + name[len(stem) :], [p for p in parameters if not p.is_keyword])
+    # The `scalars` of `addcmul` and `addcdiv` may come as one tensor on the CPU.
+    wanted = ["number" if p.name == "scalars" else _item_type(p) for p in parameters if not p.is_keyword]
+    single = _single(_RENAMED.get(stem, stem) + name[len(stem) :], wanted)
     if single is None:
         return None
     positional = 2 if name == "norm" else sum(not p.is_keyword for p in operators.parameters(single))
     # An argument such as `value` may be positional here and a keyword there.
     keywords = [{"scalars": "value"}.get(p.name, p.name) for p in parameters[positional:] if not p.is_keyword]
-
     is_in_place = operators.is_mutable(op)
+    has_packed_scalars = (parameters[-1].name, parameters[-1].type) == ("scalars", "Tensor")
 
-    def one(args: Args, kwargs: Kwargs) -> Any:
+    def one(args: Args, kwargs: Kwargs) -> torch.Tensor:
         if not isinstance(args[0], LimberTensor):  # a list may mix devices, so PyTorch finds this one's
             return operators.call_on_cpu(single, args, kwargs)
         return run(handlers.of(single), args, kwargs)
 
-    def each(args: Args, kwargs: Kwargs) -> Any:
+    def every(args: Args, kwargs: Kwargs) -> Sequence[torch.Tensor]:
+        recorder = copy_on_device if stem == "copy" else handlers.of(single)
+        lists = [arg for arg in args if isinstance(arg, list | tuple)]
+        if isinstance(recorder, Recorder) and all(map(are_ours, lists if stem == "copy" else lists[:1])):
+            results = record_rows(recorder, args, kwargs, args[0] if is_in_place else ())
+            if results is not None:
+                return results
+        columns = (arg if isinstance(arg, list | tuple) else itertools.repeat(arg) for arg in (*args, *kwargs.values()))
+        return [one(row[: len(args)], dict(zip(kwargs, row[len(args) :]))) for row in zip(*columns)]
+
+    def each(args: Args, kwargs: Kwargs) -> Sequence[torch.Tensor] | None:
+        if has_packed_scalars:
+            args = (*args[:-1], _unpacked(args[-1]))
         lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
         if len(lengths) > 1 or 0 in lengths:
             raise RuntimeError(f"{op} needs lists of one length, which is not 0, but got lengths {sorted(lengths)}")
-        [length] = lengths
-        columns = [arg if isinstance(arg, list | tuple) else [arg] * length for arg in (*args, *kwargs.values())]
-        names, found = [*keywords[: max(len(args) - positional, 0)], *kwargs], handlers.of(single)
-        results, count = None, len(columns) - len(names)
-        if isinstance(found, Recorder) and {LimberTensor}.issuperset(map(type, columns[0])):
-            results = found.each(columns, names)
-        if results is None:
-            results = [one(row[:count], dict(zip(names, row[count:]))) for row in zip(*columns)]
+        args, kwargs = args[:positional], dict(zip(keywords, args[positional:])) | kwargs
         if is_in_place:
-            torch.autograd.graph.increment_version([*itertools.filterfalse(torch.Tensor.is_inference, args[0])])
+            every(args, kwargs)
+            torch.autograd.graph.increment_version(args[0])
             return None
-        return results
+        return every(args, kwargs)
 
     return each
 
 
-def _single(name: str, parameters: list[operators.Parameter]) -> Any:
+def are_ours(tensors: Sequence[torch.Tensor]) -> bool:
+    return all(issubclass(kind, LimberTensor) for kind in set(map(type, tensors)))
+
+
+def _unpacked(scalars: torch.Tensor) -> list[float]:
+    if not scalars.is_cpu or scalars.dim() != 1:
+        raise RuntimeError(f"Expected scalars to be a vector on the CPU, got {scalars.dim()} dims on {scalars.device}")
+    return scalars.tolist()
+
+
+def _item_type(parameter: operators.Parameter) -> str:
+    return parameter.type.removeprefix("List[").removesuffix("]")
+
+
+def _single(name: str, wanted: list[str]) -> Op | None:
     """The overload for one element of each list. A Python number may stand where it takes a tensor."""
-    wanted = [p.type.removeprefix("List[").removesuffix("]") for p in parameters]
     if name == "linalg_vector_norm":
         return aten.linalg_vector_norm.default
     for candidate in operators.overloads(getattr(aten, name)) if hasattr(aten, name) else ():

@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from ..graph import Form, Tape, access, form_of
-from ..layout import views
+from ..layout import Layout, views
+from ..record.aging import Aging
 from ..record.dispatch import HANDLERS, Args, Handler, Kwargs
-from ..record.recorder import plain_arguments
-from ..record.signature import NEVER_LATE, recipes, remember, scan
+from ..record.signature import NEVER_LATE, ROOM, Signature, TensorArgument, Token, parsed, plain, scan
 from ..record.tensor import DynamicTensor, LimberTensor, wrap
 from ..runtime import pending
-from ..sizes import collecting
+from ..sizes import Demand, collecting
 from ..torch_internals import operators, tensors
+from ..torch_internals.operators import Op, Packet
 from .resizing import change
 
 aten = torch.ops.aten
 _is_inferring = torch.is_inference_mode_enabled
 
+#: Takes a view operator's arguments, with a form for the tensor.
+_OfForm: TypeAlias = Callable[..., Form | list[Form]]
+_OfLayout: TypeAlias = Callable[..., Layout | list[Layout]]
 
-def _of_layout(function: Callable[..., Any]) -> Callable[..., Any]:
+
+class _View(NamedTuple):
+    forms: Form | list[Form]
+    #: Whether it means something only on this tape.
+    is_bound: bool
+    demands: tuple[Demand, ...]
+
+
+_views: Aging[Signature, _View] = Aging(ROOM)
+
+
+def _of_layout(function: _OfLayout) -> _OfForm:
     def of_form(x: Form, *args: Any, **kwargs: Any) -> Form | list[Form]:
         found = function(x.layout, *args, **kwargs)
         return list(map(x.with_layout, found)) if isinstance(found, list) else x.with_layout(found)
@@ -52,15 +67,16 @@ def _is_dynamic(args: Args) -> bool:
     return any(isinstance(leaf, torch.SymInt) for leaf in tensors.tree_leaves(args))
 
 
-def _recipe(function: Callable[..., Any], tokens: tuple[Any, ...], keywords: tuple[str, ...]) -> Any:
-    arguments = plain_arguments(tokens)
+def _work_out(function: _OfForm, tokens: Signature, keywords: tuple[str, ...]) -> _View:
+    given: list[TensorArgument] = []
+    arguments = [plain(parsed(token, given, iter(()))) for token in tokens]
     count = len(arguments) - len(keywords)
     with collecting() as demands:
         found = function(*arguments[:count], **dict(zip(keywords, arguments[count:])))
-        if function is _as_strided:
-            access.require_inside(tokens[0][1] if type(tokens[0]) is tuple else tokens[0], found)
+        if function is _as_strided and isinstance(found, Form):
+            access.require_inside(given[0].base, found)
     is_symbolic = any(form.symbolic for form in (found if isinstance(found, list) else [found]))
-    return found, is_symbolic or bool(demands), tuple(demands)
+    return _View(found, is_symbolic or bool(demands), tuple(demands))
 
 
 def alias(x: LimberTensor, form: Form, tape: Tape | None) -> LimberTensor:
@@ -74,21 +90,21 @@ def alias(x: LimberTensor, form: Form, tape: Tape | None) -> LimberTensor:
             return wrap(form, x._storage, tape, x)
 
 
-def _viewer(op: Any, function: Callable[..., Any]) -> Handler:
+def _viewer(op: Op, function: _OfForm) -> Handler:
     in_place = operators.is_mutable(op)
 
-    def handler(args: Args, kwargs: Kwargs) -> Any:
+    def handler(args: Args, kwargs: Kwargs) -> LimberTensor | list[LimberTensor]:
         tape, x = pending.local.pending.tape, args[0]
-        tokens: list[Any] = [function, tuple(kwargs)]
+        tokens: list[Token] = [handler, keywords := tuple(kwargs)]
         scan((*args, *kwargs.values()) if kwargs else args, NEVER_LATE, tape, tokens, [], [])
         key = tuple(tokens)
-        found, is_bound, demands = recipes.get(key) or remember(key, _recipe(function, key[2:], key[1]))
+        found, is_bound, demands = _views[key] or _views.keep(key, _work_out(function, key[2:], keywords))
         for demand in demands:
             tape.check(demand)
         scope = tape if is_bound or x._scope is not None or (tape.facts and _is_dynamic(args)) else None
-        if in_place:
-            return change(x, found, x, scope)
-        return [alias(x, form, scope) for form in found] if type(found) is list else alias(x, found, scope)
+        if isinstance(found, list):
+            return [alias(x, form, scope) for form in found]
+        return change(x, found, x, scope) if in_place else alias(x, found, scope)
 
     return handler
 
@@ -105,7 +121,7 @@ def _detach(args: Args, kwargs: Kwargs) -> LimberTensor:
 
 
 _as_strided = _of_layout(views.as_strided)
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+_FUNCTIONS: dict[Op, _OfForm] = {
     aten.view.dtype: _view_dtype,
     aten.view_as_real.default: _view_as_real,
     aten.view_as_complex.default: _view_as_complex,
@@ -114,7 +130,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     aten.as_strided.default: _as_strided,
     aten.as_strided_.default: _as_strided,
 }
-_OF_LAYOUTS: dict[Callable[..., Any], list[Any]] = {
+_OF_LAYOUTS: dict[_OfLayout, list[Op | Packet]] = {
     views.alias: [aten.alias, aten.lift_fresh],
     views.view: [aten.view.default, aten._unsafe_view.default],
     views.reshape_alias: [aten._reshape_alias],

@@ -21,10 +21,12 @@ from ..torch_internals.operators import Op, Packet
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
 Handler: TypeAlias = Callable[[Args, Kwargs], Any]
-Function = TypeVar("Function", bound=Callable[..., Any])
+#: Takes the same arguments, spread out.
+Kernel: TypeAlias = Callable[..., Any]
+Function = TypeVar("Function", bound=Kernel)
 
 HANDLERS: dict[Op, Handler] = {}
-DECOMPOSITIONS: dict[Op, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[Op, Kernel] = {}
 NO_KEYWORDS: Kwargs = {}
 
 
@@ -81,11 +83,11 @@ def composite(*ops: Op) -> Callable[[Function], Function]:
     To return NotImplemented leaves a call to PyTorch.
     """
 
-    def kernel(function: Callable[..., Any], default: Any) -> Callable[..., Any]:
+    def kernel(function: Kernel, default: Kernel | None) -> Kernel:
         def above_autograd(*args: Any, **kwargs: Any) -> Any:
             with lazily(), tensors.without_subclass_function():
                 result = function(*args, **kwargs)
-            return default(*args, **kwargs) if result is NotImplemented else result
+            return default(*args, **kwargs) if result is NotImplemented and default else result
 
         return above_autograd
 

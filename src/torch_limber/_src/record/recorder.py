@@ -3,83 +3,59 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 
 from .. import sites
-from ..graph import Builder, Form, Fragment, Late, Number, Ref, Storage, Tape, Value, access
+from ..graph import Builder, Form, Late, Number, Ref, Storage, Tape, Value, access
 from ..layout.shapes import wrap_dim, wrap_dims
 from ..runtime import pending
-from ..sizes import SYMBOLIC, Demand, collecting
+from ..sizes import Expr, Real, collecting
 from ..torch_internals import operators
+from ..torch_internals.operators import Op
 from ..xla import Rule
 from ..xla.rule import Kind
 from . import overlap, results
 from .dispatch import Args, Kwargs, Stale, run
-from .signature import recipes, remember, scan
-from .templates import fragment_for
+from .recipe import Recipe, recipes
+from .signature import LateArgument, Parsed, Plain, Signature, TensorArgument, Token, parsed, plain, scan
+from .templates import NewBuilder, recipe_for
 from .tensor import wrap
 
+#: An argument as a fragment's builder takes it.
+_Lowered: TypeAlias = "Plain | Ref | Late | Number | list[_Lowered]"
+
 _NUMBER_KINDS = (Kind.SCALAR, Kind.ARRAY, Kind.LENGTH)
-
-
-class Recipe(NamedTuple):
-    fragment: Fragment
-    #: Which of the call's tensors the fragment reads, or None for all.
-    inputs: tuple[int, ...] | None
-    #: None stands for a result that the operator leaves undefined.
-    forms: tuple[Form | None, ...]
-    is_single: bool
-    demands: tuple[Demand, ...]
-
-
-class _Row(NamedTuple):
-    """One of many calls, and its share of all their tensors and scalars."""
-
-    fragment: Fragment
-    inputs: slice
-    late: slice
-    form: Form
-
-
-class _Operand(NamedTuple):
-    position: int
-    form: Form
-    base: Form
-
-
-class _Scalar(NamedTuple):
-    late: Late
-    value: float
 
 
 class Recorder:
     """The handler for an overload that has a rule, or for a primitive, whose `op` is None."""
 
-    def __init__(self, op: Any, rule: Rule, names: Sequence[str], in_place: Any = None) -> None:
+    def __init__(self, op: Op | None, rule: Rule, names: Sequence[str], in_place: Op | None = None) -> None:
         self.op, self.rule, self.names, self.in_place = op, rule, names, in_place
         self.label = str(in_place or op or rule.name)
         parameters = operators.parameters(op) if op else ()
         self.defaults = rule.defaults | {name: parameter.default for name, parameter in zip(names, parameters)}
         self.keywords = {parameter.name: name for name, parameter in zip(names, parameters)}
-        self._late_names = {name for name, kind in rule.kinds.items() if kind in (Kind.SCALAR, Kind.ARRAY)}
-        self.is_late = [name in self._late_names for name in names]
+        self.late_names = {name for name, kind in rule.kinds.items() if kind in (Kind.SCALAR, Kind.ARRAY)}
+        self.is_late = [name in self.late_names for name in names]
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         tape = pending.local.pending.tape
-        tokens: list[Any] = [self, torch.get_default_dtype(), ()]
+        tokens: list[Token] = [self, torch.get_default_dtype(), ()]
         values: list[Value] = []
-        late: list[Any] = []
+        late: list[float] = []
+        keywords: tuple[str, ...] = ()
         scan(args, self.is_late, tape, tokens, values, late)
         if kwargs:
-            tokens[2] = names = tuple(map(self.keywords.get, kwargs, kwargs))
-            scan(kwargs.values(), map(self._late_names.__contains__, names), tape, tokens, values, late)
-        key = tuple(tokens)
-        recipe = recipes.get(key) or remember(key, self._recipe(tape, key[3:], key[2], late))
-        fragment, inputs, forms, is_single, demands = recipe
+            tokens[2] = keywords = tuple(map(self.keywords.get, kwargs, kwargs))
+            scan(kwargs.values(), map(self.late_names.__contains__, keywords), tape, tokens, values, late)
+        signature = tuple(tokens)
+        fragment, inputs, forms, is_single, demands = recipes[signature] or self.work_out(
+            signature, keywords, tape, late
+        )
         if self.in_place:
             overlap.check_device(args[0])
             if values.count(values[0]) > 1:
@@ -90,124 +66,94 @@ class Recorder:
         if self.in_place:
             tape.write(args[0]._storage, made[0])
             return args[0]
-        if is_single:
-            return wrap(forms[0], Storage(made[0]), tape if forms[0].symbolic else None)
+        if is_single and (form := forms[0]):
+            return wrap(form, Storage(made[0]), tape if form.symbolic else None)
         storages = map(Storage, made)
         return tuple([form and wrap(form, next(storages), tape if form.symbolic else None) for form in forms])
 
-    def each(self, columns: Sequence[Sequence[Any]], keywords: Sequence[str]) -> list[Any] | None:
-        """Records a call for each row of arguments, the last of which are `keywords`, with one look-up for all.
-
-        It records nothing, and returns None, if a row needs more care: for a symbol, say, or a shared storage.
-        """
-        tape, names = pending.local.pending.tape, tuple(map(self.keywords.get, keywords, keywords))
-        is_late = [name in self._late_names for name in (*self.names[: len(columns) - len(names)], *names)]
-        tokens: list[Any] = [Recorder.each, self, torch.get_default_dtype(), names, len(columns)]
-        values: list[Value] = []
-        late: list[Any] = []
-        scan(itertools.chain.from_iterable(zip(*columns)), itertools.cycle(is_late), tape, tokens, values, late)
-        key = tuple(tokens)
-        rows = recipes.get(key)
-        if rows is None:
-            rows = remember(key, self._rows(tape, columns, names, is_late))
-        written = {values[inputs.start] for _, inputs, _, _ in rows} if self.in_place else set()
-        if not rows or sum(map(written.__contains__, values)) > len(written):
-            return None
-        site, record = sites.here(), tape.record
-        if self.in_place:
-            for target, (fragment, inputs, scalars, _) in zip(columns[0], rows):
-                tape.write(target._storage, record(fragment, values[inputs], late[scalars], site)[0])
-            return []
-        return [wrap(form, Storage(record(part, values[i], late[j], site)[0])) for part, i, j, form in rows]
-
-    def _rows(self, tape: Tape, columns: Sequence[Any], names: tuple[str, ...], is_late: list[bool]) -> list[_Row]:
-        """Each row has the key, and so the recipe, that `__call__` would give it."""
-        rows: list[_Row] = []
-        values: list[Value] = []
-        late: list[Any] = []
-        for row in zip(*columns):
-            tokens, first, first_late = [self, torch.get_default_dtype(), names], len(values), len(late)
-            scan(row, is_late, tape, tokens, values, late)
-            key = tuple(tokens)
-            recipe = recipes.get(key) or remember(key, self._recipe(tape, key[3:], names, late[first_late:]))
-            if recipe.demands or recipe.inputs is not None or not recipe.is_single or recipe.forms[0].symbolic:
-                return []
-            rows.append(_Row(recipe.fragment, slice(first, len(values)), slice(first_late, len(late)), recipe.forms[0]))
-        return rows
-
-    def _recipe(self, tape: Tape, tokens: tuple[Any, ...], keywords: tuple[str, ...], late: Sequence[Any]) -> Recipe:
-        arguments, plain, operands = self._arguments(tokens, keywords, late)
+    def work_out(self, signature: Signature, keywords: tuple[str, ...], tape: Tape, late: Sequence[float]) -> Recipe:
+        """Makes and keeps the recipe for a signature, which begins with this, the default dtype and `keywords`."""
+        head, tokens = signature[:3], signature[3:]
+        _, for_hooks, operands = self._arguments(tokens, keywords, late)
         facts = tape.facts
         with collecting() as demands:
-            found = results.infer(self.rule, self.op, self.in_place, self.names, plain, tape)
+            found = results.infer(self.rule, self.op, self.in_place, self.names, for_hooks, tape)
             if tape.facts is not facts or not tape.is_open:
                 raise Stale
-            forms: tuple[Any, ...] = (found,) if isinstance(found, Form) else tuple(found)
-            if self.in_place:
-                overlap.check_target(self.in_place, arguments[self.names[0]].form, forms[0])
+            forms = (found,) if isinstance(found, Form) else tuple(found)
+            if self.in_place and forms[0]:
+                overlap.check_target(self.in_place, operands[0].form, forms[0])
             for operand in operands:
                 if operand.form is not operand.base:
                     access.check_inside(operand.base, operand.form)
-            name, build = (self, keywords, torch.get_default_dtype()), functools.partial(self._fragment, keywords, late)
-            fragment, inputs = fragment_for(name, tokens, tuple(filter(None, forms)), len(tape.calls), build)
-        is_all = inputs == tuple(range(len(operands)))
-        return Recipe(fragment, None if is_all else inputs, forms, isinstance(found, Form), tuple(demands))
+            build = functools.partial(self._build, keywords, late)
+            recipe = recipe_for(head, tokens, tuple(filter(None, forms)), len(tape.calls), build)
+        recipe = recipe._replace(forms=forms, is_single=isinstance(found, Form), demands=tuple(demands))
+        return recipes.keep(signature, recipe)
 
     def _arguments(
-        self, tokens: Sequence[Any], keywords: Sequence[str], late: Sequence[Any]
-    ) -> tuple[dict[str, Any], dict[str, Any], list[_Operand]]:
+        self, tokens: Sequence[Token], keywords: Sequence[str], late: Sequence[float]
+    ) -> tuple[dict[str, Parsed], Kwargs, list[TensorArgument]]:
         """The arguments by name; the same as the hooks see them; and the tensors among them."""
-        operands: list[_Operand] = []
+        operands: list[TensorArgument] = []
         given, scalars = zip((*self.names[: len(tokens) - len(keywords)], *keywords), tokens), enumerate(late)
-        arguments = {name: _parsed(token, operands, scalars) for name, token in given}
-        plain = {name: _plain(argument) for name, argument in arguments.items()}
-        return self.defaults | arguments, self.defaults | plain, operands
+        arguments = {name: parsed(token, operands, scalars) for name, token in given}
+        for_hooks = {name: plain(argument) for name, argument in arguments.items()}
+        return self.defaults | arguments, self.defaults | for_hooks, operands
 
-    def _fragment(
-        self, keywords: Sequence[str], late: Sequence[Any], tokens: Any, forms: Sequence[Form], kind: type[Builder]
-    ) -> tuple[Fragment, tuple[int, ...]]:
+    def _build(
+        self,
+        keywords: Sequence[str],
+        late: Sequence[float],
+        tokens: Sequence[Token],
+        forms: Sequence[Form],
+        new_builder: NewBuilder,
+    ) -> Recipe:
+        """The fragment, and which tensors it reads."""
         rule = self.rule
-        arguments, plain, _ = self._arguments(tokens, keywords, late)
-        target = arguments[self.names[0]] if self.in_place else None
-        operands = [operand for name in rule.kinds for operand in _operands(arguments[name])]
+        arguments, for_hooks, given = self._arguments(tokens, keywords, late)
+        target = given[0] if self.in_place else None
+        operands = [operand for name in rule.kinds for operand in _tensors(arguments[name])]
         if target and target not in operands and not access.covers(target.base, target.form):
             operands.append(target)
-        builder = kind([operand.base for operand in operands], list(map(type, late)))
+        builder = new_builder([operand.base for operand in operands], list(map(type, late)))
         stored = dict(zip(operands, builder.inputs))
         rank = operands[0].form.ndim if operands else 0
-        exact = results.call_hook(rule.exact, plain) if callable(rule.exact) else {}
-        needs_an_axis = not rank and any(k is Kind.AXIS and plain[n] is not None for n, k in rule.kinds.items())
+        exact = results.call_hook(rule.exact, for_hooks) if callable(rule.exact) else {}
+        needs_an_axis = not rank and any(k is Kind.AXIS and for_hooks[n] is not None for n, k in rule.kinds.items())
 
-        def lowered(name: str, argument: Any) -> Any:
+        def lowered(name: str, argument: Parsed) -> _Lowered:
             kind = rule.kinds[name]
             if kind is Kind.AXES:
-                return wrap_dims(argument, rank)
-            if type(argument) is list:
+                return wrap_dims(for_hooks[name], rank)
+            if isinstance(argument, list):
                 return [lowered(name, item) for item in argument]
-            if type(argument) is _Operand:
+            if isinstance(argument, TensorArgument):
                 ref = access.read(builder, stored[argument], argument.base, argument.form)
                 sizes = ref.sizes or (1,) * needs_an_axis
                 axes = (
                     range(len(sizes)) if rule.exact is True else [a % len(sizes) for a in exact.get(name, ()) if sizes]
                 )
                 return Ref(ref.place, ref.dtype, sizes, axes)
-            if type(argument) is _Scalar:
+            if isinstance(argument, LateArgument):
                 return argument.late
-            if kind is Kind.AXIS and argument is not None:
+            if kind is Kind.AXIS and isinstance(argument, int):
                 return wrap_dim(argument, rank)
-            is_number = isinstance(argument, SYMBOLIC) or (type(argument) is int and kind is Kind.LENGTH)
-            return Number(argument) if is_number and kind in _NUMBER_KINDS else argument
+            if isinstance(argument, Expr | Real) and kind in _NUMBER_KINDS:
+                return Number(argument)
+            return Number(argument) if type(argument) is int and kind is Kind.LENGTH else argument
 
         inputs = {name: lowered(name, arguments[name]) for name in rule.kinds}
         if rule.constants:
-            inputs |= results.call_hook(rule.constants, plain | {"results": forms})
+            inputs |= results.call_hook(rule.constants, for_hooks | {"results": forms})
         refs = builder.nodes(rule.name, [(form.dtype, form.sizes) for form in forms], inputs, rule.exact is True)
         if target:
             new = access.convert(builder, refs[0], target.form.dtype)
             outputs = [access.write(builder, stored.get(target), target.base, target.form, new)]
         else:
             outputs = [_in_fresh_storage(builder, ref, form) for ref, form in zip(refs, forms)]
-        return builder.finish(self.label, outputs), tuple(operand.position for operand in operands)
+        read = tuple([operand.position for operand in operands])
+        return Recipe(builder.finish(self.label, outputs), None if read == tuple(range(len(given))) else read)
 
 
 def _in_fresh_storage(builder: Builder, ref: Ref, form: Form) -> tuple[Ref, Form]:
@@ -217,42 +163,16 @@ def _in_fresh_storage(builder: Builder, ref: Ref, form: Form) -> tuple[Ref, Form
     return access.write(builder, access.full(builder, base.dtype, base.sizes), base, form, ref)
 
 
-def _parsed(token: Any, operands: list[_Operand], scalars: Iterator[tuple[int, Any]]) -> Any:
-    if type(token) is Form:
-        token = token, token
-    elif type(token) is not tuple:
-        return token
-    if type(token[0]) is Form:
-        operands.append(_Operand(len(operands), *token))
-        return operands[-1]
-    if token[0] is list:
-        return [_parsed(item, operands, scalars) for item in token[1:]]
-    if token[0] is Late:
-        position, value = next(scalars)
-        return _Scalar(Late(position, token[1]), value)
-    return token[1]
+def _tensors(argument: Parsed) -> list[TensorArgument]:
+    items = argument if isinstance(argument, list) else [argument]
+    return [item for item in items if isinstance(item, TensorArgument)]
 
 
-def _plain(argument: Any) -> Any:
-    kind = type(argument)
-    if kind is list:
-        return [_plain(item) for item in argument]
-    return argument.form if kind is _Operand else argument.value if kind is _Scalar else argument
-
-
-def _operands(argument: Any) -> list[_Operand]:
-    return [item for item in (argument if type(argument) is list else [argument]) if type(item) is _Operand]
-
-
-def plain_arguments(tokens: Sequence[Any]) -> list[Any]:
-    """The arguments behind tokens that hold no late scalar, with a form for each tensor."""
-    return [_plain(_parsed(token, [], iter(()))) for token in tokens]
-
-
-_primitives: dict[Rule, Recorder] = {}
+@functools.lru_cache(maxsize=1 << 10)
+def primitive(rule: Rule) -> Recorder:
+    return Recorder(None, rule, list(rule.kinds))
 
 
 def apply(rule: Rule, *args: Any, **kwargs: Any) -> Any:
     """Records a primitive. Keywords that its lowering does not take, such as `dtype`, are for its hooks."""
-    recorder = _primitives.get(rule) or _primitives.setdefault(rule, Recorder(None, rule, list(rule.kinds)))
-    return run(recorder, args, kwargs)
+    return run(primitive(rule), args, kwargs)

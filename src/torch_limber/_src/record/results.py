@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import torch
 
@@ -18,36 +18,44 @@ from ..graph import Form, Tape, dense_form, form_of
 from ..layout import Layout
 from ..layout.layout import extent, innermost_first, is_empty, simplified
 from ..layout.shapes import Shape
-from ..sizes import Expr, Real, Undecided, face, product, unwrapped
+from ..sizes import Expr, Real, Size, Undecided, face, product, unwrapped
 from ..torch_internals import operators, tensors
 from ..torch_internals.operators import Op
 from ..xla.rule import Kind, Rule
 from .dispatch import Kwargs
+from .signature import Plain, Token
 
 _MOST_AT_FULL_SIZE = 1 << 26
 
+Answer = TypeVar("Answer")
+#: The form of an operator's one result, or those of several, with None for one that is undefined.
+Forms: TypeAlias = Form | Sequence[Form | None]
+#: An argument that can be part of a key.
+_Hashable: TypeAlias = "Token | _Typed | tuple[_Hashable, ...]"
+#: An argument as a kernel takes it.
+_Real: TypeAlias = "Plain | torch.Tensor | torch.SymInt | list[_Real]"
+
 
 @functools.cache
-def _wanted(hook: Callable[..., Any]) -> tuple[str, ...] | None:
+def _wanted(hook: Callable[..., Answer]) -> tuple[str, ...] | None:
     parameters = inspect.signature(hook).parameters.values()
     return None if any(p.kind is p.VAR_KEYWORD for p in parameters) else tuple(p.name for p in parameters)
 
 
-def call_hook(hook: Callable[..., Any], arguments: Kwargs) -> Any:
+def call_hook(hook: Callable[..., Answer], arguments: Kwargs) -> Answer:
     names = _wanted(hook)
     return hook(**(arguments if names is None else {name: arguments[name] for name in names if name in arguments}))
 
 
-def infer(
-    rule: Rule, op: Op, in_place: Op | None, names: Sequence[str], arguments: Kwargs, tape: Tape
-) -> Form | Sequence[Form | None]:
+def infer(rule: Rule, op: Op | None, in_place: Op | None, names: Sequence[str], arguments: Kwargs, tape: Tape) -> Forms:
     """`names` are the rule's for the arguments in the schema of `op`."""
     if rule.check:
         call_hook(rule.check, arguments)
     if rule.forms:
         return call_hook(rule.forms, arguments)
+    assert op is not None, "a primitive gives its own forms"
     if rule.sizes:
-        values, kinds = ([side.get(name) for name in names] for side in (arguments, rule.kinds))
+        values, kinds = [*map(arguments.get, names)], [*map(rule.kinds.get, names)]
         try:
             found = from_cpu(op, values, kinds, [rule.sample], in_place)
         except Undecided:
@@ -71,17 +79,17 @@ def _in_format(form: Form, memory_format: torch.memory_format) -> Form:
     return dense_form(form.dtype, form.sizes, memory_format if fits else torch.contiguous_format)
 
 
-def _invoke(op: Op, values: Sequence[Any]) -> Any:
+def _invoke(op: Op, values: Sequence[_Real]) -> torch.Tensor | Sequence[torch.Tensor | None]:
     pairs = list(zip(operators.parameters(op), values))
     return operators.call_on_cpu(
         op, [value for p, value in pairs if not p.is_keyword], {p.name: value for p, value in pairs if p.is_keyword}
     )
 
 
-def from_meta(op: Op, arguments: Sequence[Any], tape: Tape) -> Any:
+def from_meta(op: Op, arguments: Sequence[Plain], tape: Tape) -> Forms:
     """The forms that PyTorch's meta function gives, for arguments in the order of the schema."""
 
-    def meta(argument: Any) -> Any:
+    def meta(argument: Plain) -> _Real:
         if not isinstance(argument, Form):
             return torch.device("meta") if isinstance(argument, torch.device) else face(argument, tape)
         sizes, strides = ([face(n, tape) for n in ns] for ns in (argument.sizes, argument.layout.strides))
@@ -98,8 +106,8 @@ def from_meta(op: Op, arguments: Sequence[Any], tape: Tape) -> Any:
 
 
 def from_cpu(
-    op: Op, arguments: Sequence[Any], kinds: Sequence[Kind | None], samples: Sequence[int], in_place: Op | None = None
-) -> Any:
+    op: Op, arguments: Sequence[Plain], kinds: Sequence[Kind | None], samples: Sequence[int], in_place: Op | None = None
+) -> Forms:
     """The forms that the CPU gives in miniature, for arguments in the order of the schema.
 
     A refusal is confirmed at full size, on tensors full of each of `samples`, which puts the real sizes in its message.
@@ -123,7 +131,7 @@ def from_cpu(
     return _on_cpu(op, in_place, whole, samples[0], torch.get_default_dtype())
 
 
-def _shrunk(argument: Any, kind: Kind | None) -> Any:
+def _shrunk(argument: Plain, kind: Kind | None) -> _Hashable:
     if isinstance(argument, Form):
         return _miniature(argument)
     if isinstance(argument, list):
@@ -135,7 +143,7 @@ def _shrunk(argument: Any, kind: Kind | None) -> Any:
     return _hashable(argument)
 
 
-def _hashable(argument: Any) -> Any:
+def _hashable(argument: Plain) -> _Hashable:
     if isinstance(argument, list):
         return tuple(map(_hashable, argument))
     if isinstance(argument, torch.device):
@@ -146,7 +154,7 @@ def _hashable(argument: Any) -> Any:
 class _Typed:
     """A number that, as part of a key, is not equal to the same number of another type."""
 
-    def __init__(self, number: Any) -> None:
+    def __init__(self, number: complex) -> None:
         self.number = number
 
     def __hash__(self) -> int:
@@ -171,8 +179,10 @@ def _miniature(form: Form) -> Form:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _on_cpu(op: Op, in_place: Op | None, arguments: tuple[Any, ...], sample: int, _default_dtype: torch.dtype) -> Any:
-    def real(argument: Any) -> Any:
+def _on_cpu(
+    op: Op, in_place: Op | None, arguments: tuple[_Hashable, ...], sample: int, _default_dtype: torch.dtype
+) -> Forms:
+    def real(argument: _Hashable) -> _Real:
         if isinstance(argument, Form):
             storage = torch.full([extent(argument.layout)], sample, dtype=argument.dtype, device="cpu")
             return storage.as_strided(argument.layout.sizes, argument.layout.strides)
@@ -182,8 +192,8 @@ def _on_cpu(op: Op, in_place: Op | None, arguments: tuple[Any, ...], sample: int
 
     with operators.without_dispatch_modes(), tensors.without_torch_function():
         if in_place:
-            _invoke(in_place, real(arguments))
-        found = _invoke(op, real(arguments))
+            _invoke(in_place, [*map(real, arguments)])
+        found = _invoke(op, [*map(real, arguments)])
         return tensors.tree_map(lambda t: form_of(t.dtype, Layout.of(t)) if torch.is_tensor(t) else None, found)
 
 
@@ -194,7 +204,7 @@ def enlarged(small: Form, sizes: Shape) -> Form:
     if is_empty(layout) or 0 in sizes or not small.is_dense:
         return dense_form(small.dtype, sizes)
     order = innermost_first(layout)
-    strides: list[Any] = [0] * len(sizes)
+    strides: list[Size] = [0] * len(sizes)
     for i, dim in enumerate(order):
         strides[dim] = product(sizes[inner] for inner in order[:i])
     return form_of(small.dtype, Layout(sizes, strides))

@@ -1,4 +1,4 @@
-"""Reduces a call's arguments to a key, under which all that was worked out for it is found again.
+"""Reduces a call's arguments to a signature, under which all that was worked out for it is found again.
 
 Each argument becomes a token:
 
@@ -10,41 +10,61 @@ Each argument becomes a token:
     the argument itself         anything else, with a symbolic number as its expression
 """
 
+from __future__ import annotations
+
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from ..graph import Late, Tape, Value
-from ..sizes import FACES, SizeNode
+from ..graph import Form, Late, Tape, Value
+from ..sizes import FACES, Expr, Real, SizeNode
+from .dispatch import Handler
 from .scopes import number_in
 from .tensor import DynamicTensor, LimberTensor, forms, upload
 
-MOST_RECIPES = 1 << 14
+Option: TypeAlias = str | torch.dtype | torch.device | torch.memory_format | torch.layout | None
+Token: TypeAlias = "Form | type | complex | Expr | Real | Option | Handler | tuple[Token, ...]"
+#: Who handles the call and what else that depends on, and then a token for each argument.
+Signature: TypeAlias = tuple[Token, ...]
+#: An argument as a rule's hooks see it, with a form for each tensor.
+Plain: TypeAlias = "Token | list[Plain]"
+Parsed: TypeAlias = "Token | TensorArgument | LateArgument | list[Parsed]"
+
+#: How many tokens one generation of a cache by signature holds.
+ROOM = 1 << 17
 #: Every float dtype holds a number of this magnitude.
 _SMALL, _SMALL_FLOAT = 65504.0, (Late, float, 0)
 _LISTS, _INT = {list, tuple, torch.Size}, {int}
 _ITSELF = {type(None), str, torch.dtype, torch.device, torch.memory_format, torch.layout}
 ALWAYS_LATE, NEVER_LATE = itertools.repeat(True), itertools.repeat(False)
 
-recipes: dict[tuple[Any, ...], Any] = {}
+
+class TensorArgument(NamedTuple):
+    #: Among the call's tensors.
+    position: int
+    form: Form
+    base: Form
 
 
-def remember(key: tuple[Any, ...], recipe: Any) -> Any:
-    if len(recipes) >= MOST_RECIPES:
-        recipes.clear()
-    recipes[key] = recipe
-    return recipe
+class LateArgument(NamedTuple):
+    late: Late
+    value: float
 
 
-def _token(tensor: LimberTensor, tape: Tape) -> Any:
+def _token(tensor: LimberTensor, tape: Tape) -> Token:
     form, base = forms(tensor, tape)
     return form if form is base else (form, base)
 
 
 def scan(
-    items: Iterable[Any], is_late: Iterable[bool], tape: Tape, tokens: list[Any], values: list[Value], late: list[Any]
+    items: Iterable[Any],
+    is_late: Iterable[bool],
+    tape: Tape,
+    tokens: list[Token],
+    values: list[Value],
+    late: list[float],
 ) -> None:
     """Appends each item's token, each tensor's value, and each late scalar."""
     for item, may_be_late in zip(items, is_late):
@@ -74,7 +94,7 @@ def scan(
             if not may_be_late and _INT.issuperset(map(type, item)):
                 tokens.append((list, *item))
             else:
-                inner = [list]
+                inner: list[Token] = [list]
                 scan(item, ALWAYS_LATE if may_be_late else NEVER_LATE, tape, inner, values, late)
                 tokens.append(tuple(inner))
         elif kind is bool or kind is float or kind is complex:
@@ -94,3 +114,32 @@ def scan(
             scan([upload(item)], [False], tape, tokens, values, late)
         else:
             tokens.append(item)
+
+
+def parsed(token: Token, tensors: list[TensorArgument], scalars: Iterator[tuple[int, float]]) -> Parsed:
+    """The argument behind a token. Each tensor is appended to `tensors`, and each late scalar taken from `scalars`."""
+    match (token, token) if isinstance(token, Form) else token:
+        case (Form() as form, Form() as base):
+            tensors.append(TensorArgument(len(tensors), form, base))
+            return tensors[-1]
+        case (head, *items) if head is list:
+            return [parsed(item, tensors, scalars) for item in items]
+        case (head, type() as kind, _) if head is Late:
+            position, value = next(scalars)
+            return LateArgument(Late(position, kind), value)
+        case (_, number, *_):
+            return number
+    return token
+
+
+def plain(argument: Parsed) -> Plain:
+    if isinstance(argument, list):
+        return [plain(item) for item in argument]
+    if isinstance(argument, TensorArgument):
+        return argument.form
+    return argument.value if isinstance(argument, LateArgument) else argument
+
+
+def plain_arguments(tokens: Sequence[Token]) -> list[Plain]:
+    """The arguments behind tokens that hold no late scalar."""
+    return [plain(parsed(token, [], iter(()))) for token in tokens]

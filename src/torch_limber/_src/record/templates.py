@@ -13,61 +13,74 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from .. import debug
 from ..graph import Builder, Form, Fragment, Late
 from ..graph.fragment import pack
 from ..graph.pattern import Term
 from ..layout import Layout
-from ..sizes import Expr, Size, collecting, expr, product, substitute
+from ..sizes import Expr, Real, Size, collecting, expr, product, substitute
+from .recipe import Recipe
+from .signature import Token
 
+NewBuilder: TypeAlias = Callable[[Sequence[Form], Sequence[type]], Builder]
 #: Takes a call's tokens, its results' forms and a kind of builder. Gives the fragment, and which tensors it reads.
-Build: TypeAlias = Callable[[Any, Any, type[Builder]], tuple[Fragment, tuple[int, ...]]]
+Build: TypeAlias = Callable[[Sequence[Token], Sequence[Form], NewBuilder], Recipe]
 
 MOST_OUTLINES = 1 << 12
 #: For each outline, how many templates are kept; and for each call, how many are attempted.
 _MOST_TEMPLATES, _MOST_ATTEMPTS = 16, 3
+#: For each outline, at how many positions on a tape the last ints are kept.
+_MOST_POSITIONS = 256
 
 
-class _Unpacked(Builder):
-    """Takes a formula in parameters as it would take an int, and leaves the numbers as they are."""
+class _General(Builder):
+    """Takes a formula in parameters as it would take an int, and packs a 0 in its place."""
 
-    def _term(self, number: Any, kind: str) -> Term:
-        is_formula = isinstance(number, Expr) and max(number.symbols) < 0
-        return self._number(number, kind) if is_formula else super()._term(number, kind)
+    def __init__(self, formulas: list[Size | float], inputs: Sequence[Form], late: Sequence[type]) -> None:
+        self._formulas = formulas
+        super().__init__(inputs, late)
 
-    def _packed(self) -> Any:
-        return tuple(self._numbers)
+    def _term(self, number: Size | float | Real, kind: str) -> Term:
+        if isinstance(number, Expr) and max(number.symbols) < 0:
+            return self._number(number, kind)
+        return super()._term(number, kind)
+
+    def _number(self, number: Size | float, kind: str) -> Term:
+        self._formulas.append(number)
+        return super()._number(0 if isinstance(number, Expr) else number, kind)
 
 
 class _Template(NamedTuple):
+    """A recipe that lacks its fragment's numbers and forms, and how a call gives them."""
+
+    recipe: Recipe
     #: What the call's ints have to be, and which of them are the parameters.
     ints: tuple[Size, ...]
     parameters: tuple[int, ...]
-    #: Its numbers are not packed, and some are formulas.
-    fragment: Fragment
-    inputs: tuple[int, ...]
+    formulas: list[Size | float]
     #: For each output, which of the call's forms it is the base of.
     outputs: tuple[int, ...]
 
-    def filled(self, ints: tuple[int, ...], forms: Sequence[Form]) -> Fragment | None:
+    def filled(self, ints: tuple[int, ...], forms: Sequence[Form]) -> Recipe | None:
         values = _values(tuple([ints[place] for place in self.parameters]))
         if tuple(map(values.__getitem__, self.ints)) != ints:
             return None
-        pattern, formulas, _, label, symbols = self.fragment
-        numbers, kinds = [values[n] if type(n) is Expr else n for n in formulas], pattern.numbers
+        pattern, _, _, label, symbols = self.recipe.fragment
+        numbers, kinds = [values[n] if isinstance(n, Expr) else n for n in self.formulas], pattern.numbers
         if any(number < 2 for number, kind in zip(numbers, kinds) if kind == "s"):  # such a size is in the pattern
             return None
-        return Fragment(pattern, pack(kinds, numbers), tuple([forms[i].base for i in self.outputs]), label, symbols)
+        bases = tuple([forms[i].base for i in self.outputs])
+        return Recipe(Fragment(pattern, pack(kinds, numbers), bases, label, symbols), self.recipe.inputs)
 
 
-class _Values(dict[Size, Size]):
+class _Values(dict[Size, int]):
     def __init__(self, parameters: Sequence[int]) -> None:
         self.facts = {~i: value for i, value in enumerate(parameters)}
 
-    def __missing__(self, formula: Size) -> Size:
-        return self.setdefault(formula, substitute(formula, self.facts))
+    def __missing__(self, formula: Size) -> int:
+        return self.setdefault(formula, int(substitute(formula, self.facts)))
 
 
 _values = functools.lru_cache(maxsize=64)(_Values)
@@ -79,48 +92,49 @@ def _known(_outline: Hashable) -> tuple[list[_Template], dict[int, tuple[tuple[i
     return [], {}
 
 
-def fragment_for(
-    name: Hashable, tokens: tuple[Any, ...], results: tuple[Form, ...], position: int, build: Build
-) -> tuple[Fragment, tuple[int, ...]]:
-    """What `build` gives, or a fragment that does the same. `name` tells apart all else that `build` depends on."""
+def recipe_for(
+    name: Hashable, tokens: tuple[Token, ...], results: tuple[Form, ...], position: int, build: Build
+) -> Recipe:
+    """What `build` gives, or a recipe that does the same. `name` tells apart all else that `build` depends on."""
     found: list[int] = []
     forms: list[Form] = []
     templates, earlier = _known((name, _outline(tokens, found, forms), _outline(results, found, forms)))
     ints = tuple(found)
     for template in templates:
-        if fragment := template.filled(ints, forms):
+        if recipe := template.filled(ints, forms):
             if debug.verify:
-                built = build(tokens, results, Builder)[0]
-                assert built == fragment or built.pattern is not fragment.pattern, f"{built.label} has a wrong template"
-            return fragment, template.inputs
-    fragment, inputs = build(tokens, results, Builder)
-    before, attempts = earlier.get(position, (None, _MOST_ATTEMPTS))
+                built, filled = build(tokens, results, Builder).fragment, recipe.fragment
+                assert built == filled or built.pattern is not filled.pattern, f"{built.label} has a wrong template"
+            return recipe
+    recipe = build(tokens, results, Builder)
+    before, attempts = earlier.pop(position, (None, _MOST_ATTEMPTS))
     if before is not None and attempts:
         attempts -= 1
-        new = _generalised((tokens, results), forms, *_guess(before, ints), build)
-        if new and new.inputs == inputs and new.filled(ints, forms) == fragment:
+        new = _generalised(tokens, results, forms, *_guess(before, ints), build)
+        if new and new.filled(ints, forms) == recipe:
             templates[:] = [new, *templates[: _MOST_TEMPLATES - 1]]
     earlier[position] = ints, attempts
-    return fragment, inputs
+    if len(earlier) > _MOST_POSITIONS:
+        del earlier[next(iter(earlier))]
+    return recipe
 
 
-def _outline(tokens: Sequence[Any], ints: list[int], forms: list[Form]) -> tuple[Any, ...]:
+def _outline(tokens: Sequence[Token], ints: list[int], forms: list[Form]) -> tuple[Hashable, ...]:
     """Tokens without their ints above 1, which are gathered, and without the bounds of their symbols."""
-    outline: list[Any] = []
+    outline: list[Hashable] = []
     for token in tokens:
-        kind = type(token)
-        if kind is Form:
+        if type(token) is Form:
             own_outline, own_ints = _outline_of(token)
             outline.append(own_outline)
             ints += own_ints
             forms.append(token)
-        elif kind is int and token > 1:
+        elif type(token) is int and token > 1:
             outline.append(int)
             ints.append(token)
-        elif kind is tuple and token[0] is not Late:
+        elif type(token) is tuple and token[0] is not Late:
             outline.append(_outline(token, ints, forms))
         else:
-            outline.append((Expr, token.name) if kind is Expr else token)
+            outline.append((Expr, token.name) if type(token) is Expr else token)
     return tuple(outline)
 
 
@@ -131,17 +145,24 @@ def _outline_of(form: Form) -> tuple[Hashable, list[int]]:
     return (form.dtype, form.conj, form.neg, layout), ints
 
 
-def _restored(token: Any, ints: Iterator[Size]) -> Any:
+def _restored(token: Token, ints: Iterator[Size]) -> Token:
     """A token with other ints, and with symbols that have no upper bound."""
-    kind = type(token)
-    if kind is Form:
-        *numbers, offset = _restored((*token.sizes, *token.layout.strides, token.layout.offset), ints)
-        return token.with_layout(Layout(numbers[: token.ndim], numbers[token.ndim :], offset))
-    if kind is tuple and token[:1] != (Late,):
+    if type(token) is Form:
+        return _restored_form(token, ints)
+    if type(token) is tuple and token[:1] != (Late,):
         return tuple([_restored(item, ints) for item in token])
-    if kind is Expr:
-        return expr.rewrite(token, lambda atom: expr.symbol(atom.args[0], 0, math.inf) if atom.op == "symbol" else None)
-    return next(ints) if kind is int and token > 1 else token
+    return _restored_size(token, ints) if type(token) is int or type(token) is Expr else token
+
+
+def _restored_form(form: Form, ints: Iterator[Size]) -> Form:
+    *numbers, offset = (_restored_size(n, ints) for n in (*form.sizes, *form.layout.strides, form.layout.offset))
+    return form.with_layout(Layout(numbers[: form.ndim], numbers[form.ndim :], offset))
+
+
+def _restored_size(size: Size, ints: Iterator[Size]) -> Size:
+    if isinstance(size, Expr):
+        return expr.rewrite(size, lambda atom: expr.symbol(atom.args[0], 0, math.inf) if atom.op == "symbol" else None)
+    return next(ints) if size > 1 else size
 
 
 def _guess(before: Sequence[int], now: Sequence[int]) -> tuple[tuple[Size, ...], tuple[int, ...]]:
@@ -171,19 +192,26 @@ def _guess(before: Sequence[int], now: Sequence[int]) -> tuple[tuple[Size, ...],
 
 
 def _generalised(
-    call: tuple[Any, ...], forms: list[Form], ints: tuple[Size, ...], parameters: tuple[int, ...], build: Build
+    tokens: Sequence[Token],
+    results: Sequence[Form],
+    forms: list[Form],
+    ints: tuple[Size, ...],
+    parameters: tuple[int, ...],
+    build: Build,
 ) -> _Template | None:
     """None if the fragment cannot be built without knowing a parameter."""
+    formulas: list[Size | float] = []
     try:
         with collecting() as demands:
-            call = _restored(call, iter(ints))
+            rest = iter(ints)
+            tokens, results = [_restored(t, rest) for t in tokens], [_restored_form(form, rest) for form in results]
             general: list[Form] = []
-            _outline(list(itertools.chain(*call)), [], general)
+            _outline([*tokens, *results], [], general)
             # The order of a storage's axes is only certain if its strides are products of its sizes.
             if [form.is_dense for form in general] != [form.is_dense for form in forms]:
                 return None
-            fragment, inputs = build(call[0], call[1], _Unpacked)
-            outputs = tuple(map([form.base for form in general].index, fragment.forms))
+            recipe = build(tokens, results, functools.partial(_General, formulas))
+            outputs = tuple(map([form.base for form in general].index, recipe.fragment.forms))
     except Exception:  # `Undecided`, or a hook that has met a parameter where no symbol can otherwise be
         return None
-    return None if demands else _Template(ints, parameters, fragment, inputs, outputs)
+    return None if demands else _Template(recipe, ints, parameters, formulas, outputs)

@@ -9,8 +9,8 @@ from __future__ import annotations
 import copy
 import functools
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, cast
+from collections.abc import Iterable
+from typing import Any, NoReturn, SupportsIndex, cast
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from ..torch_internals.operators import Op
 from ..torch_internals.storages import reduced
 from ..xla import backend
 from . import sizes_as_ints, storages
-from .dispatch import NO_KEYWORDS, Args, Kwargs, handlers, run
+from .dispatch import NO_KEYWORDS, Args, Kernel, Kwargs, handlers, run
 from .naming import device
 from .scopes import EARLIER_SIZE, base_form, known
 from .transfer import form_of_host, over, snapshot, storage_bytes
@@ -55,7 +55,7 @@ class LimberTensor(torch.Tensor):
         """Libraries copy a parameter with `type(parameter)(data, requires_grad)`. All else comes from `wrap`."""
         return cast(LimberTensor, Parameter(data, requires_grad))
 
-    def as_subclass(self, cls: type) -> Any:
+    def as_subclass(self, cls: type) -> torch.Tensor:  # type: ignore[override]
         with tensors.without_subclass_function():
             return become(torch.ops.aten.alias(self), cls)
 
@@ -104,7 +104,7 @@ class LimberTensor(torch.Tensor):
         """What the user has set on a tensor."""
         return {name: value for name, value in vars(self).items() if name not in (*STATE, "_is_param")}
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         with tensors.without_subclass_function():
             return reduced(self, host_class(self), self.__getstate__())
 
@@ -118,7 +118,7 @@ class LimberTensor(torch.Tensor):
                 return Parameter(self.detach().clone(), self.requires_grad)
             storage = copy.deepcopy(self.untyped_storage(), memo)
 
-            def over_the_copy(*_: Any) -> LimberTensor:
+            def over_the_copy(_args: Args, _kwargs: Kwargs) -> LimberTensor:
                 tape = pending.current().tape
                 return wrap(forms(self, tape)[0], storage._storage, tape if self._scope else None, storage._handle())
 
@@ -128,7 +128,7 @@ class LimberTensor(torch.Tensor):
         return new
 
 
-def _handing_out_sizes(method: Callable[..., Any]) -> Callable[..., Any]:
+def _handing_out_sizes(method: Kernel) -> Kernel:
     def handing_out(self: LimberTensor, *args: Any, **kwargs: Any) -> Any:
         with tensors.without_torch_function():
             answer = method(self, *args, **kwargs)
@@ -141,7 +141,9 @@ class DynamicTensor(LimberTensor):
     """A tensor that PyTorch knows by symbolic sizes. Only these pay for a `__torch_function__`."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Kernel, types: Iterable[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         return sizes_as_ints.call_with_dynamic(func, args, kwargs)
 
     shape = property(_handing_out_sizes(torch.Tensor.shape.__get__))  # type: ignore[attr-defined]
@@ -183,7 +185,7 @@ def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch
     return tensor
 
 
-def _dynamic_arguments(form: Form, tape: Tape) -> tuple[Any, ...]:
+def _dynamic_arguments(form: Form, tape: Tape) -> Args:
     layout, memo = form.layout, tape.memo
     faces = [
         n if type(n) is int else memo[n] if n in memo else memo.setdefault(n, face(n, tape))
@@ -214,14 +216,14 @@ def upload(source: torch.Tensor) -> LimberTensor:
     return wrap(form, Storage(snapshot(source, form)))
 
 
-def crosses(old: torch.Tensor, new: Any) -> bool:
+def crosses(old: torch.Tensor, new: torch.Tensor) -> bool:
     """Whether one of the two is ours, and the other an ordinary tensor of another device."""
     if isinstance(old, LimberTensor):
         return tensors.is_ordinary(new) and not new.is_meta
     return isinstance(new, LimberTensor) and tensors.is_ordinary(old)
 
 
-def _move(old: Any, new: torch.Tensor) -> None:
+def _move(old: torch.Tensor, new: torch.Tensor) -> None:
     """Makes the Python object `old` stand for the data of `new`, which is on another device."""
     with pending.lock, tensors.without_torch_function():
         if not old.is_leaf:
@@ -265,7 +267,9 @@ class _Subclassed(LimberTensor):
     _host_class: type
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Kernel, types: Iterable[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         return vars(torch.Tensor)["__torch_function__"].__func__(cls._host_class, func, (), args, kwargs)
 
 
@@ -339,14 +343,14 @@ def final_form(tensor: LimberTensor, reason: str) -> Form:
         return form
 
 
-def peek(tensor: LimberTensor, reason: str = "a value was read") -> Any:
+def peek(tensor: LimberTensor, reason: str = "a value was read") -> torch.Tensor:
     """A CPU tensor with the same form and values. It may share memory with the device: never write to it."""
     with pending.lock, tensors.without_torch_dispatch(), tensors.without_torch_function():
         form = final_form(tensor, reason)
         return over(storage_bytes(tensor._storage, reason), form)
 
 
-def item(tensor: LimberTensor) -> Any:
+def item(tensor: LimberTensor) -> complex:
     """The element of a tensor that has one. A loop reads its loss through this, which so skips making a CPU tensor."""
     form, value = final_form(tensor, "a value was read"), tensor._storage.value
     return backend.fetch(value).item() if form is value.form and value.data is not None else peek(tensor).item()

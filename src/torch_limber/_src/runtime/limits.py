@@ -35,10 +35,19 @@ class Limit:
     def __init__(self) -> None:
         self.calls, self.bytes = SOFT_CALLS, MOST_BYTES
         self._is_final = False
+        #: How many more calls the tape would have with its traces expanded.
+        self._hidden = 0
+
+    def count_trace(self, length: int) -> int:
+        """Counts the trace that has just been recorded as the calls that it holds. Gives the new `calls`."""
+        self._hidden += length - 1
+        if not self._is_final:
+            self.calls -= length - 1
+        return self.calls
 
     def is_due(self, tape: Tape) -> bool:
         length = len(tape.calls)
-        if self._is_final or length >= MOST_CALLS:
+        if self._is_final or length + self._hidden >= MOST_CALLS:
             return True
         is_heavy = False
         if tape.uploaded >= self.bytes:
@@ -49,7 +58,7 @@ class Limit:
                 return False
         body = period([(call.fragment.pattern, call.site) for call in tape.calls])
         if body is None:
-            self.calls = min(max(self.calls, 2 * length), MOST_CALLS)
+            self.calls = min(max(self.calls, 2 * length + self._hidden), MOST_CALLS - self._hidden)
             return is_heavy and (not length or dead >= 8 * MOST_BYTES)
         repetitions = -(-length // body)
         if is_heavy:  # batches of changing size would otherwise give a different number of repetitions each time

@@ -1,0 +1,23 @@
+"""All that is worked out once for a signature."""
+
+from typing import NamedTuple
+
+from ..graph import Form, Fragment
+from ..sizes import Demand
+from .aging import Aging
+from .signature import ROOM, Signature
+
+
+class Recipe(NamedTuple):
+    """How to record a call. A template is one for any sizes, and a list's is those of its rows put together."""
+
+    fragment: Fragment
+    #: Which of the call's tensors the fragment reads, or None for all.
+    inputs: tuple[int, ...] | None
+    #: None stands for a result that the operator leaves undefined.
+    forms: tuple[Form | None, ...] = ()
+    is_single: bool = False
+    demands: tuple[Demand, ...] = ()
+
+
+recipes: Aging[Signature, Recipe] = Aging(ROOM)
