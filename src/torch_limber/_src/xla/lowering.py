@@ -17,7 +17,7 @@ from ..graph import Failure
 from ..graph.pattern import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Spec, Term, Variable
 from ..graph.trace import SLOT_BITS
 from ..sizes import reals
-from . import backend, checks, fusion
+from . import backend, checks, fusion, guards
 from .dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
 from .padded import Extent, Padded, Summed, Unmerged, refit
 from .plan import Plan
@@ -86,6 +86,7 @@ class Lowering:
 
         rules = {node.rule for pattern in set(self.graph.patterns) for node in pattern.nodes}
         function = backend.target().rewritten(program, rules) if all(map(is_built_in, rules)) else program
+        function = guards.guarded(function, backend.target().guards)
         with jax.default_matmul_precision(self.plan.precision):
             return jax.jit(function, donate_argnums=donated, keep_unused=True).lower(*numbers, *self.leaves.values())
 

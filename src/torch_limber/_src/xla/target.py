@@ -1,12 +1,13 @@
 """The one seam for what differs between XLA's back ends. This class is the way for an accelerator."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .dtypes import cast, widened
+from .guards import EVERYWHERE, Guard
 from .padded import index_dtype
 
 Function: TypeAlias = Callable[..., list[Array]]
@@ -22,9 +23,12 @@ class Target:
 
     #: Whether a program can be compiled as a draft: much sooner, and to slower code.
     has_drafts: ClassVar[bool] = False
+    #: What keeps this back end's compiler from a wrong answer.
+    guards: ClassVar[Sequence[Guard]] = EVERYWHERE
 
     def compile_options(self, is_draft: bool) -> Options:
-        return {}
+        """With excess precision XLA drops a cast to 16 bits and back, and with it the rounding and the overflow."""
+        return {"xla_allow_excess_precision": False}
 
     def tune_process(self) -> None:
         """Called once the back end is up, unless the user has forbidden it."""
@@ -49,6 +53,10 @@ class Target:
 
     def column_sums(self, x: Array) -> Array:
         return cast(x, widened(x.dtype)).sum(0)
+
+    def extremes(self, x: Array, axes: int | Sequence[int] | None, largest: bool) -> Array:
+        """The maxima or minima along axes, which stay with the size 1. A NaN wins."""
+        return (jnp.max if largest else jnp.min)(x, axes, keepdims=True)
 
     def bands(self, batch: int, rows: int, span: int) -> int:
         """Into how many bands of rows each image is cut for a convolution's weight gradient."""

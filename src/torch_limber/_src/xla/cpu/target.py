@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ... import debug
 from ..dtypes import cast, highest, widened
+from ..guards import EVERYWHERE, ON_THE_CPU, extremes_with_nan
 from ..padded import index_dtype
 from ..target import Function, Options, Target, dot
 from . import process, transposes
@@ -34,9 +35,10 @@ _LEAST_TO_NARROW = 1024
 
 class Cpu(Target):
     has_drafts = True
+    guards = EVERYWHERE + ON_THE_CPU
 
     def compile_options(self, is_draft: bool) -> Options:
-        return _OPTIONS | _DRAFT_OPTIONS if is_draft else _OPTIONS
+        return super().compile_options(is_draft) | _OPTIONS | (_DRAFT_OPTIONS if is_draft else {})
 
     def tune_process(self) -> None:
         process.keep_freed_memory()
@@ -66,6 +68,9 @@ class Cpu(Target):
         """As a product with ones, which is several times faster than a reduction down the rows."""
         wide = cast(x, widened(x.dtype))
         return lax.dot_general(jnp.ones(len(x), wide.dtype), wide, (([0], [0]), ([], [])), lax.Precision.HIGHEST)
+
+    def extremes(self, x: Array, axes: int | Sequence[int] | None, largest: bool) -> Array:
+        return extremes_with_nan(super().extremes(x, axes, largest), x, axes)
 
     def bands(self, batch: int, rows: int, span: int) -> int:
         bands = _LANES // math.gcd(batch, _LANES)

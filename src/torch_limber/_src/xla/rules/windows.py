@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ..backend import target
 from ..dtypes import cast, lowest
 from ..padded import Extent, index_dtype, take
 
@@ -72,7 +73,7 @@ class Taps:
     def max(self, array: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each window's maximum, and the label of its first maximum or its last NaN. Labels rise along the axis."""
         windows, axis = self._weighted(self._read(array), lowest(array.dtype)), self.axis + 1
-        labels, highest = self._read(jnp.broadcast_to(labels, array.shape)), windows.max(axis, keepdims=True)
+        labels, highest = self._read(jnp.broadcast_to(labels, array.shape)), target().extremes(windows, axis, True)
         none = jnp.iinfo(labels.dtype).max
         first = self._weighted(jnp.where(windows == highest, labels, none), none).min(axis)
         last_nan = jnp.where(windows != windows, labels, -1).max(axis)
