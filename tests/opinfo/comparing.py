@@ -54,12 +54,12 @@ def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _main_dtype(op):
+def main_dtype(op):
     supported = op.supported_dtypes("cpu")
     return next(dtype for dtype in (torch.float32, *OTHER_DTYPES[::-1], *supported) if dtype in supported)
 
 
-def _samples(op, dtype, seed, grad=False):
+def samples_of(op, dtype, seed, grad=False):
     """In a seeded order, each with its tensors strided and its dropout off."""
     torch.manual_seed(seed)
     found = [(s.input, s.args, s.kwargs) for s in op.sample_inputs("cpu", dtype, requires_grad=grad, set_seed=False)]
@@ -96,7 +96,7 @@ def _moved(op, sample, device, dynamic=None):
     return tree_map(move, sample)
 
 
-def _plain(op, sample):
+def plain(op, sample):
     first, args, kwargs = sample
     return op(first, *args, **kwargs)
 
@@ -115,7 +115,7 @@ def _into_out(op, sample):
     return outs
 
 
-def _gradients(result, sample):
+def gradients(result, sample):
     outputs = [t for t in _tensors(result) if t.requires_grad and t.is_floating_point()]
     inputs = [t for t in _tensors(sample) if t.requires_grad]
     if not (outputs and inputs):
@@ -138,7 +138,7 @@ def _assert_same(op, got, want, tolerance, with_strides):
             torch.testing.assert_close(host, theirs.detach(), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def _compare(op, notes, samples, call=_plain, dims=(None, None), tolerance=1e-3):
+def _compare(op, notes, samples, call=plain, dims=(None, None), tolerance=1e-3):
     """One sample for each of `dims`. All are recorded before any is read, so that they share a program."""
     pairs = []
     for dim in dims:
@@ -146,14 +146,14 @@ def _compare(op, notes, samples, call=_plain, dims=(None, None), tolerance=1e-3)
             try:
                 theirs = _moved(op, sample, "cpu", dim)
                 want = call(op, theirs)
-                want = want, _gradients(want, theirs)
+                want = want, gradients(want, theirs)
             except Exception:  # the database lists some calls that the CPU itself refuses
                 continue
             ours = _moved(op, sample, DEV, dim)
             before = torch_limber.metrics()
             got = call(op, ours)
             between = torch_limber.metrics()
-            pairs.append(((got, _gradients(got, ours)), want))
+            pairs.append(((got, gradients(got, ours)), want))
             after = torch_limber.metrics()
             notes.calls += 1
             notes.fallbacks |= {name for name, n in after.fallbacks.items() if n > before.fallbacks.get(name, 0)}
@@ -166,14 +166,14 @@ def _compare(op, notes, samples, call=_plain, dims=(None, None), tolerance=1e-3)
 
 
 def static(op, notes, seed):
-    _compare(op, notes, _samples(op, _main_dtype(op), seed))
+    _compare(op, notes, samples_of(op, main_dtype(op), seed))
 
 
 def dynamic(op, notes, seed):
     """Forward and backward, with the first and then the last dimension of every input out of a mask."""
-    dtype = _main_dtype(op)
+    dtype = main_dtype(op)
     if not op.name.startswith("as_strided"):  # its strides are written for the layout that the sample had
-        samples = _samples(op, dtype, seed + 1, grad=op.supports_autograd and dtype.is_floating_point)
+        samples = samples_of(op, dtype, seed + 1, grad=op.supports_autograd and dtype.is_floating_point)
         _compare(op, notes, samples, dims=(0, -1), tolerance=2e-3)
 
 
@@ -181,15 +181,15 @@ def writing(op, notes, seed):
     """The in-place form or the `out=` form, by turns where there are both."""
     calls = [_in_place] * bool(op.inplace_variant) + [_into_out] * bool(op.supports_out)
     if calls:
-        _compare(op, notes, _samples(op, _main_dtype(op), seed), _pick(op, calls, seed), dims=(None,))
+        _compare(op, notes, samples_of(op, main_dtype(op), seed), _pick(op, calls, seed), dims=(None,))
 
 
 def dtypes(op, notes, seed):
     """One other dtype, which the seed chooses."""
-    others = [dtype for dtype in OTHER_DTYPES if dtype in op.supported_dtypes("cpu") and dtype != _main_dtype(op)]
+    others = [dtype for dtype in OTHER_DTYPES if dtype in op.supported_dtypes("cpu") and dtype != main_dtype(op)]
     if others:
         dtype = _pick(op, others, seed)
-        _compare(op, notes, _samples(op, dtype, seed), dims=(None,), tolerance=3e-2 if dtype.itemsize == 2 else 1e-3)
+        _compare(op, notes, samples_of(op, dtype, seed), dims=(None,), tolerance=3e-2 if dtype.itemsize == 2 else 1e-3)
 
 
 def _pick(op, choices, seed):
@@ -198,7 +198,7 @@ def _pick(op, choices, seed):
 
 def _refusal(op, sample, device):
     try:
-        tree_map(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, _plain(op, _moved(op, sample, device)))
+        tree_map(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, plain(op, _moved(op, sample, device)))
     except Exception as error:
         return next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
     return None

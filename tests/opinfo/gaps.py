@@ -11,3 +11,14 @@ GAPS = {
     "linalg.ldl_factor_ex": {"device": _NO_LDL},
     "linalg.ldl_solve": {"device": _NO_LDL},
 }
+
+#: The numbers that stay in a graph's key, as patterns for "operator.argument", and why. Each value is compiled anew.
+IN_KEY = {
+    r"conv\w*\.(stride|padding|dilation|groups)": "XLA builds a convolution around its window",
+    r"\w*(avg|max)_pool\w*\.(kernel_size|stride|padding|dilation)": "a pooling window is unrolled",
+    r"fft_\w+\.[ns]|stft\.n_fft": "padding would change every frequency",
+    r"diff\.n|linalg_matrix_power\.n|combinations\.r|gradient\.edge_order": "it says how many operators there are",
+    r"rot90\.k": "it picks one of four graphs",
+    r"(as_strided\w*|view|unfold)\.(size|stride)": "it picks one of a few ways to read a view",
+    r"(channel_shuffle|group_norm)\.\w*groups|im2col\.(kernel_size|dilation)": "only where it makes a size of 1",
+}

@@ -27,6 +27,10 @@ strides, gradients, in-place and `out=` forms, and errors. Each entry is in one 
 | [on the device](#on-the-device) | {lazy} | nothing: a size that depends on data stays on the device |
 | [reads a size](#reads-a-size) | {reading} | with a size that depends on data, the graph is cut to find it |
 | [falls back](#falls-back) | {falling} | the graph is cut, and the operator runs on the CPU |
+
+An operator's own numbers (a power, a slope, a shift, a diagonal, padding, a norm's order) may change on every call.
+The exceptions are compiled anew for each value: the window of a convolution or a pooling, the length of a Fourier
+transform, and a number of repetitions, as in `diff` and `matrix_power`.
 """
 READING = """\
 All of these run on the device, and only a size that depends on data is read. The test is harsh: it takes the first, or
@@ -77,7 +81,7 @@ def page(rows):
 def main(arguments):
     os.environ["OPINFO_EVERY"] = "1"
     seen = Observations()
-    status = pytest.main([str(HERE / "test_database.py"), "-q", "--tb=line", *arguments], plugins=[seen])
+    status = pytest.main([str(HERE), "-q", "--tb=line", *arguments], plugins=[seen])
     is_narrowed = any(argument.startswith(("-k", "-x", "--lf", "--maxfail", "--deselect")) for argument in arguments)
     has_finished = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
     if has_finished and not is_narrowed and os.environ.get("OPINFO_SEED", "0") == "0":

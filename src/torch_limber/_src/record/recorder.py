@@ -41,6 +41,10 @@ class Recorder:
         self.keywords = {parameter.name: name for name, parameter in zip(names, parameters)}
         self.late_names = {name for name, kind in rule.kinds.items() if kind in (Kind.SCALAR, Kind.ARRAY)}
         self.is_late = [name in self.late_names for name in names]
+        #: PyTorch leaves out an argument that equals its default. Put back, a float has one key for all of its values.
+        self._omitted = [parameter.default for parameter in parameters if not parameter.is_keyword]
+        while self._omitted and not (self.is_late[len(self._omitted) - 1] and type(self._omitted[-1]) is float):
+            self._omitted.pop()
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         tape = pending.local.pending.tape
@@ -48,6 +52,8 @@ class Recorder:
         values: list[Value] = []
         late: list[float] = []
         keywords: tuple[str, ...] = ()
+        if self._omitted and not kwargs:
+            args = (*args, *self._omitted[len(args) :])
         scan(args, self.is_late, tape, tokens, values, late)
         if kwargs:
             tokens[2] = keywords = tuple(map(self.keywords.get, kwargs, kwargs))

@@ -35,7 +35,9 @@ Parsed: TypeAlias = "Token | TensorArgument | LateArgument | list[Parsed]"
 #: How many tokens one generation of a cache by signature holds.
 ROOM = 1 << 17
 #: Every float dtype holds a number of this magnitude.
-_SMALL, _SMALL_FLOAT = 65504.0, (Late, float, 0)
+_SMALL = 65504.0
+#: An operator may refuse a float for its sign, as it may a large one for its value.
+_POSITIVE, _NEGATIVE, _ZERO = ((Late, float, sign) for sign in (1, -1, 0))
 _LISTS, _INT = {list, tuple, torch.Size}, {int}
 _ITSELF = {type(None), str, torch.dtype, torch.device, torch.memory_format, torch.layout}
 ALWAYS_LATE, NEVER_LATE = itertools.repeat(True), itertools.repeat(False)
@@ -82,7 +84,10 @@ def scan(
         elif kind in _ITSELF:
             tokens.append(item)
         elif kind is float and may_be_late:
-            tokens.append(_SMALL_FLOAT if abs(item) < _SMALL else (Late, float, repr(item)))
+            if -_SMALL < item < _SMALL:
+                tokens.append(_POSITIVE if item > 0 else _NEGATIVE if item else _ZERO)
+            else:
+                tokens.append((Late, float, repr(item)))
             late.append(item)
         elif kind is int:
             if may_be_late and (bits := (item if item >= 0 else ~item).bit_length()) < 64:

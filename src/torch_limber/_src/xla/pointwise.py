@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..graph import Form
+from ..graph import Form, Number
 from ..layout.shapes import Shape, broadcast
 from ..sizes import Expr, Real
 from .dtypes import JAX_DTYPE, cast, is_float
@@ -37,7 +37,12 @@ def common_dtype(a: Any, b: Any) -> torch.dtype:
 
 
 def pointwise(
-    *ops: Any, masks: Collection[str] = (), unused: Collection[str] = (), widen: bool = True, **hooks: Any
+    *ops: Any,
+    masks: Collection[str] = (),
+    unused: Collection[str] = (),
+    widen: bool = True,
+    constants: Callable[..., Mapping[str, Number | bool]] = lambda **_: {},
+    **hooks: Any,
 ) -> Callable[[Callable[..., Any]], Rule]:
     """Like `rule`, for a function of elements.
 
@@ -50,13 +55,15 @@ def pointwise(
         promoted = [name for name, kind in kinds.items() if kind is Kind.ARRAY and name not in masks]
         wants_out = "out" in inspect.signature(function).parameters
 
-        def constants(results: list[Form], **arguments: Any) -> dict[str, Any]:
-            dtype = results[0].dtype
+        def computed_in(dtype: torch.dtype, arguments: Mapping[str, Any]) -> torch.dtype:
             operands = [arguments[name] for name in promoted if arguments.get(name) is not None]
             complex_inputs = any(isinstance(x, Form) and x.dtype.is_complex for x in operands)
             if operands and (dtype == torch.bool or (complex_inputs and not dtype.is_complex)):
-                return {"common": common_dtype(operands[0], operands[-1])}
-            return {"common": torch.promote_types(dtype, torch.float32) if widen and dtype.is_floating_point else dtype}
+                return common_dtype(operands[0], operands[-1])
+            return torch.promote_types(dtype, torch.float32) if widen and dtype.is_floating_point else dtype
+
+        def with_common(results: list[Form], **arguments: Any) -> dict[str, Any]:
+            return {"common": computed_in(results[0].dtype, arguments), **constants(**arguments)}
 
         def lower(*, common: torch.dtype, out: Extent, **arguments: Any) -> Any:
             dtype = JAX_DTYPE[common]
@@ -65,7 +72,7 @@ def pointwise(
                     arguments[name] = cast(arguments[name], jnp.bool_ if name in masks else dtype)
             return function(**arguments, **({"out": out} if wants_out else {}))
 
-        options: dict[str, Any] = {"sizes": broadcast_sizes, "constants": constants, "sample": 1} | hooks
+        options: dict[str, Any] = {"sizes": broadcast_sizes, "constants": with_common, "sample": 1} | hooks
         return register(Rule(name_for(function, ops), lower, kinds, **options), function, ops, unused)
 
     return decorate

@@ -8,7 +8,9 @@ A parameter's annotation says what the rule is handed, and what stays in a graph
     Length(s)       the same for ints that may shape the result, such as a size, a start or a padding
     Axis, Axes      dimensions of the first tensor, counted from the front. For Axes, None and [] become all of them.
                     In a rule that has an Axis, a 0-dim tensor arrives with one axis.
-    anything else   a constant, which stays in the key
+    anything else   a constant, which stays in the key, unless the `constants` hook makes a `Number` of it
+
+The hooks and the CPU's miniature see just one Scalar of each sign and magnitude, and every value of any other number.
 
 `X | None` and `Sequence[X]` work as well. A keyword parameter `out` receives the result's `Extent`, and `outs` those
 of all results. What a rule returns is converted to the result's dtype and refitted to its capacities.
@@ -27,6 +29,7 @@ from typing import Annotated, Any, TypeAlias
 import jax
 import torch
 
+from ..graph import Number
 from ..torch_internals import operators
 from .padded import Padded
 
@@ -133,6 +136,21 @@ def register(new: Rule, written: Callable[..., Any], ops: Collection[Any], unuse
         assert overload not in BINDINGS, f"{overload} has two rules"
         BINDINGS[overload] = new, tuple(bound)
     return new
+
+
+def out_of_key(name: str, *special: float) -> Callable[..., dict[str, Number]]:
+    """A `constants` hook that lets a number vary, but for the `special` values, which have code of their own."""
+
+    def constants(**arguments: Any) -> dict[str, Number]:
+        value = arguments[name]
+        return {name: Number(float(value))} if isinstance(value, int | float) and value not in special else {}
+
+    return constants
+
+
+def is_among(number: Scalar, *values: float) -> bool:
+    """Whether a number is one of these in every run."""
+    return isinstance(number, int | float) and number in values
 
 
 def name_for(function: Callable[..., Any], ops: Collection[Any]) -> str:

@@ -38,7 +38,7 @@ def leaky_relu(x: Array, negative_slope: Scalar) -> Array:
 
 
 @pointwise(aten.leaky_relu_backward, unused=["self_is_result"])
-def leaky_relu_backward(grad: Array, x: Array, negative_slope: float) -> Array:
+def leaky_relu_backward(grad: Array, x: Array, negative_slope: Scalar) -> Array:
     return jnp.where(x > 0, grad, grad * negative_slope)
 
 
@@ -58,7 +58,7 @@ def elu(x: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Array:
 
 
 @pointwise(aten.elu_backward)
-def elu_backward(grad: Array, alpha: float, scale: Scalar, input_scale: Scalar, is_result: bool, x: Array) -> Array:
+def elu_backward(grad: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar, is_result: bool, x: Array) -> Array:
     slope = x + alpha * scale if is_result else alpha * scale * jnp.exp(x * input_scale)
     return grad * jnp.where(x <= 0, input_scale * slope, scale)
 
@@ -99,7 +99,7 @@ def hardshrink(x: Array, lambd: Array) -> Array:
 
 
 @pointwise(aten.softshrink)
-def softshrink(x: Array, lambd: float) -> Array:
+def softshrink(x: Array, lambd: Scalar) -> Array:
     return x - jnp.clip(x, -lambd, lambd)
 
 

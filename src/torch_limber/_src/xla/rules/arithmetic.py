@@ -10,11 +10,11 @@ from ..checks import ensure
 from ..dtypes import cast, is_complex, is_inexact
 from ..padded import Extent
 from ..pointwise import binary, broadcast_sizes, pointwise, quotient, rounded
-from ..rule import Array, Scalar, aten, rule
+from ..rule import Array, Scalar, aten, is_among, rule
 
 
 def scaled(x: Array, factor: Any) -> Array:
-    return x if isinstance(factor, int | float) and factor == 1 else x * cast(factor, x.dtype)
+    return x if is_among(factor, 1) else x * cast(factor, x.dtype)
 
 
 @pointwise(aten.add)
@@ -96,9 +96,9 @@ def _power(base: Array, exponent: Array) -> Array:
 
 @pointwise(aten.pow.Tensor_Scalar)
 def power(x: Array, exponent: Scalar) -> Array:
-    if isinstance(exponent, int | float) and exponent in (-2, -1, 0, 1, 2, 3) and x.dtype != bool:
+    if is_among(exponent, -2, -1, 0, 1, 2, 3) and x.dtype != bool:
         return lax.integer_pow(x, int(exponent))
-    if isinstance(exponent, float) and abs(exponent) == 0.5:
+    if is_among(exponent, 0.5, -0.5):
         return lax.sqrt(x) if exponent > 0 else lax.rsqrt(x)
     return _power(x, cast(exponent, x.dtype))
 

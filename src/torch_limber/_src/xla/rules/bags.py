@@ -53,7 +53,7 @@ def embedding_bag(
     offsets: Padded,
     mode: int,
     per_sample_weights: Array | None,
-    padding_idx: int,
+    padding_idx: Length,
     *,
     outs: Sequence[Extent],
 ) -> Any:

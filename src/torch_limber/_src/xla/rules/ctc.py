@@ -13,7 +13,7 @@ from ...sizes import require, require_equal
 from ..checks import ensure
 from ..dtypes import cast
 from ..padded import Extent, Padded, refit, take
-from ..rule import Array, aten, rule
+from ..rule import Array, Length, aten, rule
 
 #: Stands for the logarithm of zero, whose own derivative would be NaN.
 _NEVER = -1e30
@@ -33,7 +33,7 @@ def _check(log_probs: Form, targets: Form, input_lengths: Form, target_lengths: 
         require_same(targets.sizes[:1], log_probs.sizes[1:2], f"the targets {targets} differ in their batch size")
 
 
-def _labels(x: Extent, targets: Padded, steps: Array, counts: Array, blank: int) -> Array:
+def _labels(x: Extent, targets: Padded, steps: Array, counts: Array, blank: Length) -> Array:
     """Each sample's labels, with a blank before, between and after them. No more than one for each step can be used."""
     ensure((steps >= 0) & (steps <= x.sizes[0]), RuntimeError, "input_lengths must lie within the input's length")
     fits = counts.sum() == targets.sizes[0] if targets.ndim == 1 else counts <= targets.sizes[1]
@@ -66,7 +66,7 @@ def _losses(log_probs: Array, labels: Array, steps: Array, counts: Array) -> Arr
     return -jax.nn.logsumexp(jnp.where(((short == 0) | (short == 1)) & (counts <= steps)[:, None], last, _NEVER), 1)
 
 
-def _prepared(x: Padded, targets: Padded, lengths: tuple[Padded, Padded], blank: int) -> tuple[Array, ...]:
+def _prepared(x: Padded, targets: Padded, lengths: tuple[Padded, Padded], blank: Length) -> tuple[Array, ...]:
     steps, counts = (refit(given.flattened().filled(0), x.capacities[1:2]) for given in lengths)
     is_used = x.positions(0) < steps[:, None]
     return is_used, jnp.where(is_used, x.array, 0), _labels(x, targets, steps, counts, blank), steps, counts
@@ -78,7 +78,7 @@ def _loss_forms(log_probs: Form) -> list[Form]:
 
 
 @rule(aten._ctc_loss.Tensor, check=_check, forms=_loss_forms, unused=["zero_infinity"], weight=16)
-def ctc_loss(log_probs: Padded, targets: Padded, input_lengths: Padded, target_lengths: Padded, blank: int) -> Any:
+def ctc_loss(log_probs: Padded, targets: Padded, input_lengths: Padded, target_lengths: Padded, blank: Length) -> Any:
     losses = _losses(*_prepared(log_probs, targets, (input_lengths, target_lengths), blank)[1:])
     return jnp.where(losses > -_NEVER / 2, jnp.inf, losses), 0
 
@@ -97,7 +97,7 @@ def ctc_loss_backward(
     input_lengths: Padded,
     target_lengths: Padded,
     neg_log_likelihood: Array,
-    blank: int,
+    blank: Length,
     zero_infinity: bool,
 ) -> Array:
     """PyTorch's gradient is that for the logits of a softmax, which has the probabilities added."""

@@ -9,8 +9,11 @@ from ...layout.shapes import Shape, broadcast, require_same
 from ...sizes import maximum, require, require_equal
 from ..dtypes import cast
 from ..padded import Extent, Padded, take
-from ..rule import Array, aten, rule
+from ..rule import Array, aten, is_among, out_of_key, rule
 from .products import CONTRACTION
+from .reductions import NAMED_ORDERS
+
+_ORDER = out_of_key("p", *NAMED_ORDERS)
 
 
 def _differences(a: Padded, b: Padded) -> Array:
@@ -19,16 +22,16 @@ def _differences(a: Padded, b: Padded) -> Array:
 
 def _lengths(differences: Array, p: float) -> Array:
     gaps = abs(differences)
-    if p in (0, math.inf):
+    if is_among(p, 0, math.inf):
         return gaps.max(-1) if p else jnp.minimum(jnp.ceil(gaps), 1).sum(-1)
-    return jnp.sqrt((gaps * gaps).sum(-1)) if p == 2 else (gaps**p).sum(-1) ** (1 / p)
+    return jnp.sqrt((gaps * gaps).sum(-1)) if is_among(p, 2) else (gaps**p).sum(-1) ** (1 / p)
 
 
 def _slopes(differences: Array, lengths: Array, p: float) -> Array:
     gaps, lengths = abs(differences), lengths[..., None]
-    if p in (0, 1, math.inf):
+    if is_among(p, 0, 1, math.inf):
         return jnp.sign(differences) * (gaps == lengths if p > 1 else p)
-    slopes = differences / lengths if p == 2 else jnp.sign(differences) * (gaps / lengths) ** (p - 1)
+    slopes = differences / lengths if is_among(p, 2) else jnp.sign(differences) * (gaps / lengths) ** (p - 1)
     return jnp.where((lengths == 0) | (gaps == 0), 0, slopes)
 
 
@@ -37,7 +40,7 @@ def _pair_sizes(x1: Form, x2: Form) -> Shape:
     return (*broadcast(x1.sizes[:-2], x2.sizes[:-2]), x1.sizes[-2], x2.sizes[-2])
 
 
-@rule(aten._cdist_forward, sizes=_pair_sizes, unused=["compute_mode"], weight=CONTRACTION)
+@rule(aten._cdist_forward, sizes=_pair_sizes, unused=["compute_mode"], constants=_ORDER, weight=CONTRACTION)
 def cdist(x1: Padded, x2: Padded, p: float) -> Array:
     return _lengths(_differences(x1, x2), p)
 
@@ -47,7 +50,7 @@ def _cdist_gradient_form(grad: Form, x1: Form, x2: Form) -> Form:
     return dense_form(x1.dtype, (*grad.sizes[:-1], x1.sizes[-1]))
 
 
-@rule(aten._cdist_backward, forms=_cdist_gradient_form, weight=CONTRACTION)
+@rule(aten._cdist_backward, forms=_cdist_gradient_form, constants=_ORDER, weight=CONTRACTION)
 def cdist_backward(grad: Padded, x1: Padded, x2: Padded, p: float, cdist: Array) -> Array:
     return _pulled(grad, _slopes(_differences(x1, x2), cdist, p))
 
@@ -71,14 +74,14 @@ def _pdist_sizes(x: Form) -> Shape:
     return (x.sizes[0] * maximum(x.sizes[0] - 1, 0) // 2,)
 
 
-@rule(aten._pdist_forward, sizes=_pdist_sizes, weight=CONTRACTION)
+@rule(aten._pdist_forward, sizes=_pdist_sizes, constants=_ORDER, weight=CONTRACTION)
 def pdist(x: Padded, p: float, *, out: Extent) -> Array:
     low, high, places = _places(x)
     places = jnp.where((low < high) & (high < x.sizes[0]), places, out.capacities[0])
     return jnp.zeros(out.capacities, out.dtype).at[places].set(_lengths(_differences(x, x), p), mode="drop")
 
 
-@rule(aten._pdist_backward, forms=lambda x: dense_form(x.dtype, x.sizes), weight=CONTRACTION)
+@rule(aten._pdist_backward, forms=lambda x: dense_form(x.dtype, x.sizes), constants=_ORDER, weight=CONTRACTION)
 def pdist_backward(grad: Array, x: Padded, p: float, pdist: Array) -> Array:
     low, high, places = _places(x)
     grad, lengths = (jnp.where(low < high, take(pairs, places, 0), 0) for pairs in (grad, pdist))

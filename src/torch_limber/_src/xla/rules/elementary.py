@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
+from ...graph import Form, Number
 from ..dtypes import cast, is_complex, is_inexact
 from ..padded import Extent
 from ..pointwise import broadcast_twice, pointwise, quotient, unary
@@ -36,12 +37,17 @@ def _sinc(x: Array) -> Array:
     return jnp.where(x == 0, 1, jnp.sin(math.pi * x) / (math.pi * x))
 
 
-@pointwise(aten.round)
-def round_(x: Array, decimals: int = 0) -> Array:
-    if not decimals:
+def _power_of_ten(decimals: int | None = None, **_: Form) -> dict[str, Number | bool]:
+    """The host works it out, since XLA's powers need not be exact."""
+    return {"scale": Number(float(f"1e{abs(decimals)}")), "is_coarse": decimals < 0} if decimals else {}
+
+
+@pointwise(aten.round, unused=["decimals"], constants=_power_of_ten)
+def round_(x: Array, scale: Scalar | None = None, is_coarse: bool = False) -> Array:
+    if scale is None:
         return jnp.round(x) if is_inexact(x.dtype) else x
-    scale = 10.0 ** abs(decimals)
-    return quotient(jnp.round(x * scale), scale) if decimals > 0 else jnp.round(quotient(x, scale)) * scale
+    scale = cast(scale, x.dtype)
+    return jnp.round(quotient(x, scale)) * scale if is_coarse else quotient(jnp.round(x * scale), scale)
 
 
 @pointwise(aten.nan_to_num, widen=False)

@@ -9,7 +9,8 @@ from ...sizes import Size, require
 from ..checks import in_range
 from ..dtypes import cast, widened
 from ..padded import Extent, Padded, index_dtype, take
-from ..rule import Array, Length, Scalar, aten, rule
+from ..rule import Array, Length, Scalar, aten, out_of_key, rule
+from .reductions import NAMED_ORDERS, norm
 
 
 def _looked_up(weight: Form, indices: Form) -> Shape:
@@ -48,11 +49,11 @@ def _renormed_form(weight: Form, indices: Form) -> Form:
     return dense_form(weight.dtype, weight.sizes)
 
 
-@rule(aten.embedding_renorm, forms=_renormed_form, weight=2)
+@rule(aten.embedding_renorm, forms=_renormed_form, constants=out_of_key("norm_type", *NAMED_ORDERS), weight=2)
 def embedding_renorm(weight: Padded, indices: Padded, max_norm: Scalar, norm_type: float) -> Array:
     rows = in_range(indices, weight.sizes[0], IndexError, "index out of range in self", wrap=True)
-    vectors = cast(take(weight.filled(0, along=1), rows, 0), widened(weight.dtype))
-    norms = jnp.linalg.norm(vectors, norm_type, -1, keepdims=True)
+    vectors = cast(take(weight.array, rows, 0), widened(weight.dtype))
+    norms = norm(Padded(vectors, (*rows.shape, weight.sizes[1])), norm_type, [rows.ndim])
     vectors = cast(jnp.where(norms > max_norm, vectors * (max_norm / (norms + 1e-7)), vectors), weight.dtype)
     return weight.array.at[indices.where_real(rows, weight.capacities[0])].set(vectors, mode="drop")
 

@@ -8,12 +8,12 @@ import torch
 
 from ...graph import Form, dense_form
 from ...layout.shapes import require_same
-from ...sizes import require
+from ...sizes import Size, require
 from ..checks import ensure
 from ..dtypes import cast, widened
 from ..padded import Extent, Padded, refit
 from ..pointwise import quotient, rounded
-from ..rule import Array, Scalar, aten, rule
+from ..rule import Array, Length, Scalar, aten, rule
 from .reductions import extreme
 from .searching import insertion_points
 
@@ -32,27 +32,27 @@ def _span(x: Padded, low: Any, high: Any, is_given: Any) -> tuple[Array, Array]:
 
 
 @rule(aten.histc, sizes=lambda bins: (bins,), weight=8)
-def histc(x: Padded, bins: int, min: Scalar, max: Scalar) -> Array:
+def histc(x: Padded, bins: Length, min: Scalar, max: Scalar, *, out: Extent) -> Array:
     dtype, x = x.dtype, x.astype(widened(x.dtype))
     low, high = _span(x, min, max, min != max)
     low, high = rounded(low - (low == high), dtype), rounded(high + (low == high), dtype)
     offsets = rounded(rounded(x.array - low, dtype) * bins, dtype)
     places = jnp.minimum(cast(rounded(quotient(offsets, rounded(high - low, dtype)), dtype), jnp.int32), bins - 1)
     is_inside = x.where_real((x.array >= low) & (x.array <= high), False)
-    return jnp.zeros(bins, jnp.int64).at[jnp.where(is_inside, places, bins)].add(1, mode="drop")
+    return jnp.zeros(out.capacities, jnp.int64).at[jnp.where(is_inside, places, out.capacities[0])].add(1, mode="drop")
 
 
-def _edge_form(x: Form, bins: int) -> Form:
+def _edge_form(x: Form, bins: Size) -> Form:
     require(bins > 0, f"torch.histogram(): bins must be > 0, but got {bins}")
     return dense_form(x.dtype, [bins + 1])
 
 
 @rule(forms=_edge_form)
-def even_edges(x: Padded, bins: int, low: Scalar, high: Scalar) -> Array:
+def even_edges(x: Padded, bins: Length, low: Scalar, high: Scalar, *, out: Extent) -> Array:
     """The edges of equal bins, as `linspace` gives them. Without ends they cover the elements."""
     low, high = _span(x, 0, 1, False) if low is None else _span(x, low, high, True)
     low, high = low - 0.5 * (low == high), high + 0.5 * (low == high)
-    step, steps = quotient(high - low, bins), cast(jnp.arange(bins + 1), x.dtype)
+    step, steps = quotient(high - low, bins), cast(out.positions(0), x.dtype)
     return jnp.where(steps < (bins + 1) // 2, low + step * steps, high - step * (bins - steps))
 
 

@@ -119,7 +119,7 @@ def _nll_sizes(x: Form, target: Form, reduction: int) -> list[Shape]:
     return [target.sizes if reduction == NONE and x.ndim > 1 else (), ()]
 
 
-def _labels(x: Padded, target: Padded, weight: Array | None, ignore_index: Any) -> tuple[Array, Array, Any]:
+def _labels(x: Padded, target: Padded, weight: Array | None, ignore_index: Scalar) -> tuple[Array, Array, Any]:
     """The labels, which of them count, and their weights; all with an axis of 1 in place of the classes."""
     axis, labels = _class_axis(x), cast(target.array, jnp.int64)
     counts = target.where_real(labels != ignore_index, False)
@@ -130,7 +130,9 @@ def _labels(x: Padded, target: Padded, weight: Array | None, ignore_index: Any) 
 
 
 @rule(aten.nll_loss_forward, aten.nll_loss2d_forward, check=_check_labels, sizes=_nll_sizes)
-def nll_loss(x: Padded, target: Padded, weight: Array | None, reduction: int, ignore_index: int) -> tuple[Array, Any]:
+def nll_loss(
+    x: Padded, target: Padded, weight: Array | None, reduction: int, ignore_index: Scalar
+) -> tuple[Array, Any]:
     labels, counts, weights = _labels(x, target, weight, ignore_index)
     losses = jnp.where(counts, -jnp.take_along_axis(x.array, labels, _class_axis(x), mode="clip") * weights, 0)
     if reduction == NONE and x.ndim > 1:
@@ -147,7 +149,13 @@ def _nll_gradient_sizes(grad: Form, x: Form, target: Form, reduction: int) -> Sh
 
 @rule(aten.nll_loss_backward, aten.nll_loss2d_backward, check=_check_labels, sizes=_nll_gradient_sizes)
 def nll_loss_backward(
-    grad: Array, x: Padded, target: Padded, weight: Array | None, reduction: int, ignore_index: int, total_weight: Array
+    grad: Array,
+    x: Padded,
+    target: Padded,
+    weight: Array | None,
+    reduction: int,
+    ignore_index: Scalar,
+    total_weight: Array,
 ) -> Padded:
     labels, counts, weights = _labels(x, target, weight, ignore_index)
     grad = cast(grad.reshape(labels.shape if reduction == NONE else ()), weights.dtype)

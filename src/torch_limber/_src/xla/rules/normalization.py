@@ -198,18 +198,18 @@ def _check_groups(x: Form, group: int, **arguments: Any) -> None:
 class _Groups:
     """Moves between numbers for each channel, shaped to broadcast against `x`, and for each group of channels."""
 
-    def __init__(self, x: Padded, count: int) -> None:
-        self.x, self.count, self.spatial = x, count, range(2, x.ndim)
-        self.width = x.sizes[1] // count
+    def __init__(self, x: Padded, statistics: Extent) -> None:
+        self.x, self.statistics, self.spatial = x, statistics, range(2, x.ndim)
+        self.width = x.sizes[1] // statistics.sizes[1]
         self.of_channel = x.positions(1).ravel() // jnp.maximum(self.width, 1)
 
     def mean(self, totals: Array) -> Array:
         """From each channel's total to each group's mean."""
-        x, totals = self.x, totals.reshape(self.x.capacities[:2])
-        if x.is_padded(1):
-            sums = jnp.zeros((len(totals), self.count), x.dtype).at[:, self.of_channel].add(totals, mode="drop")
+        x, totals, capacity = self.x, totals.reshape(self.x.capacities[:2]), self.statistics.capacities[1]
+        if x.is_padded(1) or self.statistics.is_padded(1):
+            sums = jnp.zeros((len(totals), capacity), x.dtype).at[:, self.of_channel].add(totals, mode="drop")
         else:
-            sums = totals.reshape(len(totals), self.count, -1).sum(-1)
+            sums = totals.reshape(len(totals), capacity, -1).sum(-1)
         return sums / cast(jnp.maximum(self.width * x.count(self.spatial), 1), x.dtype)
 
     def repeated(self, values: Array) -> Array:
@@ -226,33 +226,36 @@ def _group_forms(x: Form, weight: Form | None, bias: Form | None, group: int) ->
     return [dense_form(x.dtype, x.sizes, suggested_format(x.layout)), statistics, statistics]
 
 
-_GROUP_SIZES = ["N", "C", "HxW"]
+_GROUP_SIZES = ["N", "C", "HxW", "group"]
 
 
 @rule(aten.native_group_norm, check=_check_groups, forms=_group_forms, unused=_GROUP_SIZES, weight=3)
-def group_norm(x: Padded, weight: Array | None, bias: Array | None, group: int, eps: Scalar) -> Any:
+def group_norm(x: Padded, weight: Array | None, bias: Array | None, eps: Scalar, *, outs: Sequence[Extent]) -> Any:
     x = _wide(x)
-    groups, (weight, bias) = _Groups(x, group), _per_channel(x, weight, bias)
+    groups, (weight, bias) = _Groups(x, outs[1]), _per_channel(x, weight, bias)
     mean = groups.mean(_total(x, x.array, groups.spatial))
     centred = x.array - groups.repeated(mean)
     rstd = lax.rsqrt(groups.mean(_total(x, centred * centred, groups.spatial)) + eps)
     return _affine(centred, _affine(groups.repeated(rstd), weight), bias), mean, rstd
 
 
-def _group_gradient_forms(grad: Form, x: Form, mean: Form, output_mask: Sequence[bool]) -> list[Form | None]:
+def _group_gradient_forms(
+    grad: Form, x: Form, mean: Form, group: int, output_mask: Sequence[bool]
+) -> list[Form | None]:
     sizes = _channel_gradient_sizes(grad, x)
+    require_same(mean.sizes, (x.sizes[0], group), f"Expected a mean for each of {group} groups, but got {mean}")
     forms = [dense_form(x.dtype, x.sizes, suggested_format(x.layout)), *[dense_form(mean.dtype, sizes[1])] * 2]
     return [form if wanted else None for form, wanted in zip(forms, output_mask)]
 
 
 @rule(aten.native_group_norm_backward, check=_check_groups, forms=_group_gradient_forms, unused=_GROUP_SIZES, weight=3)
 def group_norm_backward(
-    grad: Padded, x: Padded, mean: Array, rstd: Array, weight: Array | None, group: int, output_mask: Sequence[bool]
+    grad: Padded, x: Padded, mean: Padded, rstd: Array, weight: Array | None, output_mask: Sequence[bool]
 ) -> list[Array]:
     x, g = _wide(x), _wide(grad).array
-    groups, (weight,) = _Groups(x, group), _per_channel(x, weight)
+    groups, (weight,) = _Groups(x, mean), _per_channel(x, weight)
     rstd = groups.repeated(rstd)
-    unit = (x.array - groups.repeated(mean)) * rstd
+    unit = (x.array - groups.repeated(mean.array)) * rstd
     total, dot = _total(x, g, groups.spatial), _total(x, g * unit, groups.spatial)
     shift, slope = (groups.repeated(groups.mean(_affine(sums, weight))) for sums in (total, dot))
     back = (_affine(g, weight) - shift - unit * slope) * rstd

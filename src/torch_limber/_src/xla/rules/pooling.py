@@ -16,7 +16,7 @@ from ...sizes import Size, minimum, require
 from ..checks import ensure
 from ..dtypes import cast, is_float, widened
 from ..padded import Extent, Padded, index_dtype, refit, regroup
-from ..rule import Array, aten, rule
+from ..rule import Array, Length, aten, rule
 from .windows import Sliding, Taps, Window, along, between, per_axis, whole
 
 _WINDOW = ["kernel_size", "stride", "padding", "dilation", "ceil_mode"]
@@ -105,7 +105,11 @@ def _shared_out(grad: Padded, out: Extent, axes: Sequence[Sliding | Taps], divis
     return functools.reduce(lambda array, taps: taps.spread(array, out.capacities[taps.axis]), axes, shares)
 
 
-def _divisor(x: Extent, y: Extent, windows: Sequence[Window | None], count_include_pad: bool) -> Any:
+def _divisor(
+    x: Extent, y: Extent, windows: Sequence[Window | None], count_include_pad: bool, given: Length | None
+) -> Any:
+    if given is not None:
+        return given
     divisor: Any = 1
     for axis, window in enumerate(windows, x.ndim - len(windows)):
         if window is None:
@@ -208,15 +212,15 @@ def _pooling(rank: int) -> None:
 
     @rule(op("avg_pool{}"), forms=sliding_form, **sliding)
     def avg_pool(
-        x: Padded, count_include_pad: bool, divisor_override: int | None, windows: Sequence[Any], *, out: Extent
+        x: Padded, count_include_pad: bool, divisor_override: Length | None, windows: Sequence[Any], *, out: Extent
     ) -> Array:
-        return _averages(x, _sliding(x, out, windows), divisor_override or _divisor(x, out, windows, count_include_pad))
+        return _averages(x, _sliding(x, out, windows), _divisor(x, out, windows, count_include_pad, divisor_override))
 
     @rule(op("avg_pool{}_backward"), forms=sliding_gradient_form, **sliding)
     def avg_pool_backward(
-        grad: Padded, x: Padded, count_include_pad: bool, divisor_override: int | None, windows: Sequence[Any]
+        grad: Padded, x: Padded, count_include_pad: bool, divisor_override: Length | None, windows: Sequence[Any]
     ) -> Array:
-        divisor = divisor_override or _divisor(x, grad, windows, count_include_pad)
+        divisor = _divisor(x, grad, windows, count_include_pad, divisor_override)
         return _shared_out(grad, x, _sliding(x, grad, windows), divisor)
 
     def adaptive_form(x: Form, output_size: Sequence[Size]) -> Form:

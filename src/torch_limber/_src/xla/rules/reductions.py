@@ -13,7 +13,7 @@ from ..checks import ensure
 from ..dtypes import cast, highest, is_complex, lowest, widened
 from ..padded import Extent, Padded
 from ..pointwise import quotient
-from ..rule import Array, Axes, Axis, Scalar, aten, rule
+from ..rule import Array, Axes, Axis, Scalar, aten, is_among, out_of_key, rule
 from .ordering import extreme_keys, first_positions
 
 
@@ -146,21 +146,31 @@ def _squared(array: Array) -> Array:
     return array.real**2 + array.imag**2 if is_complex(array.dtype) else array * array
 
 
-@reduction(aten.linalg_vector_norm, aten.norm, weight=2)
-def vector_norm(x: Padded, ord: float | None, dim: Axes, *, out: Extent) -> Array:
-    x, ord = x.astype(jnp.promote_types(x.dtype, widened(out.dtype))), 2 if ord is None else ord
+#: The orders of the norms that are not found by powers.
+NAMED_ORDERS = (0, 1, 2, math.inf, -math.inf)
+
+
+def norm(x: Padded, order: Scalar, dim: Sequence[int]) -> Array:
+    """An order that varies is none of the named ones."""
     magnitudes = x.like(abs(x.array))
-    if ord < 0 or ord == math.inf:
-        ensure_elements(x, dim, "linalg.vector_norm", RuntimeError)
-    if ord == 0:
+    if is_among(order, 0):
         return total(x.astype(jnp.bool_), dim)
-    if math.isinf(ord):
-        return extreme(magnitudes, dim, largest=ord > 0)
-    if ord == 1 or all(map(x.is_one, dim)):
+    if is_among(order, math.inf, -math.inf):
+        return extreme(magnitudes, dim, largest=order > 0)
+    if is_among(order, 1) or all(map(x.is_one, dim)):
         return total(magnitudes, dim)
-    if ord == 2:
+    if is_among(order, 2):
         return jnp.sqrt(total(x.like(_squared(x.array)), dim))
-    return total(x.like(magnitudes.array ** float(ord)), dim) ** (1 / ord)
+    return total(x.like(magnitudes.array**order), dim) ** (1 / order)
+
+
+@reduction(aten.linalg_vector_norm, aten.norm, constants=out_of_key("ord", *NAMED_ORDERS), weight=2)
+def vector_norm(x: Padded, ord: float | None, dim: Axes, *, out: Extent) -> Array:
+    ord = 2 if ord is None else ord
+    if (has_identity := (ord >= 0) & (ord != math.inf)) is not True:
+        message = "linalg.vector_norm(): Expected reduction dim to have non-zero size."
+        ensure(has_identity | (x.count(dim) > 0), RuntimeError, message)
+    return norm(x.astype(jnp.promote_types(x.dtype, widened(out.dtype))), ord, dim)
 
 
 def _moments(x: Padded, dim: Sequence[int], correction: Any) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from jax.scipy import special
 
 from ..dtypes import cast
 from ..pointwise import binary, pointwise, unary
-from ..rule import Array, Scalar, aten
+from ..rule import Array, Scalar, aten, is_among, out_of_key
 
 #: Past this `erfc` is about to underflow in float64, and a few terms of the asymptotic series are exact.
 _ASYMPTOTIC = 25
@@ -50,13 +50,14 @@ def _zeta(x: Array, q: Array) -> Array:
     return jnp.where(is_pole, math.inf, jnp.where(is_undefined, math.nan, sums[..., 0] + negative))
 
 
-@pointwise(aten.polygamma)
-def polygamma(n: int, x: Array) -> Array:
+@pointwise(aten.polygamma, constants=out_of_key("n", 0, 1))
+def polygamma(n: float, x: Array) -> Array:
     wide = cast(x, jnp.float64)
-    if n == 0:
+    if is_among(n, 0):
         return _digamma(wide)
-    if n > 1:
-        return (-1) ** (n + 1) * jnp.exp(math.lgamma(n + 1)) * _zeta(cast(n + 1, wide.dtype), wide)
+    if not is_among(n, 1):
+        power = cast(n + 1, wide.dtype)
+        return jnp.where(power % 2, -1, 1) * jnp.exp(lax.lgamma(power)) * _zeta(power, wide)
     rest = _zeta(cast(2, wide.dtype), jnp.where(x < 0.5, 1 - wide, wide))
     return jnp.where(x < 0.5, (math.pi / jnp.sin(math.pi * x)) ** 2 - rest, jnp.where(x == math.inf, 0, rest))
 
