@@ -93,10 +93,10 @@ def _unwritten(op: Op) -> Handler:
         if form is None:
             given = dict(zip((*names[: len(args)], *kwargs), plain_arguments(key[3:])))
             with collecting() as demands:
-                form = call_hook(recorder.rule.forms, defaults | given)  # type: ignore[arg-type]
-            if form.symbolic or demands:
+                found = recorder.rule.forms and call_hook(recorder.rule.forms, defaults | given)
+            if not isinstance(found, Form) or found.symbolic or demands:
                 return recorder(args, kwargs)
-            _empty_forms.keep(key, form)
+            form = _empty_forms.keep(key, found)
         return wrap(form, Storage(Value(form.base, sites.here())))
 
     return with_options(op, handler)

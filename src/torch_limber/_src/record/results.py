@@ -65,7 +65,7 @@ def infer(rule: Rule, op: Op | None, in_place: Op | None, names: Sequence[str], 
             raise
         sizes = call_hook(rule.sizes, arguments)
         if isinstance(found, Form):
-            return enlarged(found, sizes)
+            return enlarged(found, tuple(sizes))
         return [form and enlarged(form, shape) for form, shape in zip(found, sizes, strict=True)]
     found = from_meta(op, [arguments[name] for name in names], tape)
     if not rule.memory_format:

@@ -3,17 +3,17 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from .padded import Extent, Padded
+from .padded import Extent, Integer, Padded
 from .rule import Array, Length, rule
 
 
 class Check(NamedTuple):
-    holds: Any
+    holds: jax.Array
     kind: type[Exception]
     message: str
 
@@ -30,7 +30,7 @@ def collecting() -> Iterator[list[Check]]:
         _checks.reset(token)
 
 
-def ensure(holds: Any, kind: type[Exception], message: str, over: Extent | None = None) -> None:
+def ensure(holds: jax.Array | bool, kind: type[Exception], message: str, over: Extent | None = None) -> None:
     """Fails the operator unless `holds` is true everywhere, or at each real element of `over`."""
     if over is not None:
         holds = over.where_real(jnp.asarray(holds), True)
@@ -38,7 +38,7 @@ def ensure(holds: Any, kind: type[Exception], message: str, over: Extent | None 
         _checks.get().append(Check(jnp.all(holds), kind, message))
 
 
-def in_range(index: Padded, size: Any, kind: type[Exception], message: str, wrap: bool = False) -> jax.Array:
+def in_range(index: Padded, size: Integer, kind: type[Exception], message: str, wrap: bool = False) -> jax.Array:
     """Checks an index against a size, and with `wrap` counts a negative one from the end. Its padding stays garbage."""
     array = index.array.astype(jnp.promote_types(index.dtype, jnp.int32))
     array = jnp.where(array < 0, array + size, array) if wrap else array

@@ -1,44 +1,43 @@
 """PyTorch's dtypes and conversions, in JAX's terms."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from ..graph.form import DTYPES
 
 JAX_DTYPE: dict[torch.dtype, np.dtype] = {dtype: jnp.dtype(str(dtype).removeprefix("torch.")) for dtype in DTYPES}
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
-def is_complex(dtype: Any) -> bool:
+def is_complex(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.complexfloating)
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
-def widened(dtype: Any) -> Any:
+def widened(dtype: DTypeLike) -> np.dtype:
     """The dtype that arithmetic runs in: float32 for the 16-bit floats."""
     return np.dtype(np.float32) if is_float(dtype) and np.dtype(dtype).itemsize < 4 else np.dtype(dtype)
 
 
-def lowest(dtype: Any) -> Any:
+def lowest(dtype: DTypeLike) -> float:
     return False if dtype == np.bool_ else -np.inf if is_inexact(dtype) else np.iinfo(dtype).min
 
 
-def highest(dtype: Any) -> Any:
+def highest(dtype: DTypeLike) -> float:
     return True if dtype == np.bool_ else np.inf if is_inexact(dtype) else np.iinfo(dtype).max
 
 
-def cast(x: Any, dtype: Any) -> jax.Array:
+def cast(x: ArrayLike, dtype: DTypeLike) -> jax.Array:
     """Converts an array or a number as the CPU does: integers wrap, and a real dtype drops an imaginary part."""
     dtype = np.dtype(dtype)
     if isinstance(x, int | float | complex):
@@ -55,7 +54,7 @@ def cast(x: Any, dtype: Any) -> jax.Array:
     return lax.convert_element_type(x, dtype)
 
 
-def weakly_typed(scalar: Any) -> Any:
+def weakly_typed(scalar: jax.Array | float) -> jax.Array | float:
     """A traced scalar that promotes as a Python number does."""
     if isinstance(scalar, int | float):
         return scalar

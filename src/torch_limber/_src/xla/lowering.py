@@ -135,7 +135,7 @@ class Lowering:
         for check in found if not self.plan.is_probe else ():
             self._passed.append(check.holds)
             self.checks.append(Failure(position, check.kind, check.message))
-        results = results if isinstance(results, list | tuple) else [] if results is None else [results]
+        results = results if isinstance(results, Sequence) else [] if results is None else [results]
         made = []
         weight = fusion.chain_weight(node, (held[place].weight for place in {x.place for x in node.operands}))
         for result, out, spec in zip(results, outs, node.results, strict=True):

@@ -10,27 +10,31 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from .dtypes import cast
 
-Along = int | Iterable[int] | None
+Along: TypeAlias = int | Iterable[int] | None
+#: An int, or a weakly typed traced scalar where it differs from run to run.
+Integer: TypeAlias = int | jax.Array
 
 
-def index_dtype(capacity: int) -> Any:
+def index_dtype(capacity: int) -> type:
     return jnp.int32 if capacity < 2**31 else jnp.int64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Extent:
-    """The dtype, sizes and capacities of an array. A size is an int, or a weakly typed traced scalar."""
+    """The dtype, sizes and capacities of an array."""
 
-    dtype: Any
-    sizes: tuple[Any, ...]
+    dtype: np.dtype
+    sizes: tuple[Integer, ...]
     capacities: tuple[int, ...]
 
     @property
@@ -38,16 +42,16 @@ class Extent:
         return len(self.sizes)
 
     def is_padded(self, axis: int) -> bool:
-        return not isinstance(self.sizes[axis], int) or self.sizes[axis] != self.capacities[axis]
+        return not isinstance(size := self.sizes[axis], int) or size != self.capacities[axis]
 
     def is_one(self, axis: int) -> bool:
-        return isinstance(self.sizes[axis], int) and self.sizes[axis] == 1
+        return isinstance(size := self.sizes[axis], int) and size == 1
 
     def axes(self, along: Along = None) -> list[int]:
         along = range(self.ndim) if along is None else [along] if isinstance(along, int) else along
         return [axis % self.ndim for axis in along]
 
-    def count(self, along: Along = None) -> Any:
+    def count(self, along: Along = None) -> Integer:
         """The number of real elements along some axes, or along all."""
         return functools.reduce(operator.mul, (self.sizes[axis] for axis in self.axes(along)), 1)
 
@@ -57,9 +61,9 @@ class Extent:
         shape = [capacity if a == axis else 1 for a, capacity in enumerate(self.capacities)]
         return lax.broadcasted_iota(index_dtype(math.prod(self.capacities)), shape, axis)
 
-    def flat_positions(self, along: Along = None) -> Any:
+    def flat_positions(self, along: Along = None) -> jax.Array:
         """Each element's row-major index among the real elements of some axes, or of all."""
-        index: Any = jnp.zeros((1,) * self.ndim, index_dtype(math.prod(self.capacities)))
+        index = jnp.zeros((1,) * self.ndim, index_dtype(math.prod(self.capacities)))
         for axis in self.axes(along):
             index = index * self.sizes[axis] + self.positions(axis)
         return index
@@ -69,7 +73,7 @@ class Extent:
         masks = [self.positions(axis) < self.sizes[axis] for axis in self.axes(along) if self.is_padded(axis)]
         return functools.reduce(operator.and_, masks) if masks else None
 
-    def where_real(self, array: Any, otherwise: Any, along: Along = None) -> jax.Array:
+    def where_real(self, array: jax.Array, otherwise: ArrayLike, along: Along = None) -> jax.Array:
         """`array`, which broadcasts against this extent, with `otherwise` in place of the padding."""
         mask = self.mask(along)
         if mask is None:
@@ -78,7 +82,7 @@ class Extent:
         return lax.select(*(_broadcast(x, shape) for x in (mask, array, cast(otherwise, array.dtype))))
 
 
-def _broadcast(x: Any, shape: tuple[int, ...]) -> jax.Array:
+def _broadcast(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return x if x.shape == shape else lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
 
 
@@ -88,7 +92,7 @@ class Padded(Extent):
     #: What the rule that made the array also knew about it, and a later one may use to save work.
     hint: Unmerged | Summed | None
 
-    def __init__(self, array: jax.Array, sizes: Sequence[Any], hint: Unmerged | Summed | None = None) -> None:
+    def __init__(self, array: jax.Array, sizes: Sequence[Integer], hint: Unmerged | Summed | None = None) -> None:
         super().__init__(array.dtype, tuple(sizes), array.shape)
         object.__setattr__(self, "array", array)
         object.__setattr__(self, "hint", hint)
@@ -97,13 +101,13 @@ class Padded(Extent):
     def unmerged(self) -> Unmerged | None:
         return self.hint if isinstance(self.hint, Unmerged) else None
 
-    def sums(self, axis: int, dtype: Any) -> jax.Array:
+    def sums(self, axis: int, dtype: DTypeLike) -> jax.Array:
         """The sums along an axis, which stays with the size 1."""
         if isinstance(self.hint, Summed) and self.hint.axis == axis:
             return cast(self.hint.sums, dtype)
         return jnp.sum(self.astype(dtype).filled(0, along=axis), axis, keepdims=True)
 
-    def filled(self, value: Any, along: Along = None) -> jax.Array:
+    def filled(self, value: ArrayLike, along: Along = None) -> jax.Array:
         """The array with `value` in the padding of some axes, or of all."""
         return self.where_real(self.array, value, along)
 
@@ -111,7 +115,7 @@ class Padded(Extent):
         """Another array with the same sizes."""
         return Padded(array, self.sizes)
 
-    def astype(self, dtype: Any) -> Padded:
+    def astype(self, dtype: DTypeLike) -> Padded:
         return self if dtype == self.dtype else self.like(cast(self.array, dtype))
 
     def permuted(self, axes: Sequence[int]) -> Padded:
@@ -140,7 +144,7 @@ class Unmerged(NamedTuple):
     parts: Padded
     is_transposed: bool = False
 
-    def has_rows(self, sizes: Sequence[Any]) -> bool:
+    def has_rows(self, sizes: Sequence[Integer]) -> bool:
         rows = self.parts.sizes[:-1]
         return len(rows) == len(sizes) and all(
             a is b or (type(a) is type(b) is int and a == b) for a, b in zip(rows, sizes)
@@ -174,7 +178,7 @@ def take(array: jax.Array, index: jax.Array, axis: int) -> jax.Array:
     return jnp.take(array, index, axis, mode="clip")
 
 
-def shifted(array: jax.Array, start: Any, capacity: int, axis: int, step: Any = None) -> jax.Array:
+def shifted(array: jax.Array, start: Integer, capacity: int, axis: int, step: Integer | None = None) -> jax.Array:
     """`capacity` elements along an axis, from `start` on. Those from outside the array are garbage."""
     length = array.shape[axis]
     if isinstance(start, int) and isinstance(step, int | None) and 0 <= start < length and (step or 1) > 0:
@@ -188,7 +192,7 @@ def shifted(array: jax.Array, start: Any, capacity: int, axis: int, step: Any = 
 def regroup(x: Padded, out: Extent, groups: Sequence[tuple[int, int]]) -> jax.Array:
     """A reshape. Each group says how many of `x`'s axes become how many of `out`'s.
 
-    Padding on a group's first axis stays at the end and costs nothing. Any other takes one gather.
+    Padding on a group's first axis stays at the end and costs nothing. On another it takes one gather.
     """
     array, first_old, first_new = x.array, 0, 0
     for count_old, count_new in groups:
@@ -207,7 +211,7 @@ def regroup(x: Padded, out: Extent, groups: Sequence[tuple[int, int]]) -> jax.Ar
 
 def _padded_index(x: Extent, axes: range, index: jax.Array) -> jax.Array:
     """Where, in the given axes flattened with their padding, the element with a row-major index lies."""
-    place: Any = 0
+    place: Integer = 0
     stride = 1
     if any(map(x.is_padded, axes[1:])):
         for axis in reversed(axes[1:]):

@@ -23,15 +23,17 @@ import enum
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Annotated, Any, TypeAlias, TypedDict, Unpack
 
 import jax
 import torch
+from jax.typing import ArrayLike
 
-from ..graph import Number
+from ..graph import Form, Number
 from ..torch_internals import operators
-from .padded import Padded
+from ..torch_internals.operators import Op, Packet
+from .padded import Integer, Padded
 
 aten = torch.ops.aten
 
@@ -47,15 +49,37 @@ class Kind(enum.Enum):
 
 
 Array: TypeAlias = Annotated[jax.Array, Kind.ARRAY]
-Scalar: TypeAlias = Annotated[Any, Kind.SCALAR]
-Length: TypeAlias = Annotated[Any, Kind.LENGTH]
-Lengths: TypeAlias = Annotated[tuple[Any, ...], Kind.LENGTH]
+Scalar: TypeAlias = Annotated[float | jax.Array, Kind.SCALAR]
+Length: TypeAlias = Annotated[Integer, Kind.LENGTH]
+Lengths: TypeAlias = Annotated[tuple[Integer, ...], Kind.LENGTH]
 Axis: TypeAlias = Annotated[int, Kind.AXIS]
 Axes: TypeAlias = Annotated[tuple[int, ...], Kind.AXES]
+Result: TypeAlias = ArrayLike | Padded
+Results: TypeAlias = Result | Sequence[Result] | None
+Lower: TypeAlias = Callable[..., Results]
 
 _FROM_THE_PLAN = {"out", "outs"}
 #: Arguments that a rule may leave out, because they act only through the result's form.
 _FORM_ONLY = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "half_to_float"}
+
+
+SizesHook: TypeAlias = Callable[..., Sequence[Any]]
+FormsHook: TypeAlias = Callable[..., Form | Sequence[Form | None]]
+ConstantsHook: TypeAlias = Callable[..., Mapping[str, Any]]
+ExactHook: TypeAlias = Callable[..., Mapping[str, Collection[int]]]
+
+
+class Hooks(TypedDict, total=False):
+    """The fields of `Rule` that a decorator passes on."""
+
+    sizes: SizesHook
+    forms: FormsHook
+    check: Callable[..., None]
+    memory_format: Callable[..., torch.memory_format]
+    constants: ConstantsHook
+    exact: ExactHook | bool
+    weight: int
+    sample: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,22 +91,22 @@ class Rule:
     """
 
     name: str
-    lower: Callable[..., Any]
+    lower: Lower
     kinds: Mapping[str, Kind]
     #: Gives the result's sizes, or a list for several results, and checks that the inputs' sizes agree. The dtype, the
     #: order of the strides and all other errors are then those of the CPU's own kernel, called in miniature.
-    sizes: Callable[..., Any] | None = None
+    sizes: SizesHook | None = None
     #: Gives the result's `Form`, or a list for several results, and checks everything.
-    forms: Callable[..., Any] | None = None
+    forms: FormsHook | None = None
     #: Refuses what the meta function would wrongly accept.
     check: Callable[..., None] | None = None
     #: Corrects the meta function's strides: a memory format for every result whose rank allows it.
     memory_format: Callable[..., torch.memory_format] | None = None
     #: Gives further constant arguments. It may ask for `results`, their forms.
-    constants: Callable[..., dict[str, Any]] | None = None
+    constants: ConstantsHook | None = None
     #: The axes that cannot be padded, by parameter; True for all axes of all inputs and results. Their sizes go into
     #: the key, and are read if only the device knows them.
-    exact: Callable[..., Mapping[str, Collection[int]]] | bool = False
+    exact: ExactHook | bool = False
     #: The cost of touching one element, where an elementwise rule's is 1. It steers the choice of capacities.
     weight: int = 1
     #: What the miniature's tensors are filled with.
@@ -99,7 +123,7 @@ class Rule:
 USERS = "from_jax/"
 RULES: dict[str, Rule] = {}
 #: For each overload: its rule, and the rule's name for each argument in its schema.
-BINDINGS: dict[Any, tuple[Rule, tuple[str, ...]]] = {}
+BINDINGS: dict[Op, tuple[Rule, tuple[str, ...]]] = {}
 
 
 def is_built_in(name: str) -> bool:
@@ -107,7 +131,7 @@ def is_built_in(name: str) -> bool:
     return not name.startswith(USERS)
 
 
-def kinds_of(function: Callable[..., Any], default: Kind = Kind.CONSTANT) -> dict[str, Kind]:
+def kinds_of(function: Lower, default: Kind = Kind.CONSTANT) -> dict[str, Kind]:
     def kind(annotation: Any) -> Kind | None:
         if isinstance(annotation, Kind):
             return annotation
@@ -120,7 +144,7 @@ def kinds_of(function: Callable[..., Any], default: Kind = Kind.CONSTANT) -> dic
     return {name: (kind(hints[name]) or Kind.CONSTANT) if name in hints else default for name in names}
 
 
-def register(new: Rule, written: Callable[..., Any], ops: Collection[Any], unused: Collection[str] = ()) -> Rule:
+def register(new: Rule, written: Lower, ops: Collection[Op | Packet], unused: Collection[str] = ()) -> Rule:
     """Binds a schema's arguments to the parameters of the function as `written`: by name, or else by position."""
     for name, parameter in inspect.signature(written).parameters.items():
         if name in new.kinds:
@@ -153,11 +177,11 @@ def is_among(number: Scalar, *values: float) -> bool:
     return isinstance(number, int | float) and number in values
 
 
-def name_for(function: Callable[..., Any], ops: Collection[Any]) -> str:
+def name_for(function: Lower, ops: Collection[Op | Packet]) -> str:
     return str(next(iter(ops))) if ops else function.__name__
 
 
-def rule(*ops: Any, unused: Collection[str] = (), **hooks: Any) -> Callable[[Callable[..., Any]], Rule]:
+def rule(*ops: Op | Packet, unused: Collection[str] = (), **hooks: Unpack[Hooks]) -> Callable[[Lower], Rule]:
     """Makes a function the lowering of `ops`: overloads, or packets for all of their functional overloads.
 
     Without `ops` it is a primitive that is recorded by name. `unused` names the schema's arguments that the

@@ -1,7 +1,6 @@
 """Elementwise arithmetic, comparison and logic."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -13,7 +12,7 @@ from ..pointwise import binary, broadcast_sizes, pointwise, quotient, rounded
 from ..rule import Array, Scalar, aten, is_among, rule
 
 
-def scaled(x: Array, factor: Any) -> Array:
+def scaled(x: Array, factor: Scalar) -> Array:
     return x if is_among(factor, 1) else x * cast(factor, x.dtype)
 
 

@@ -1,8 +1,8 @@
 """Scaled dot-product attention and its gradient, on tensors of sizes [batch, heads, length, width]."""
 
+import functools
 import math
 from collections.abc import Collection
-from typing import Any
 
 import jax.numpy as jnp
 import torch
@@ -66,14 +66,16 @@ def _product(formula: str, a: Array, b: Array, heads: int) -> Array:
     return jnp.einsum(formula, a, b, preferred_element_type=widened(b.dtype))
 
 
-def _scale(query: Padded, scale: Any) -> Any:
+def _scale(query: Padded, scale: Scalar | None) -> Scalar:
     width = query.sizes[3]
     if scale is not None:
         return scale
     return 1 / math.sqrt(max(width, 1)) if isinstance(width, int) else lax.rsqrt(cast(width, widened(query.dtype)))
 
 
-def _weights(query: Padded, key: Padded, attn_mask: Array | None, is_causal: bool, scale: Any) -> tuple[Array, Array]:
+def _weights(
+    query: Padded, key: Padded, attn_mask: Array | None, is_causal: bool, scale: Scalar | None
+) -> tuple[Array, Array]:
     """The gradient computes these in just the same way, so within one program XLA does it once."""
     scores = _product("bhqd,bhkd->bhqk", query.filled(0, along=3), key.filled(0, along=3), key.capacities[1])
     scores = scores.reshape(*query.capacities[:3], -1) * _scale(query, scale)
@@ -90,10 +92,10 @@ def _result_forms(query: Form) -> list[Form]:
     return [form_of(query.dtype, preserved(query.layout)), sums]
 
 
-_SHARED: dict[str, Any] = {"check": _check, "exact": _exact, "weight": 4 * CONTRACTION}
+_attention_rule = functools.partial(rule, check=_check, exact=_exact, weight=4 * CONTRACTION)
 
 
-@rule(aten._scaled_dot_product_flash_attention_for_cpu, forms=_result_forms, unused=["dropout_p"], **_SHARED)
+@_attention_rule(aten._scaled_dot_product_flash_attention_for_cpu, forms=_result_forms, unused=["dropout_p"])
 def attention(
     query: Padded, key: Padded, value: Padded, is_causal: bool, attn_mask: Array | None, scale: Scalar | None
 ) -> tuple[Array, Array]:
@@ -107,11 +109,10 @@ def _gradient_forms(grad: Form, query: Form, key: Form, value: Form) -> list[For
     return [form_of(x.dtype, packed(x.sizes, _LENGTH_MAJOR)) for x in (query, key, value)]
 
 
-@rule(
+@_attention_rule(
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
     forms=_gradient_forms,
     unused=["dropout_p", "logsumexp"],
-    **_SHARED,
 )
 def attention_backward(
     grad: Padded,

@@ -1,7 +1,6 @@
 """Sums, means and maxima over bags of a table's rows, and their gradients."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import torch
@@ -56,7 +55,7 @@ def embedding_bag(
     padding_idx: Length,
     *,
     outs: Sequence[Extent],
-) -> Any:
+) -> tuple[Array, Array, Array, Array]:
     """Also gives each index's bag, or -1 if it does not count; each bag's size; and the rows of the maxima."""
     starts, (count, width) = offsets.filled(highest(offsets.dtype)), outs[0].capacities
     is_ordered = (offsets.array >= jnp.roll(starts, 1).at[0].set(0)) & (offsets.array <= indices.sizes[0])

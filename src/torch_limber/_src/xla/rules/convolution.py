@@ -87,7 +87,9 @@ class Geometry:
         )
 
 
-def _geometry(weight: Form, stride: Any, padding: Any, dilation: Any, groups: int) -> dict[str, Geometry]:
+def _geometry(
+    weight: Form, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int
+) -> dict[str, Geometry]:
     rank = weight.ndim - 2
     stride, padding = per_axis(stride, rank, "stride"), per_axis(padding, rank, "padding")
     kernel = tuple(map(int, weight.sizes[2:]))
@@ -101,7 +103,7 @@ def _exact(weight: Form, groups: int) -> dict[str, Collection[int]]:
     return {"weight": range(weight.ndim), "x": [1], "grad": [1], "bias": [0]}
 
 
-def _output_sizes(x: Form, weight: Form, transposed: bool, output_padding: Any, **arguments: Any) -> Shape:
+def _output_sizes(x: Form, weight: Form, transposed: bool, output_padding: Sequence[int], **arguments: Any) -> Shape:
     require(weight.ndim in (3, 4, 5), f"weight should have three to five dimensions, got {weight}")
     require(x.ndim == weight.ndim, f"Expected {weight.ndim}-dimensional input for the weight {weight}, but got {x}")
     require(x.dtype == weight.dtype, f"Input type ({x.dtype}) and weight type ({weight.dtype}) should be the same")
@@ -178,7 +180,9 @@ def convolution(
     return jnp.moveaxis(y if bias is None else y + refit(bias, y.shape[-1:]), -1, 1)
 
 
-def _gradient_forms(grad: Form, x: Form, weight: Form, output_mask: Sequence[bool], **arguments: Any) -> list[Any]:
+def _gradient_forms(
+    grad: Form, x: Form, weight: Form, output_mask: Sequence[bool], **arguments: Any
+) -> list[Form | None]:
     sizes = _output_sizes(x, weight, **arguments)
     require_same(grad.sizes, sizes, f"Expected a gradient of sizes {list(sizes)}, but got {grad}")
     require(grad.dtype == x.dtype, f"Input type ({x.dtype}) and gradient type ({grad.dtype}) should be the same")

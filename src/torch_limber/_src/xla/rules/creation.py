@@ -1,7 +1,6 @@
 """New tensors: filled with a number, or copied from another."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import torch
@@ -11,14 +10,18 @@ from ...layout import Layout
 from ...layout.layout import packed, preserved, simplified
 from ...layout.shapes import checked_dense
 from ...sizes import SYMBOLIC, Expr, Real, Size, Undecided, require, require_equal
+from ...torch_internals.operators import Op, Packet
 from ..dtypes import cast, is_complex, is_inexact
 from ..padded import Extent
-from ..rule import Array, Length, Lengths, Scalar, aten, rule
+from ..pointwise import Promotable
+from ..rule import Array, FormsHook, Length, Lengths, Rule, Scalar, aten, rule
 
 Format = torch.memory_format | None
 
 
-def new(size: Sequence[Size], dtype: torch.dtype | None = None, memory_format: Format = None, self: Any = None) -> Form:
+def new(
+    size: Sequence[Size], dtype: torch.dtype | None = None, memory_format: Format = None, self: Form | None = None
+) -> Form:
     return form_of(dtype or (self.dtype if self else torch.get_default_dtype()), checked_dense(size, memory_format))
 
 
@@ -27,7 +30,7 @@ def like(self: Form, dtype: torch.dtype | None = None, memory_format: Format = N
     return form_of(dtype or self.dtype, preserved(self.layout) if keeps else checked_dense(self.sizes, memory_format))
 
 
-def _strided(size: Sequence[Size], stride: Sequence[Size], dtype: torch.dtype | None, self: Any = None) -> Form:
+def _strided(size: Sequence[Size], stride: Sequence[Size], dtype: torch.dtype | None, self: Form | None = None) -> Form:
     require(
         len(size) == len(stride), f"dimensionality of sizes ({len(size)}) must match that of strides ({len(stride)})"
     )
@@ -36,7 +39,7 @@ def _strided(size: Sequence[Size], stride: Sequence[Size], dtype: torch.dtype | 
     return new(size, dtype, None, self).with_layout(simplified(Layout(size, stride)))
 
 
-def _holding(form: Form, value: Any) -> Form:
+def _holding(form: Form, value: Promotable) -> Form:
     """Refuses a value that the dtype cannot hold, as the CPU does."""
     if isinstance(value, Form):
         require(
@@ -47,12 +50,14 @@ def _holding(form: Form, value: Any) -> Form:
     return form
 
 
-def _full(size: Sequence[Size], fill_value: Any, dtype: torch.dtype | None, self: Any = None) -> Form:
+def _full(
+    size: Sequence[Size], fill_value: complex | Expr | Real, dtype: torch.dtype | None, self: Form | None = None
+) -> Form:
     sample = 1 if isinstance(fill_value, Expr) else 1.0 if isinstance(fill_value, Real) else fill_value
     return _holding(new(size, dtype or (self or torch.full((), sample, device="cpu")).dtype), fill_value)
 
 
-def _full_like(self: Form, fill_value: Any, dtype: torch.dtype | None, memory_format: Format) -> Form:
+def _full_like(self: Form, fill_value: complex | Expr | Real, dtype: torch.dtype | None, memory_format: Format) -> Form:
     return _holding(like(self, dtype, memory_format), fill_value)
 
 
@@ -61,7 +66,7 @@ def full(value: Scalar, *, out: Extent) -> Array:
     return jnp.broadcast_to(cast(value, out.dtype), out.capacities)
 
 
-def _constant(value: int, forms: Any, *ops: Any) -> Any:
+def _constant(value: int, forms: FormsHook, *ops: Op | Packet) -> Rule:
     return rule(*ops, forms=forms, unused=["self", "size", "stride"], weight=0)(lambda: value)
 
 
@@ -78,12 +83,12 @@ _constant(1, like, aten.ones_like)
 
 
 @rule(aten.full.default, aten.new_full, forms=_full, unused=["self", "size"], weight=0)
-def full_of_size(fill_value: Scalar) -> Array:
+def full_of_size(fill_value: Scalar) -> Scalar:
     return fill_value
 
 
 @rule(aten.full_like, forms=_full_like, unused=["self"], weight=0)
-def full_like(fill_value: Scalar) -> Array:
+def full_like(fill_value: Scalar) -> Scalar:
     return fill_value
 
 
@@ -93,7 +98,7 @@ def fill(value: Array) -> Array:
 
 
 @rule(aten.scalar_tensor, forms=lambda s, dtype: _holding(new((), dtype), s), weight=0)
-def scalar_tensor(s: Scalar) -> Array:
+def scalar_tensor(s: Scalar) -> Scalar:
     return s
 
 
@@ -116,7 +121,7 @@ def require_broadcastable(sizes: Sequence[Size], target: Sequence[Size], message
             require_equal(size, wanted, message)
 
 
-def _copy(self: Form, src: Any) -> Form:
+def _copy(self: Form, src: Promotable) -> Form:
     sizes = src.sizes if isinstance(src, Form) else ()
     message = f"The size of tensor a {list(self.sizes)} must match the size of tensor b {list(sizes)}"
     require(len(sizes) <= self.ndim, message)
@@ -140,7 +145,7 @@ def eye(n: Length, m: Length | None, *, out: Extent) -> Array:
     return out.positions(0) == out.positions(1)
 
 
-def _evenly_spaced(start: Any, end: Any, out: Extent) -> Array:
+def _evenly_spaced(start: Array, end: Array, out: Extent) -> Array:
     """Each half is measured from its own end, so that both ends are exact."""
     wide = jnp.complex128 if is_complex(out.dtype) else jnp.float64
     start, end = (cast(cast(number, out.dtype), wide) for number in (start, end))

@@ -1,7 +1,5 @@
 """The loss of connectionist temporal classification, and its gradient."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import torch
@@ -51,7 +49,7 @@ def _labels(x: Extent, targets: Padded, steps: Array, counts: Array, blank: Leng
 def _losses(log_probs: Array, labels: Array, steps: Array, counts: Array) -> Array:
     """Sums over all alignments, a step at a time. `reached` is how likely the steps so far end at each label."""
 
-    def earlier(array: Array, by: int, outside: Any) -> Array:
+    def earlier(array: Array, by: int, outside: float) -> Array:
         return lax.pad(array, cast(outside, array.dtype), [(0, 0, 0), (by, -by, 0)])
 
     def step(reached: Array, now: tuple[Array, Array]) -> tuple[Array, None]:
@@ -78,7 +76,9 @@ def _loss_forms(log_probs: Form) -> list[Form]:
 
 
 @rule(aten._ctc_loss.Tensor, check=_check, forms=_loss_forms, unused=["zero_infinity"], weight=16)
-def ctc_loss(log_probs: Padded, targets: Padded, input_lengths: Padded, target_lengths: Padded, blank: Length) -> Any:
+def ctc_loss(
+    log_probs: Padded, targets: Padded, input_lengths: Padded, target_lengths: Padded, blank: Length
+) -> tuple[Array, int]:
     losses = _losses(*_prepared(log_probs, targets, (input_lengths, target_lengths), blank)[1:])
     return jnp.where(losses > -_NEVER / 2, jnp.inf, losses), 0
 

@@ -1,8 +1,8 @@
 """Fourier transforms. Padding would change every frequency, so the transformed axes are exact."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -11,7 +11,7 @@ from ...layout.shapes import Shape
 from ...sizes import Size, require
 from ..rule import Array, Length, aten, rule
 
-_FOURIER: dict[str, Any] = {"exact": lambda dim: {"x": dim}, "weight": 8}
+_transform = functools.partial(rule, exact=lambda dim: {"x": dim}, weight=8)
 
 
 def _check_dims(x: Form, dim: Sequence[int]) -> None:
@@ -35,7 +35,7 @@ def _normalised(x: Array, signal: Array, dim: Sequence[int], normalization: int)
     return x / math.prod(signal.shape[axis] for axis in dim) ** (normalization / 2) if normalization else x
 
 
-@rule(aten._fft_c2c.default, check=_check_dims, sizes=lambda x: x.sizes, **_FOURIER)
+@_transform(aten._fft_c2c.default, check=_check_dims, sizes=lambda x: x.sizes)
 def complex_to_complex(x: Array, dim: Sequence[int], normalization: int, forward: bool) -> Array:
     return _normalised(_transformed(x, dim, forward), x, dim, normalization)
 
@@ -44,7 +44,7 @@ def _spectrum_sizes(x: Form, dim: Sequence[int], onesided: bool) -> Shape:
     return _with_last(x, dim, x.sizes[dim[-1]] // 2 + 1) if onesided else x.sizes
 
 
-@rule(aten._fft_r2c.default, check=_check_dims, sizes=_spectrum_sizes, **_FOURIER)
+@_transform(aten._fft_r2c.default, check=_check_dims, sizes=_spectrum_sizes)
 def real_to_complex(x: Array, dim: Sequence[int], normalization: int, onesided: bool) -> Array:
     last = (jnp.fft.rfft if onesided else jnp.fft.fft)(x, axis=dim[-1])
     return _normalised(_transformed(last, dim[:-1], True), x, dim, normalization)
@@ -55,12 +55,11 @@ def _check_spectrum(x: Form, dim: Sequence[int], last_dim_size: Size) -> None:
     require(x.sizes[dim[-1]] > last_dim_size // 2, f"{x} has too few frequencies for {last_dim_size} points")
 
 
-@rule(
+@_transform(
     aten._fft_c2r.default,
     check=_check_spectrum,
     sizes=lambda x, dim, last_dim_size: _with_last(x, dim, last_dim_size),
     constants=lambda last_dim_size: {"points": int(last_dim_size)},
-    **_FOURIER,
 )
 def complex_to_real(x: Array, dim: Sequence[int], normalization: int, last_dim_size: Length, points: int) -> Array:
     signal = jnp.fft.irfft(_transformed(x, dim[:-1], False), points, dim[-1], norm="forward")

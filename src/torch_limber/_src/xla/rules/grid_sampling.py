@@ -4,7 +4,6 @@ import enum
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from ...graph import Form, dense_form
 from ...layout.shapes import Shape, require_same
 from ...sizes import require
 from ..dtypes import cast, widened
-from ..padded import Padded, index_dtype
+from ..padded import Integer, Padded, index_dtype
 from ..rule import Array, aten, rule
 from .resampling import cubic_weights
 
@@ -38,7 +37,7 @@ def _brought_inside(x: Array, size: Array, outside: int, align_corners: bool) ->
     return x if outside == _Outside.ZEROS else jnp.where(x > 0, jnp.where(x < size - 1, x, size - 1), 0)
 
 
-def _neighbours(x: Array, size: Array, mode: int, outside: int, align_corners: bool) -> list[tuple[Array, Any]]:
+def _neighbours(x: Array, size: Array, mode: int, outside: int, align_corners: bool) -> list[tuple[Array, Array | int]]:
     """Along one axis, the positions around a coordinate from -1 to 1, each with its weight."""
     x = (x + 1) * ((size - 1) / 2) if align_corners else (x + 1) * (size / 2) - 0.5
     if mode == _Mode.CUBIC:
@@ -49,19 +48,22 @@ def _neighbours(x: Array, size: Array, mode: int, outside: int, align_corners: b
     return [(jnp.round(x), 1)] if mode == _Mode.NEAREST else [(below, 1 - (x - below)), (below + 1, x - below)]
 
 
-def _sampled(image: Array, grid: Array, sizes: Sequence[Any], *options: Any) -> Array:
+def _sampled(
+    image: Array, grid: Array, sizes: Sequence[Integer], mode: int, outside: int, align_corners: bool
+) -> Array:
     batch, channels, *capacities = image.shape
     rows, points = jnp.moveaxis(image, 1, -1).reshape(batch, -1, channels), grid.reshape(batch, -1, grid.shape[-1])
+    options = mode, outside, align_corners
     axes = [_neighbours(points[..., i], cast(size, grid.dtype), *options) for i, size in enumerate(reversed(sizes))]
-    total: Any = 0
+    total: Array | int = 0
     for corner in itertools.product(*reversed(axes)):
-        index, is_inside = jnp.zeros((), index_dtype(math.prod(capacities))), True
+        index, is_inside = jnp.zeros((), index_dtype(math.prod(capacities))), jnp.asarray(True)
         for (position, _), size, capacity in zip(corner, sizes, capacities):
             index = index * capacity + cast(position, index.dtype)
             is_inside = is_inside & (position >= 0) & (position < size)
         values = jnp.take_along_axis(rows, index[..., None], 1, mode="clip")
         weight = jnp.asarray(math.prod(weight for _, weight in corner))
-        total += jnp.where(jnp.asarray(is_inside)[..., None], values, 0) * weight[..., None]
+        total += jnp.where(is_inside[..., None], values, 0) * weight[..., None]
     return jnp.moveaxis(total, -1, 1).reshape(batch, channels, *grid.shape[1:-1])
 
 
@@ -87,7 +89,9 @@ def grid_sampler(x: Padded, grid: Array, interpolation_mode: int, padding_mode: 
     return _sampled(image, grid, x.sizes[2:], interpolation_mode, padding_mode, align_corners)
 
 
-def _gradient_forms(grad: Form, x: Form, grid: Form, interpolation_mode: int, output_mask: Sequence[bool]) -> list[Any]:
+def _gradient_forms(
+    grad: Form, x: Form, grid: Form, interpolation_mode: int, output_mask: Sequence[bool]
+) -> list[Form | None]:
     sizes = _sampled_sizes(x, grid, interpolation_mode)
     require_same(grad.sizes, sizes, f"Expected a gradient of sizes {list(sizes)}, but got {grad}")
     return [dense_form(x.dtype, x.sizes) if output_mask[0] else None, dense_form(x.dtype, grid.sizes)]
@@ -102,7 +106,7 @@ def grid_sampler_backward(
     padding_mode: int,
     align_corners: bool,
     output_mask: Sequence[bool],
-) -> Any:
+) -> tuple[Array, ...]:
     g, image, points = (cast(operand.filled(0), widened(x.dtype)) for operand in (grad, x, grid))
     options = (x.sizes[2:], interpolation_mode, padding_mode, align_corners)
-    return jax.vjp(lambda *arrays: _sampled(*arrays, *options), image, points)[1](g)[not output_mask[0] :]
+    return jax.vjp(lambda image, points: _sampled(image, points, *options), image, points)[1](g)[not output_mask[0] :]

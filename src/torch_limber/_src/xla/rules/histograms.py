@@ -1,7 +1,6 @@
 """Histograms."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import torch
@@ -18,7 +17,7 @@ from .reductions import extreme
 from .searching import insertion_points
 
 
-def _span(x: Padded, low: Any, high: Any, is_given: Any) -> tuple[Array, Array]:
+def _span(x: Padded, low: Scalar, high: Scalar, is_given: Array | bool) -> tuple[Array, Array]:
     """The ends that were given, or else those of the elements."""
     is_given = is_given | (x.count() == 0)
     ends = (

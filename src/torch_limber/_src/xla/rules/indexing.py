@@ -1,7 +1,6 @@
 """Advanced indexing, and the positions that a mask keeps."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import torch
@@ -35,7 +34,7 @@ def coordinates(x: Padded, count: Length, *, outs: Sequence[Extent]) -> list[Arr
     return [flat, *reversed(found)]
 
 
-def _first_result_axis(indices: Sequence[Any]) -> int:
+def _first_result_axis(indices: Sequence[Form | None]) -> int:
     """Where the indices' own axes go: in their place if they are adjacent, and otherwise first."""
     used = [axis for axis, index in enumerate(indices) if index is not None]
     return used[0] if used[-1] - used[0] == len(used) - 1 else 0
@@ -54,10 +53,10 @@ def _indexed_sizes(x: Form, indices: Sequence[Form | None]) -> Shape:
     return (*rest[:first], *common, *rest[first:])
 
 
-def _selector(x: Padded, indices: Sequence[Padded | None], drop_padding: bool) -> tuple[Any, ...]:
+def _selector(x: Padded, indices: Sequence[Padded | None], drop_padding: bool) -> tuple[Array | slice, ...]:
     """A NumPy-style index. An entry that is padding points at garbage, or with `drop_padding` past the end."""
     present = [index for index in indices if index is not None]
-    selector: list[Any] = []
+    selector: list[Array | slice] = []
     for axis, index in enumerate(indices):
         if index is None:
             selector.append(slice(None))

@@ -5,17 +5,22 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
+from jax.tree_util import PyTreeDef
 
 from ...graph import Form, dense_form
-from ...sizes import require_equal
+from ...sizes import Size, require_equal
 from ..dtypes import JAX_DTYPE
 from ..padded import Extent, Padded
 from ..rule import RULES, USERS, Kind, Rule
+
+#: Each argument's dtype and exact sizes, with None for a free length.
+Inputs: TypeAlias = tuple[tuple[torch.dtype, tuple[int | None, ...]], ...]
 
 _TORCH_DTYPE = {theirs: ours for ours, theirs in JAX_DTYPE.items()}
 
@@ -31,7 +36,7 @@ class Padding(NamedTuple):
 
 
 class Result(NamedTuple):
-    dtype: Any
+    dtype: torch.dtype
     shape: tuple[int, ...]
     axes: tuple[int, ...]
 
@@ -46,16 +51,16 @@ class JaxFunction:
     #: Whether JAX's 64-bit types are on, which also makes them the default for `jnp.zeros` and its kin.
     is_wide: bool
 
-    def __call__(self, *arrays: Any) -> list[Any]:
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         with jax.enable_x64(self.is_wide):
             return jax.tree.leaves(self.function(*arrays))
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def described(user: JaxFunction, inputs: tuple[tuple[Any, tuple[Any, ...]], ...]) -> tuple[list[Result], Any]:
+def described(user: JaxFunction, inputs: Inputs) -> tuple[list[Result], PyTreeDef]:
     """The results for inputs of some dtypes and exact sizes, and their tree. Two trials show where free lengths go."""
 
-    def trial(lengths: Sequence[int]) -> tuple[list[Any], Any]:
+    def trial(lengths: Sequence[int]) -> tuple[list[jax.ShapeDtypeStruct], PyTreeDef]:
         shapes = (
             [lengths[padding.axes.index(axis)] if axis in padding.axes else size for axis, size in enumerate(sizes)]
             for padding, (_, sizes) in zip(user.paddings, inputs)
@@ -78,7 +83,7 @@ def described(user: JaxFunction, inputs: tuple[tuple[Any, tuple[Any, ...]], ...]
     return results, tree
 
 
-def signature(user: JaxFunction, operands: Sequence[Any], shapes: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+def signature(user: JaxFunction, operands: Sequence[Form | torch.Tensor], shapes: Sequence[Sequence[Size]]) -> Inputs:
     """What `described` takes. This reads the exact sizes that only the device knows."""
     return tuple(
         (x.dtype, tuple(None if axis in padding.axes else int(size) for axis, size in enumerate(shape)))
@@ -86,7 +91,7 @@ def signature(user: JaxFunction, operands: Sequence[Any], shapes: Sequence[Seque
     )
 
 
-def _forms(user: JaxFunction, **operands: Any) -> list[Form]:
+def _forms(user: JaxFunction, **operands: Form) -> list[Form]:
     forms = [operands[f"x{i}"] for i in range(len(user.paddings))]
     lengths = [
         [form.sizes[axis] for axis in padding.axes] for padding, form in zip(user.paddings, forms) if padding.axes
@@ -100,14 +105,14 @@ def _forms(user: JaxFunction, **operands: Any) -> list[Form]:
     ]
 
 
-def _exact(user: JaxFunction, **operands: Any) -> dict[str, list[int]]:
+def _exact(user: JaxFunction, **operands: Form) -> dict[str, list[int]]:
     return {
         f"x{i}": [axis for axis in range(operands[f"x{i}"].ndim) if axis not in padding.axes]
         for i, padding in enumerate(user.paddings)
     }
 
 
-def _lower(*, user: JaxFunction, outs: Sequence[Extent], **operands: Padded) -> list[Any]:
+def _lower(*, user: JaxFunction, outs: Sequence[Extent], **operands: Padded) -> list[jax.Array]:
     pairs = [(padding, operands[f"x{i}"]) for i, padding in enumerate(user.paddings)]
     results = user(*(_harmless(x, padding) for padding, x in pairs))
     # A length of 0 has no real slice to copy, and a gradient that is summed over it must come out as zeros.
@@ -132,10 +137,12 @@ def primitive(arity: int) -> Rule:
     return RULES.setdefault(name, Rule(name, _lower, kinds, forms=_forms, exact=_exact))
 
 
-def _of(user: JaxFunction, arrays: Sequence[Any], moving: Sequence[int], chosen: Sequence[int]) -> Callable[..., Any]:
+def _of(
+    user: JaxFunction, arrays: Sequence[jax.Array], moving: Sequence[int], chosen: Sequence[int]
+) -> Callable[..., list[jax.Array]]:
     """Some of a function's results, as a function of some of its arguments."""
 
-    def function(*some: Any) -> list[Any]:
+    def function(*some: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(moving, some))
         results = user(*(replaced.get(i, array) for i, array in enumerate(arrays)))
         return [results[i] for i in chosen]
@@ -150,7 +157,7 @@ def pullback(
     """From the arguments and the cotangents of the `chosen` results, each with its free axes, to gradients."""
     arity = len(user.paddings)
 
-    def function(*arrays: Any) -> list[Any]:
+    def function(*arrays: jax.Array) -> list[jax.Array]:
         partial = _of(user, arrays[:arity], moving, [i for i, _ in chosen])
         # JAX's cotangent of a complex number is the conjugate of PyTorch's.
         back = jax.vjp(partial, *(arrays[i] for i in moving))[1]
@@ -165,7 +172,7 @@ def pushforward(user: JaxFunction, moving: tuple[int, ...], chosen: tuple[int, .
     """From the arguments and the tangents of the `moving` ones to the tangents of the `chosen` results."""
     arity = len(user.paddings)
 
-    def function(*arrays: Any) -> list[Any]:
+    def function(*arrays: jax.Array) -> list[jax.Array]:
         return jax.jvp(_of(user, arrays[:arity], moving, chosen), [arrays[i] for i in moving], list(arrays[arity:]))[1]
 
     paddings = (*user.paddings, *(Padding(user.paddings[i].axes, is_linear=True) for i in moving))

@@ -10,13 +10,14 @@ from typing import Any
 import jax.numpy as jnp
 import torch
 from jax import lax
+from jax.typing import ArrayLike
 
 from ...graph import Form
 from ...layout.shapes import Shape, broadcast, require_same
 from ...sizes import minimum, require, require_equal
 from ..checks import ensure
 from ..dtypes import cast, widened
-from ..padded import Padded, refit
+from ..padded import Integer, Padded, refit
 from ..rule import Array, aten, rule
 
 _CUBIC = 32
@@ -64,7 +65,7 @@ def ensure_success(info: Padded, message: str) -> None:
 def _first_bad_minor(a: Array, has_failed: Array) -> Array:
     """XLA says only that a factorisation failed. Where it did is found by elimination, which runs only then."""
 
-    def eliminate(i: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def eliminate(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         rest, info = state
         column = rest[..., :, i]
         pivot = column[..., i].real
@@ -102,7 +103,7 @@ def lu_factor(a: Padded) -> tuple[Array, Array, Array]:
     return factors, pivots + 1, _first(jnp.diagonal(zeros, 0, -2, -1))
 
 
-def _permutation(pivots: Padded, rows: Any, capacity: int) -> Array:
+def _permutation(pivots: Padded, rows: Integer, capacity: int) -> Array:
     """Row `i` of the factorised matrix is row `permutation[i]` of the original."""
     fits = (pivots.array >= 1) & (pivots.array <= rows)
     ensure(fits, RuntimeError, "pivots must be between 1 and the number of rows, as lu_factor gives them", over=pivots)
@@ -120,7 +121,7 @@ def _unpacked_sizes(lu: Form, pivots: Form, unpack_data: bool, unpack_pivots: bo
 
 
 @rule(aten.lu_unpack.default, sizes=_unpacked_sizes, sample=1)
-def lu_unpack(lu: Padded, pivots: Padded, unpack_data: bool, unpack_pivots: bool) -> list[Any]:
+def lu_unpack(lu: Padded, pivots: Padded, unpack_data: bool, unpack_pivots: bool) -> Sequence[ArrayLike]:
     rows, columns = lu.positions(-2), lu.positions(-1)
     order = _permutation(pivots, lu.sizes[-2], lu.capacities[-2])[..., None, :] == rows if unpack_pivots else 0
     lower = jnp.where(rows > columns, lu.array, cast(rows == columns, lu.dtype))
@@ -180,7 +181,7 @@ def _qr_sizes(a: Form, mode: str) -> list[Shape]:
 
 
 @rule(aten.linalg_qr.default, sizes=_qr_sizes, weight=_CUBIC)
-def qr(a: Padded, mode: str) -> tuple[Any, Array]:
+def qr(a: Padded, mode: str) -> tuple[ArrayLike, Array]:
     q, r = lax.linalg.qr(a.filled(0), full_matrices=mode == "complete")
     return 0 if mode == "r" else q, r
 
@@ -226,7 +227,7 @@ def _eigen_sizes(a: Form, compute_v: bool = True) -> list[Shape]:
 
 
 @rule(aten._linalg_eigh.default, sizes=_eigen_sizes, exact=_exact_matrix, weight=4 * _CUBIC)
-def eigh(a: Padded, UPLO: str, compute_v: bool) -> tuple[Any, Any]:
+def eigh(a: Padded, UPLO: str, compute_v: bool) -> tuple[Array, ArrayLike]:
     vectors, values = lax.linalg.eigh(a.filled(0), lower=UPLO.upper() == "L", symmetrize_input=False)
     return values, vectors if compute_v else 0
 
@@ -262,7 +263,7 @@ def _svd_sizes(a: Form, full_matrices: bool, compute_uv: bool) -> list[Shape]:
     unused=["driver"],
     weight=4 * _CUBIC,
 )
-def svd(a: Padded, full_matrices: bool, compute_uv: bool) -> Sequence[Any]:
+def svd(a: Padded, full_matrices: bool, compute_uv: bool) -> Sequence[ArrayLike]:
     matrix = a.filled(0)
     message = "linalg.svd: The algorithm failed to converge because the input matrix contained non-finite values."
     ensure(~jnp.isnan(matrix), torch.linalg.LinAlgError, message)

@@ -1,10 +1,10 @@
 """Losses and their gradients."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from ...graph import Form
 from ...layout.shapes import Shape, broadcast, require_same
@@ -12,6 +12,7 @@ from ...sizes import require
 from ..checks import ensure
 from ..dtypes import cast, widened
 from ..padded import Extent, Padded, Summed, index_dtype, take
+from ..pointwise import Promotable
 from ..rule import Array, Scalar, aten, rule
 
 NONE, MEAN, SUM = range(3)
@@ -43,11 +44,11 @@ def _wide(out: Extent, *operands: Padded) -> list[Array]:
     return [cast(x.array, widened(out.dtype)) for x in operands]
 
 
-def _gradient_sizes(**arguments: Any) -> Shape:
+def _gradient_sizes(**arguments: Promotable | None) -> Shape:
     return broadcast(*(x.sizes for x in arguments.values() if isinstance(x, Form)))
 
 
-def _loss_sizes(**arguments: Any) -> Shape:
+def _loss_sizes(**arguments: Promotable | None) -> Shape:
     sizes = _gradient_sizes(**arguments)
     return sizes if arguments["reduction"] == NONE else ()
 
@@ -119,7 +120,7 @@ def _nll_sizes(x: Form, target: Form, reduction: int) -> list[Shape]:
     return [target.sizes if reduction == NONE and x.ndim > 1 else (), ()]
 
 
-def _labels(x: Padded, target: Padded, weight: Array | None, ignore_index: Scalar) -> tuple[Array, Array, Any]:
+def _labels(x: Padded, target: Padded, weight: Array | None, ignore_index: Scalar) -> tuple[Array, Array, Array]:
     """The labels, which of them count, and their weights; all with an axis of 1 in place of the classes."""
     axis, labels = _class_axis(x), cast(target.array, jnp.int64)
     counts = target.where_real(labels != ignore_index, False)
@@ -132,7 +133,7 @@ def _labels(x: Padded, target: Padded, weight: Array | None, ignore_index: Scala
 @rule(aten.nll_loss_forward, aten.nll_loss2d_forward, check=_check_labels, sizes=_nll_sizes)
 def nll_loss(
     x: Padded, target: Padded, weight: Array | None, reduction: int, ignore_index: Scalar
-) -> tuple[Array, Any]:
+) -> tuple[Array, ArrayLike]:
     labels, counts, weights = _labels(x, target, weight, ignore_index)
     losses = jnp.where(counts, -jnp.take_along_axis(x.array, labels, _class_axis(x), mode="clip") * weights, 0)
     if reduction == NONE and x.ndim > 1:

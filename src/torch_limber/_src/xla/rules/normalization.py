@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import torch
 from jax import lax
+from jax.typing import ArrayLike
 
 from ...graph import Form, dense_form
 from ...layout.layout import suggested_format
@@ -64,7 +65,9 @@ def _layer_sizes(x: Form, normalized_shape: Sequence[Size]) -> list[Shape]:
 
 
 @rule(aten.native_layer_norm, check=_check_layer, sizes=_layer_sizes, weight=3)
-def layer_norm(x: Padded, normalized_shape: Lengths, weight: Array | None, bias: Array | None, eps: Scalar) -> Any:
+def layer_norm(
+    x: Padded, normalized_shape: Lengths, weight: Array | None, bias: Array | None, eps: Scalar
+) -> tuple[Array, Array, Array]:
     x = _wide(x)
     mean, variance = _moments(x, x.axes(range(-len(normalized_shape), 0)))
     rstd = lax.rsqrt(variance + eps)
@@ -133,7 +136,7 @@ def batch_norm(
     running_var: Array | None,
     training: bool,
     eps: Scalar,
-) -> Any:
+) -> tuple[Array, ArrayLike, ArrayLike]:
     """The frontend updates the running statistics."""
     x = _wide(x)
     mean, variance = _moments(x, _all_but_channels(x)) if training else _per_channel(x, running_mean, running_var)
@@ -230,7 +233,9 @@ _GROUP_SIZES = ["N", "C", "HxW", "group"]
 
 
 @rule(aten.native_group_norm, check=_check_groups, forms=_group_forms, unused=_GROUP_SIZES, weight=3)
-def group_norm(x: Padded, weight: Array | None, bias: Array | None, eps: Scalar, *, outs: Sequence[Extent]) -> Any:
+def group_norm(
+    x: Padded, weight: Array | None, bias: Array | None, eps: Scalar, *, outs: Sequence[Extent]
+) -> tuple[Array, Array, Array]:
     x = _wide(x)
     groups, (weight, bias) = _Groups(x, outs[1]), _per_channel(x, weight, bias)
     mean = groups.mean(_total(x, x.array, groups.spatial))

@@ -5,10 +5,10 @@ they are the old ones.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from ...graph import Form, form_of
 from ...layout.layout import preserved
@@ -25,11 +25,11 @@ def _like_state(state: Sequence[Form]) -> list[Form]:
     return [form_of(form.dtype, preserved(form.layout)) for form in state]
 
 
-def _number(x: Any, dtype: Any) -> Any:
+def _number(x: ArrayLike, dtype: DTypeLike) -> Array:
     return cast(x, dtype).reshape(())
 
 
-def _begin(state: Sequence[Any], grad_scale: Any, maximize: bool) -> tuple[Any, list[Any]]:
+def _begin(state: Sequence[Array], grad_scale: Array | None, maximize: bool) -> tuple[Array, list[Array]]:
     """The gradient to descend along, and the state in the dtype of the arithmetic, with its gradient unscaled."""
     param, grad, *rest = (cast(x, widened(x.dtype)) for x in state)
     if grad_scale is not None:
@@ -37,7 +37,7 @@ def _begin(state: Sequence[Any], grad_scale: Any, maximize: bool) -> tuple[Any, 
     return -grad if maximize else grad, [param, grad, *rest]
 
 
-def _unless_skipped(found_inf: Any, old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+def _unless_skipped(found_inf: Array | None, old: Sequence[Array], new: Sequence[Array]) -> list[Array]:
     if found_inf is None:
         return list(new)
     return [jnp.where(found_inf.reshape(()) == 1, before, cast(after, before.dtype)) for before, after in zip(old, new)]
@@ -56,11 +56,11 @@ def adam_step(
     found_inf: Array | None,
     maximize: bool,
     decay: str | None,
-) -> list[Any]:
+) -> list[Array]:
     slope, (param, grad, mean, square, *most) = _begin(state, grad_scale, maximize)
     lr, step = _number(lr, np.float64), _number(step, np.float64)
 
-    def narrow(x: Any) -> Any:
+    def narrow(x: ArrayLike) -> Array:
         return cast(x, param.dtype)
 
     if decay == "decoupled":
@@ -87,7 +87,7 @@ def sgd_step(
     maximize: bool,
     nesterov: bool,
     is_first_step: bool,
-) -> list[Any]:
+) -> list[Array]:
     slope, (param, grad, *buffers) = _begin(state, grad_scale, maximize)
     if weight_decay is not None:
         slope = slope + param * cast(weight_decay, param.dtype)
@@ -109,7 +109,7 @@ def adagrad_step(
     grad_scale: Array | None,
     found_inf: Array | None,
     maximize: bool,
-) -> list[Any]:
+) -> list[Array]:
     slope, (param, grad, total) = _begin(state, grad_scale, maximize)
     if weight_decay is not None:
         slope = slope + param * cast(weight_decay, param.dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..backend import target
-from ..dtypes import cast, highest, is_float, widened
+from ..dtypes import cast, highest, is_float, lowest, widened
 from ..padded import Padded
 from ..rule import Array
 
@@ -30,7 +30,7 @@ def keys_of(array: Array) -> Array:
         keys = jnp.where(array == 0, 0, _unsign(lax.bitcast_convert_type(array, integer)))
         return jnp.where(jnp.isnan(array), highest(integer), keys)
     is_wide_unsigned = array.dtype in (jnp.uint32, jnp.uint64)
-    return cast(array, integer) ^ ~highest(integer) if is_wide_unsigned else cast(array, integer)
+    return cast(array, integer) ^ lowest(integer) if is_wide_unsigned else cast(array, integer)
 
 
 def ranked(x: Padded, axis: int, descending: bool = False) -> Array:
@@ -76,7 +76,7 @@ def extreme_keys(x: Padded, axis: int, largest: bool) -> Array:
     keys = ranked(x, axis, descending=largest)
     if largest or not is_float(x.dtype):
         return keys
-    return jnp.where(x.where_real(jnp.isnan(x.array), False, along=axis), ~highest(keys.dtype), keys)
+    return jnp.where(x.where_real(jnp.isnan(x.array), False, along=axis), lowest(keys.dtype), keys)
 
 
 def sorted_elements(x: Padded, axis: int) -> Array:

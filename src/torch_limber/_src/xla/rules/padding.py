@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax.numpy as jnp
 import torch
@@ -14,12 +14,14 @@ from ...layout.layout import preserved, suggested_format
 from ...layout.shapes import Shape, require_same
 from ...sizes import Size, maximum, minimum, provably, require
 from ..dtypes import cast, widened
-from ..padded import Extent, Padded, shifted
+from ..padded import Extent, Integer, Padded, shifted
 from ..rule import Array, Lengths, Scalar, aten, rule
 from .windows import Taps
 
+Amount = TypeVar("Amount", Size, Integer)
 
-def _edges(ndim: int, pad: Sequence[Any]) -> Iterator[tuple[int, Any, Any]]:
+
+def _edges(ndim: int, pad: Sequence[Amount]) -> Iterator[tuple[int, Amount, Amount]]:
     """Each padded axis, with what is added before it and after it."""
     return zip(reversed(range(ndim)), pad[::2], pad[1::2])
 
@@ -59,16 +61,16 @@ def constant_pad(x: Padded, pad: Lengths, value: Scalar, *, out: Extent) -> Arra
     return lax.pad(array, value, config)
 
 
-def _reflected(positions: Array, size: Any) -> Array:
+def _reflected(positions: Array, size: Integer) -> Array:
     return size - 1 - abs(size - 1 - abs(positions))
 
 
-def _replicated(positions: Array, size: Any) -> Array:
+def _replicated(positions: Array, size: Integer) -> Array:
     return jnp.clip(positions, 0, size - 1)
 
 
-def _from_edges(name: str, rank: int, source: Callable[[Array, Any], Array]) -> None:
-    def all_taps(x: Extent, y: Extent, padding: Sequence[Any]) -> Iterator[Taps]:
+def _from_edges(name: str, rank: int, source: Callable[[Array, Integer], Array]) -> None:
+    def all_taps(x: Extent, y: Extent, padding: Sequence[Integer]) -> Iterator[Taps]:
         for axis, before, _ in _edges(x.ndim, padding):
             yield Taps(axis, source(y.positions(axis).reshape(-1, 1) - before, x.sizes[axis]))
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
+from ...torch_internals.operators import Packet
 from ..dtypes import cast
 from ..padded import Extent
 from ..pointwise import pointwise
@@ -36,7 +36,7 @@ def _recurrence(first: Array, step: Callable[..., Array], n: Array, out: Extent)
     return jnp.where(n > 0, last, n == 0)
 
 
-def _chebyshev(op: Any, first: Callable[[Array], Array], is_shifted: bool) -> None:
+def _chebyshev(op: Packet, first: Callable[[Array], Array], is_shifted: bool) -> None:
     @pointwise(op)
     def chebyshev(x: Array, n: Array, *, out: Extent) -> Array:
         x, n = 2 * x - 1 if is_shifted else x, jnp.trunc(n)
@@ -53,7 +53,7 @@ for _kind, _first in _KINDS.items():
     _chebyshev(getattr(aten, f"special_shifted_chebyshev_polynomial_{_kind}"), _first, is_shifted=True)
 
 
-def _hermite(op: Any, scale: int) -> None:
+def _hermite(op: Packet, scale: int) -> None:
     @pointwise(op)
     def hermite(x: Array, n: Array, *, out: Extent) -> Array:
         is_too_high = jnp.trunc(n) > _HERMITE_LIMITS[x.dtype.itemsize]

@@ -13,9 +13,10 @@ from ...graph import Form, dense_form, form_of
 from ...layout.layout import suggested_format
 from ...layout.shapes import Shape, require_same
 from ...sizes import Size, minimum, require
+from ...torch_internals.operators import Packet
 from ..checks import ensure
 from ..dtypes import cast, is_float, widened
-from ..padded import Extent, Padded, index_dtype, refit, regroup
+from ..padded import Extent, Integer, Padded, index_dtype, refit, regroup
 from ..rule import Array, Length, aten, rule
 from .windows import Sliding, Taps, Window, along, between, per_axis, whole
 
@@ -48,7 +49,14 @@ def _gradient_form(grad: Form, x: Form, lengths: Sequence[Size], is_max_pool: bo
     return _form_like(x, x.sizes[-len(lengths) :], is_max_pool)
 
 
-def _windows(rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1, **_: Any) -> list[Window]:
+def _windows(
+    rank: int,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int] = (1,),
+    **_: Any,
+) -> list[Window]:
     given = {"kernel_size": kernel_size, "stride": stride or kernel_size, "padding": padding, "dilation": dilation}
     windows = list(map(Window, *(per_axis(value, rank, name) for name, value in given.items())))
     for window in windows:
@@ -75,7 +83,7 @@ def _slid(rank: int, x: Form, ceil_mode: bool, **arguments: Any) -> Shape:
     return tuple(lengths)
 
 
-def _sliding_constants(rank: int, x: Form, **arguments: Any) -> dict[str, Any]:
+def _sliding_constants(rank: int, x: Form, **arguments: Any) -> dict[str, list[Window | None]]:
     """None stands for a window that is the whole axis, whose length can then change without a compile."""
     pairs = zip(x.sizes[-rank:], _windows(rank, **arguments))
     return {"windows": [None if (w.kernel, w.span, w.padding) == (size, size, 0) else w for size, w in pairs]}
@@ -93,13 +101,13 @@ def _maxima(x: Padded, axes: Sequence[Sliding | Taps]) -> tuple[Array, Array]:
     return values, indices
 
 
-def _averages(x: Padded, axes: Sequence[Sliding | Taps], divisor: Any) -> Array:
+def _averages(x: Padded, axes: Sequence[Sliding | Taps], divisor: Integer) -> Array:
     total = functools.reduce(lambda array, taps: taps.sum(array), axes, cast(x.array, widened(x.dtype)))
     divisor = cast(divisor, total.dtype)
     return total / divisor if is_float(x.dtype) else lax.div(total, jnp.broadcast_to(divisor, total.shape))
 
 
-def _shared_out(grad: Padded, out: Extent, axes: Sequence[Sliding | Taps], divisor: Any) -> Array:
+def _shared_out(grad: Padded, out: Extent, axes: Sequence[Sliding | Taps], divisor: Integer) -> Array:
     dtype = widened(grad.dtype)
     shares = grad.where_real(cast(grad.array, dtype) / cast(divisor, dtype), 0, along=[taps.axis for taps in axes])
     return functools.reduce(lambda array, taps: taps.spread(array, out.capacities[taps.axis]), axes, shares)
@@ -107,10 +115,10 @@ def _shared_out(grad: Padded, out: Extent, axes: Sequence[Sliding | Taps], divis
 
 def _divisor(
     x: Extent, y: Extent, windows: Sequence[Window | None], count_include_pad: bool, given: Length | None
-) -> Any:
+) -> Integer:
     if given is not None:
         return given
-    divisor: Any = 1
+    divisor: Integer = 1
     for axis, window in enumerate(windows, x.ndim - len(windows)):
         if window is None:
             divisor = divisor * x.sizes[axis]
@@ -140,20 +148,22 @@ def _scattered(values: Padded, indices: Padded, out: Extent, rank: int, add: boo
     return regroup(joined, out, [(1, 1)] * len(lead) + [(1, rank)])
 
 
-def _adaptive(x: Extent, y: Extent, rank: int) -> tuple[list[Sliding | Taps], Any]:
+def _adaptive(x: Extent, y: Extent, rank: int) -> tuple[list[Sliding | Taps], Integer]:
     """The windows along each axis, and the number of elements in each."""
     axes: list[Sliding | Taps] = []
-    divisor: Any = 1
+    divisor: Integer = 1
     for axis in range(x.ndim - rank, x.ndim):
         size, count, capacity = x.sizes[axis], y.sizes[axis], x.capacities[axis]
+        taps: Sliding | Taps
         if y.is_one(axis):
             taps, counts = whole(x, axis), size
-        elif not (x.is_padded(axis) or y.is_padded(axis)) and size % count == 0:
-            taps, counts = Window(size // count, size // count).over(x, axis, count), size // count  # type: ignore[assignment]
+        elif not (x.is_padded(axis) or y.is_padded(axis)) and capacity % y.capacities[axis] == 0:
+            counts = width = capacity // y.capacities[axis]
+            taps = Window(width, width).over(x, axis, y.capacities[axis])
         else:
             positions, parts = lax.iota(jnp.int64, y.capacities[axis]), jnp.maximum(count, 1)
             starts, ends = positions * size // parts, ((positions + 1) * size + parts - 1) // parts
-            width = capacity if y.is_padded(axis) else min(capacity, capacity // count + 2)
+            width = capacity if y.is_padded(axis) else min(capacity, capacity // y.capacities[axis] + 2)
             taps, counts = between(starts, ends, width, axis), along(ends - starts, axis, x.ndim)
         axes.append(taps)
         divisor = divisor * counts
@@ -185,7 +195,7 @@ def _fractional(x: Extent, y: Extent, axis: int, kernel: int, sample: Array) -> 
 
 
 def _pooling(rank: int) -> None:
-    def op(name: str) -> Any:
+    def op(name: str) -> Packet:
         return getattr(aten, name.format(f"{rank}d"))
 
     def sliding_form(**arguments: Any) -> Form:
@@ -194,31 +204,40 @@ def _pooling(rank: int) -> None:
     def sliding_gradient_form(**arguments: Any) -> Form:
         return _gradient_form(arguments["grad"], arguments["x"], _slid(rank, **arguments))
 
-    def gradient_form(grad: Form, x: Form, indices: Form | None = None, dilation: Any = None) -> Form:
+    def gradient_form(grad: Form, x: Form, indices: Form | None = None, dilation: Sequence[int] | None = None) -> Form:
         _check_image(x, rank)
         if indices:
             require_same(indices.sizes, grad.sizes, f"Expected indices that match the gradient {grad}, got {indices}")
             require(indices.dtype == torch.int64, f"Expected indices of dtype int64, but got {indices}")
         return _gradient_form(grad, x, grad.sizes[-rank:], dilation is not None)
 
-    def sliding_constants(**arguments: Any) -> dict[str, Any]:
+    def sliding_constants(**arguments: Any) -> dict[str, list[Window | None]]:
         return _sliding_constants(rank, **arguments)
 
-    sliding: dict[str, Any] = {"constants": sliding_constants, "unused": _WINDOW, "weight": 3}
+    sliding = functools.partial(rule, constants=sliding_constants, unused=_WINDOW, weight=3)
 
-    @rule(op("max_pool{}_with_indices"), forms=lambda **given: _with_indices(sliding_form(**given)), **sliding)
+    @sliding(op("max_pool{}_with_indices"), forms=lambda **given: _with_indices(sliding_form(**given)))
     def max_pool(x: Padded, windows: Sequence[Window | None], *, outs: Sequence[Extent]) -> tuple[Array, Array]:
         return _maxima(x, _sliding(x, outs[0], windows))
 
-    @rule(op("avg_pool{}"), forms=sliding_form, **sliding)
+    @sliding(op("avg_pool{}"), forms=sliding_form)
     def avg_pool(
-        x: Padded, count_include_pad: bool, divisor_override: Length | None, windows: Sequence[Any], *, out: Extent
+        x: Padded,
+        count_include_pad: bool,
+        divisor_override: Length | None,
+        windows: Sequence[Window | None],
+        *,
+        out: Extent,
     ) -> Array:
         return _averages(x, _sliding(x, out, windows), _divisor(x, out, windows, count_include_pad, divisor_override))
 
-    @rule(op("avg_pool{}_backward"), forms=sliding_gradient_form, **sliding)
+    @sliding(op("avg_pool{}_backward"), forms=sliding_gradient_form)
     def avg_pool_backward(
-        grad: Padded, x: Padded, count_include_pad: bool, divisor_override: Length | None, windows: Sequence[Any]
+        grad: Padded,
+        x: Padded,
+        count_include_pad: bool,
+        divisor_override: Length | None,
+        windows: Sequence[Window | None],
     ) -> Array:
         divisor = _divisor(x, grad, windows, count_include_pad, divisor_override)
         return _shared_out(grad, x, _sliding(x, grad, windows), divisor)
@@ -266,7 +285,9 @@ def _pooling(rank: int) -> None:
         return _with_indices(dense_form(x.dtype, sizes))
 
     @rule(op("fractional_max_pool{}"), forms=fractional_forms, unused=["output_size"], weight=6)
-    def fractional_max_pool(x: Padded, kernel_size: Sequence[int], samples: Array, *, outs: Sequence[Extent]) -> Any:
+    def fractional_max_pool(
+        x: Padded, kernel_size: Sequence[int], samples: Array, *, outs: Sequence[Extent]
+    ) -> tuple[Array, Array]:
         added, y = (1,) * (rank + 2 - x.ndim), outs[0]
         x, y = (
             Padded(x.array.reshape(added + x.capacities), added + x.sizes),

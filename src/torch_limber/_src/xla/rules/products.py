@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -26,7 +25,7 @@ def matmul(a: Padded, b: Padded) -> Array:
     return jnp.matmul(a.filled(0, along=-1), b.filled(0, along=-2), preferred_element_type=widened(a.dtype))
 
 
-def plus_scaled(x: Array, beta: Any, product: Array, alpha: Any) -> Array:
+def plus_scaled(x: Array, beta: Scalar, product: Array, alpha: Scalar) -> Array:
     """`beta * x + alpha * product`, where a beta of 0 hides even a NaN."""
     x = scaled(cast(x, product.dtype), beta)
     return scaled(product, alpha) + (x if isinstance(beta, int) and beta else jnp.where(beta == 0, 0, x))

@@ -1,7 +1,6 @@
 """Operators that move elements about: joining, repeating, flipping and rolling."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -11,7 +10,7 @@ from ...layout import Layout, views
 from ...layout.shapes import Shape, checked_dense, require_same, wrap_dim
 from ...sizes import Size
 from ..dtypes import cast
-from ..padded import Extent, Padded, refit, take
+from ..padded import Extent, Integer, Padded, refit, take
 from ..rule import Array, Axis, Length, Lengths, aten, rule
 from .softmax import same_sizes
 
@@ -58,7 +57,7 @@ def stack(tensors: Sequence[Array], dim: int, *, out: Extent) -> Array:
     return jnp.stack([cast(x, out.dtype) for x in tensors], dim)
 
 
-def _form_around(view: Callable[..., Layout], grad: Form, sizes: Sequence[Size], *arguments: Any) -> Form:
+def _form_around(view: Callable[..., Layout], grad: Form, sizes: Sequence[Size], *arguments: Size | None) -> Form:
     layout = checked_dense(sizes)
     wanted = view(layout, *arguments).sizes
     require_same(grad.sizes, wanted, f"expected a gradient of shape {list(wanted)}, got {list(grad.sizes)}")
@@ -97,7 +96,7 @@ def _repeated_sizes(x: Form, repeats: Sequence[Size]) -> Shape:
     return tuple(size * times for size, times in zip((1,) * (len(repeats) - x.ndim) + x.sizes, repeats))
 
 
-def _cycled(x: Array, size: Any, shift: Any, out: Extent, axis: int) -> Array:
+def _cycled(x: Array, size: Integer, shift: Integer, out: Extent, axis: int) -> Array:
     positions = out.positions(axis).ravel()
     period = jnp.maximum(size, 1)
     return take(x, (positions + cast(shift % period, positions.dtype)) % period, axis)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jax import lax
 
 from ...graph import Form, dense_form
 from ..dtypes import cast, widened
-from ..padded import Padded
+from ..padded import Integer, Padded
 from ..rule import Array, rule
 from .products import CONTRACTION
 
@@ -36,7 +35,9 @@ _CELLS: dict[str, Callable[..., list[Array]]] = {
 }
 
 
-def _looped(cell: str, names: Sequence[str], lengths: Any, reverse: bool, *arrays: Array) -> tuple[Array, ...]:
+def _looped(
+    cell: str, names: Sequence[str], lengths: Integer | None, reverse: bool, *arrays: Array
+) -> tuple[Array, ...]:
     """Every h, and the last state. Past the end of its sequence a state stands still."""
     given = dict(zip(names, arrays))
 
@@ -54,7 +55,7 @@ def _looped(cell: str, names: Sequence[str], lengths: Any, reverse: bool, *array
     return outputs, *last
 
 
-def _pulled_back(function: Callable[..., Any], count: int, *arrays: Array) -> tuple[Array, ...]:
+def _pulled_back(function: Callable[..., tuple[Array, ...]], count: int, *arrays: Array) -> tuple[Array, ...]:
     """The gradients of a function's `count` operands, which come first, from those of its results."""
     return jax.vjp(function, *arrays[:count])[1](arrays[count:])
 
@@ -85,7 +86,7 @@ def recurrence(
     """
     inputs = tensors[0]
     ends = lengths[:, None] if lengths is not None else inputs.sizes[0] if inputs.is_padded(0) else None
-    function: Callable[..., Any] = functools.partial(_looped, cell, names, ends, reverse)
+    function: Callable[..., tuple[Array, ...]] = functools.partial(_looped, cell, names, ends, reverse)
     for count in counts:
         function = functools.partial(_pulled_back, function, count)
     return function(*(cast(x.filled(0), widened(inputs.dtype)) for x in tensors))

@@ -1,34 +1,50 @@
 """Reductions. Each fills the padding of the axes that it reduces with its identity."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, Unpack
 
 import jax.numpy as jnp
 from jax import lax
 
 from ...graph import Form
 from ...layout.shapes import Shape, wrap_dims
+from ...torch_internals.operators import Op, Packet
 from ..checks import ensure
 from ..dtypes import cast, highest, is_complex, lowest, widened
 from ..padded import Extent, Padded
 from ..pointwise import quotient
-from ..rule import Array, Axes, Axis, Scalar, aten, is_among, out_of_key, rule
+from ..rule import (
+    Array,
+    Axes,
+    Axis,
+    Hooks,
+    Lower,
+    Rule,
+    Scalar,
+    aten,
+    is_among,
+    out_of_key,
+    rule,
+)
 from .ordering import extreme_keys, first_positions
 
+Dims: TypeAlias = int | Sequence[int] | None
 
-def reduced(x: Form, dim: Any = None, keepdim: bool = False) -> Shape:
+
+def reduced(x: Form, dim: Dims = None, keepdim: bool = False) -> Shape:
     axes = wrap_dims(dim, x.ndim)
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.sizes) if keepdim or axis not in axes)
 
 
-def reduced_twice(x: Form, dim: Any = None, keepdim: bool = False) -> list[Shape]:
+def reduced_twice(x: Form, dim: Dims = None, keepdim: bool = False) -> list[Shape]:
     return [reduced(x, dim, keepdim)] * 2
 
 
-def reduction(*ops: Any, sizes: Any = reduced, **hooks: Any) -> Any:
+def reduction(*ops: Op | Packet, **hooks: Unpack[Hooks]) -> Callable[[Lower], Rule]:
     """A rule that may keep the reduced axes or drop them, whatever `keepdim` says."""
-    return rule(*ops, sizes=sizes, unused=["keepdim"], **hooks)
+    hooks.setdefault("sizes", reduced)
+    return rule(*ops, unused=["keepdim"], **hooks)
 
 
 def accumulable(x: Padded, out: Extent) -> Padded:
@@ -39,7 +55,7 @@ def total(x: Padded, dim: Sequence[int]) -> Array:
     return jnp.sum(x.filled(0, along=dim), dim, keepdims=True)
 
 
-def ensure_elements(x: Padded, dim: Any, name: str, kind: type[Exception] = IndexError) -> None:
+def ensure_elements(x: Padded, dim: Dims, name: str, kind: type[Exception] = IndexError) -> None:
     """For a reduction that has no identity."""
     ensure(x.count(dim) > 0, kind, f"{name}(): Expected reduction dim to have non-zero size.")
 
@@ -78,14 +94,14 @@ def hash_tensor(x: Padded, dim: Axes, mode: int) -> Array:
     return lax.reduce_xor(x.where_real(lax.bitcast_convert_type(wide, jnp.uint64), 0, along=dim), dim)
 
 
-def _truths(op: Any, reduce: Any, identity: bool) -> None:
+def _truths(op: Packet, reduce: Callable[..., Array], identity: bool) -> None:
     """For `any` and `all`, unlike the others, an empty list of dims means none."""
 
-    def sizes(x: Form, dim: Any = None, keepdim: bool = False) -> Shape:
+    def sizes(x: Form, dim: Dims = None, keepdim: bool = False) -> Shape:
         return x.sizes if dim == [] else reduced(x, dim, keepdim)
 
     @reduction(op, sizes=sizes)
-    def truth(x: Padded, dim: Any) -> Array:
+    def truth(x: Padded, dim: Dims) -> Array:
         axes = x.axes(dim) if x.ndim else []
         return reduce(x.astype(jnp.bool_).filled(identity, along=axes), axes)
 
@@ -94,7 +110,7 @@ _truths(aten.any, jnp.any, False)
 _truths(aten.all, jnp.all, True)
 
 
-def extreme(x: Padded, dim: Any, largest: bool) -> Array:
+def extreme(x: Padded, dim: Dims, largest: bool) -> Array:
     reduce, identity = (jnp.max, lowest) if largest else (jnp.min, highest)
     return reduce(x.filled(identity(x.dtype), along=dim), dim, keepdims=True)
 
@@ -156,7 +172,7 @@ def norm(x: Padded, order: Scalar, dim: Sequence[int]) -> Array:
     if is_among(order, 0):
         return total(x.astype(jnp.bool_), dim)
     if is_among(order, math.inf, -math.inf):
-        return extreme(magnitudes, dim, largest=order > 0)
+        return extreme(magnitudes, dim, largest=is_among(order, math.inf))
     if is_among(order, 1) or all(map(x.is_one, dim)):
         return total(magnitudes, dim)
     if is_among(order, 2):
@@ -173,7 +189,7 @@ def vector_norm(x: Padded, ord: float | None, dim: Axes, *, out: Extent) -> Arra
     return norm(x.astype(jnp.promote_types(x.dtype, widened(out.dtype))), ord, dim)
 
 
-def _moments(x: Padded, dim: Sequence[int], correction: Any) -> tuple[Array, Array]:
+def _moments(x: Padded, dim: Sequence[int], correction: Scalar | None) -> tuple[Array, Array]:
     """The variance and the mean. They are measured from the first element, so that equal elements give exactly 0."""
     x, count = x.astype(widened(x.dtype)), x.count(dim)
     first = x.array[tuple(slice(1 if axis in dim else None) for axis in range(x.ndim))]

@@ -3,17 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import torch
 from jax import lax
+from jax.typing import DTypeLike
 
 from ...graph import Form
 from ...layout.shapes import Shape, require_same
 from ...sizes import Size, require
 from ..dtypes import cast, is_float, widened
-from ..padded import Extent, Padded
+from ..padded import Extent, Integer, Padded
 from ..rule import Array, Lengths, Scalar, aten, rule
 from .windows import Taps, between
 
@@ -27,21 +28,21 @@ class _Stretch(NamedTuple):
     x: Extent
     y: Extent
     axis: int
-    factor: Any
+    factor: Scalar | None
     align_corners: bool
     #: Whether the CPU's kernel copies, whatever the factor, where the sizes allow it.
-    takes_shortcuts: Any
+    takes_shortcuts: Array | bool
     is_gradient: bool = False
 
     @property
-    def sizes(self) -> tuple[Any, Any]:
+    def sizes(self) -> tuple[Integer, Integer]:
         return self.x.sizes[self.axis], self.y.sizes[self.axis]
 
     @property
     def positions(self) -> Array:
         return lax.iota(jnp.int32, self.y.capacities[self.axis])
 
-    def step(self, dtype: Any = None) -> Array:
+    def step(self, dtype: DTypeLike | None = None) -> Array:
         """How far the input moves for each output. The division is done wide, so that it rounds as the CPU's does."""
         old, new = (cast(size, jnp.float64) for size in self.sizes)
         step = jnp.where(new > 1, (old - 1) / (new - 1), 0) if self.align_corners else old / new
@@ -60,12 +61,12 @@ class _Stretch(NamedTuple):
         return Taps(self.axis, jnp.clip(index, 0, self.sizes[0] - 1), None, jnp.stack(weights, 1) if weights else None)
 
 
-def _real(dtype: Any) -> Any:
+def _real(dtype: DTypeLike) -> DTypeLike:
     return widened(dtype) if is_float(dtype) else jnp.float32
 
 
 def _nearest(stretch: _Stretch, centre: float = 0.0) -> Taps:
-    def found(dtype: Any) -> Array:
+    def found(dtype: DTypeLike) -> Array:
         return jnp.floor(cast((cast(stretch.positions, dtype) + centre) * stretch.step(dtype), jnp.float32))
 
     (old, new), quick = stretch.sizes, found(jnp.float32)
@@ -112,7 +113,8 @@ def _antialiased(radius: int, response: Callable[[Array], Array], stretch: _Stre
     if not y.is_padded(axis) and isinstance(factor, float | None):
         longest = max(width / max(y.sizes[axis] - 1, 1), 1 / factor if factor and factor > 0 else 1)
         width = min(width, 2 * math.ceil(radius * max(longest, 1)) + 1)
-    taps: Any = between(jnp.maximum(starts, 0), jnp.minimum(ends, x.sizes[axis]), width, axis)
+    taps = between(jnp.maximum(starts, 0), jnp.minimum(ends, x.sizes[axis]), width, axis)
+    assert taps.index is not None and taps.valid is not None
     distances = abs(cast(taps.index, step.dtype) - centres[:, None] + 0.5) / spread
     weights = jnp.where(taps.valid & (distances < radius), response(distances), 0)
     total = weights.sum(1, keepdims=True)
@@ -140,7 +142,15 @@ def _has_channels_last(x: Form) -> dict[str, bool]:
 
 
 def _interpolation(name: str, taps_for: Callable[[_Stretch], Taps]) -> None:
-    def all_taps(x: Extent, y: Extent, factors: Sequence[Any], *options: Any) -> list[Taps]:
+    def all_taps(
+        x: Extent,
+        y: Extent,
+        factors: Sequence[Scalar | None],
+        align_corners: bool,
+        takes_shortcuts: Array | bool,
+        is_gradient: bool = False,
+    ) -> list[Taps]:
+        options = align_corners, takes_shortcuts, is_gradient
         given = factors[:1] if x.ndim == 3 else factors[2 - x.ndim :]
         return [taps_for(_Stretch(x, y, axis, factor, *options)) for axis, factor in enumerate(given, 2)]
 

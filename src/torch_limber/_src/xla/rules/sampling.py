@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
+from jax.typing import DTypeLike
 
 from ...graph import dense_form
 from ..checks import ensure
 from ..dtypes import cast, is_complex, widened
-from ..padded import Extent, Padded
+from ..padded import Extent, Integer, Padded
 from ..pointwise import pointwise
 from ..rule import Array, Lengths, Scalar, aten, rule
 from .creation import like
@@ -32,7 +32,7 @@ def _mixed(z: Array) -> Array:
     return z ^ (z >> 31)
 
 
-def _bits(key: Any, out: Extent, lane: Any = 0) -> Array:
+def _bits(key: Scalar, out: Extent, lane: Integer = 0) -> Array:
     """64 bits for each element. A sampler that needs more takes other lanes."""
     start = _mixed(cast(key, np.uint64) + cast(lane, np.uint64) * np.uint64(_INCREMENT))
     return jnp.broadcast_to(
@@ -40,24 +40,24 @@ def _bits(key: Any, out: Extent, lane: Any = 0) -> Array:
     )
 
 
-def _unit(key: Any, out: Extent, dtype: Any, lane: Any = 0) -> Array:
+def _unit(key: Scalar, out: Extent, dtype: DTypeLike, lane: Integer = 0) -> Array:
     """Uniform on [0, 1), in steps that `dtype` can hold."""
     digits = jnp.finfo(dtype).nmant + 1
     whole = (_bits(key, out, lane) >> (64 - digits)).astype(np.int32 if digits < 32 else np.int64)
     return whole.astype(widened(jnp.finfo(dtype).dtype)) * 2.0**-digits
 
 
-def _open_unit(key: Any, out: Extent, dtype: Any, lane: Any = 0) -> Array:
+def _open_unit(key: Scalar, out: Extent, dtype: DTypeLike, lane: Integer = 0) -> Array:
     """Uniform on (0, 1)."""
     return jnp.maximum(_unit(key, out, dtype, lane), jnp.finfo(dtype).epsneg / 2)
 
 
-def _gaussian(key: Any, out: Extent, dtype: Any, lane: Any = 0) -> Array:
+def _gaussian(key: Scalar, out: Extent, dtype: DTypeLike, lane: Integer = 0) -> Array:
     centred = 2 * _unit(key, out, dtype, lane) - 1 + jnp.finfo(dtype).epsneg
     return math.sqrt(2) * lax.erf_inv(centred)
 
 
-def _real(out: Extent) -> Any:
+def _real(out: Extent) -> np.dtype:
     """The dtype that a result, or each part of a complex one, is computed in."""
     return widened(jnp.finfo(out.dtype).dtype)
 
@@ -113,7 +113,7 @@ def integers(key: Scalar, first: Scalar, last: Scalar, *, out: Extent) -> Array:
     return (start + lax.rem(_bits(key, out), end - start + np.uint64(1))).astype(np.int64)
 
 
-def _below(key: Any, out: Extent, p: Any) -> Array:
+def _below(key: Scalar, out: Extent, p: Scalar) -> Array:
     """True with probability `p`, to 53 bits."""
     return (_bits(key, out) >> 11).astype(np.int64) < (cast(p, np.float64) * 2.0**53).astype(np.int64)
 
@@ -165,24 +165,25 @@ def multinomial(key: Scalar, weights: Padded, count: Lengths, replacement: bool,
     return lax.top_k(speeds, min(out.capacities[-1], weights.capacities[-1]))[1]
 
 
-def _first_accepted(propose: Callable[[Any], tuple[Array, Array]], needed: Array, out: Extent) -> Array:
+def _first_accepted(propose: Callable[[Integer], tuple[Array, Array]], needed: Array, out: Extent) -> Array:
     """Rejection sampling. `propose` may use a lane and the next, and gives candidates and whether each is accepted."""
 
-    def again(state: Any) -> Any:
+    def again(state: tuple[Integer, Array, Array]) -> tuple[Integer, Array, Array]:
         turn, values, pending = state
         candidates, accepted = propose(2 * turn)
         return turn + 1, jnp.where(pending, candidates, values), pending & ~accepted
 
-    start = 1, jnp.zeros(out.capacities, np.float64), jnp.broadcast_to(out.where_real(needed, False), out.capacities)
+    pending = jnp.broadcast_to(out.where_real(needed, False), out.capacities)
+    start: tuple[Integer, Array, Array] = 1, jnp.zeros(out.capacities, np.float64), pending
     return lax.while_loop(lambda state: (state[0] <= _MOST_PROPOSALS) & state[2].any(), again, start)[1]
 
 
-def _log_gamma_variate(key: Any, alpha: Array, out: Extent) -> Array:
+def _log_gamma_variate(key: Scalar, alpha: Array, out: Extent) -> Array:
     """Marsaglia and Tsang (2000). The logarithm keeps the tiny values of a small `alpha` apart."""
     alpha = alpha.astype(np.float64)
     d = jnp.where(alpha < 1, alpha + 1, alpha) - 1 / 3
 
-    def propose(lane: Any) -> tuple[Array, Array]:
+    def propose(lane: Integer) -> tuple[Array, Array]:
         x = _gaussian(key, out, np.float64, lane)
         v = (1 + x / jnp.sqrt(9 * d)) ** 3
         return d * v, jnp.log(_open_unit(key, out, np.float64, lane + 1)) < x * x / 2 + d * (1 - v + jnp.log(v))
@@ -210,18 +211,18 @@ def dirichlet(key: Scalar, alpha: Array, *, out: Extent) -> Array:
 
 
 def _count(
-    key: Any, out: Extent, mean: Array, log_mass: Callable[[Array], Array], hat: tuple[Array, Array, Array, Array]
+    key: Scalar, out: Extent, mean: Array, log_mass: Callable[[Array], Array], hat: tuple[Array, Array, Array, Array]
 ) -> Array:
     """Inversion for a small mean, and otherwise Hörmann's transformed rejection (1993), whose constants are `hat`."""
     a, b, centre, log_height = hat
 
-    def propose(lane: Any) -> tuple[Array, Array]:
+    def propose(lane: Integer) -> tuple[Array, Array]:
         u, v = _open_unit(key, out, np.float64, lane) - 0.5, _open_unit(key, out, np.float64, lane + 1)
         edge = 0.5 - abs(u)
         k = jnp.floor((2 * a / edge + b) * u + centre)
         return k, (k >= 0) & (jnp.log(v / (a / edge**2 + b)) + log_height <= log_mass(k))
 
-    def invert(state: Any) -> Any:
+    def invert(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         k, rest, found = state
         rest = rest - jnp.exp(log_mass(k))
         return k + 1, rest, found + (rest > 0)

@@ -1,12 +1,11 @@
 """Running sums, products and extremes. The padding comes last, so a scan from the front never meets it."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import lax
 
 from ...graph import Form, dense_form
 from ...layout.shapes import Shape
+from ...torch_internals.operators import Packet
 from ..dtypes import cast, is_complex, widened
 from ..padded import Extent, Padded
 from ..rule import Array, Axis, aten, rule
@@ -30,7 +29,7 @@ def cumprod(x: Padded, dim: Axis, *, out: Extent) -> Array:
     return lax.cumprod(accumulable(x, out).array, dim)
 
 
-def _moved(array: Array, by: int, fill: Any, axis: int) -> Array:
+def _moved(array: Array, by: int, fill: int, axis: int) -> Array:
     """The array, `by` places further along an axis."""
     return lax.pad(
         array, cast(fill, array.dtype), [(by, -by, 0) if a == axis else (0, 0, 0) for a in range(array.ndim)]
@@ -60,7 +59,7 @@ def logcumsumexp(x: Padded, dim: Axis, *, out: Extent) -> Array:
     return jnp.moveaxis(sums, 0, dim)
 
 
-def _running_extreme(op: Any, largest: bool) -> None:
+def _running_extreme(op: Packet, largest: bool) -> None:
     @rule(op, sizes=same_sizes_twice, weight=8)
     def running_extreme(x: Padded, dim: Axis) -> tuple[Array, Array]:
         keys = extreme_keys(x, dim, largest)

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import torch
+from jax.typing import ArrayLike
 
 from ...graph import Form, dense_form
 from ...layout.shapes import Shape, broadcast, require_same, wrap_dim
@@ -13,9 +13,10 @@ from ...sizes import Size, require, require_equal
 from ..checks import ensure, in_range
 from ..dtypes import cast, highest, is_inexact, lowest, widened
 from ..padded import Extent, Padded, index_dtype, refit, take
-from ..rule import Array, Axis, Lengths, Scalar, aten, rule
+from ..pointwise import Promotable
+from ..rule import Array, Axis, Hooks, Lengths, Scalar, SizesHook, aten, rule
 
-Selector = tuple[Any, ...]
+Selector = tuple[Array | slice, ...]
 Span = tuple[int, int]
 _OUT_OF_BOUNDS = "index is out of bounds for dimension {}"
 
@@ -43,7 +44,7 @@ def _elements(x: Extent, dim: int, index: Padded, varies: Span) -> Selector:
     return (*[slice(None)] * first, *(along if a == dim else part.positions(a - first) for a in range(first, last)))
 
 
-def _varying_axes(x: Form, dim: int, index: Form) -> dict[str, Any]:
+def _varying_axes(x: Form, dim: int, index: Form) -> dict[str, Span]:
     """An index is often a vector that was expanded over the other dimensions."""
     axes = [wrap_dim(dim, x.ndim)]
     if x.ndim == index.ndim:
@@ -55,7 +56,7 @@ def _read(x: Array, selector: Selector) -> Array:
     return x.at[selector].get(mode="clip", wrap_negative_indices=False)
 
 
-def _combined(x: Array, selector: Selector, values: Any, reduce: str | None) -> Array:
+def _combined(x: Array, selector: Selector, values: ArrayLike, reduce: str | None) -> Array:
     """`x` with `values` written at the selected places, or folded into them."""
     method = {None: "set", "sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}[reduce]
     if x.dtype == bool:
@@ -89,7 +90,7 @@ def _gathered_sizes(x: Form, dim: int, index: Form) -> Shape:
     return index.sizes
 
 
-def _scattered_sizes(x: Form, dim: int, index: Form, src: Any) -> Shape:
+def _scattered_sizes(x: Form, dim: int, index: Form, src: Promotable) -> Shape:
     _require_within(index, x, wrap_dim(dim, x.ndim))
     if isinstance(src, Form):
         _require_within(index, src, None)
@@ -101,20 +102,20 @@ def _is_empty(index: Extent) -> bool:
     return any(isinstance(size, int) and size == 0 for size in index.sizes)
 
 
-def _for_index(src: Any, index: Extent) -> Any:
+def _for_index(src: Array, index: Extent) -> Array:
     return refit(src, index.capacities or (1,)) if jnp.ndim(src) else src
 
 
 @rule(aten.gather.default, sizes=_gathered_sizes, constants=_varying_axes, unused=["sparse_grad"], weight=2)
-def gather(x: Padded, dim: Axis, index: Padded, varies: Span) -> Any:
+def gather(x: Padded, dim: Axis, index: Padded, varies: Span) -> ArrayLike:
     return 0 if _is_empty(index) else _read(x.array, _elements(x, dim, index, varies))
 
 
-_SCATTER: dict[str, Any] = {"sizes": _scattered_sizes, "constants": _varying_axes, "weight": 4}
+_SCATTER: Hooks = {"sizes": _scattered_sizes, "constants": _varying_axes, "weight": 4}
 
 
 def _scatter(
-    x: Padded, dim: int, index: Padded, src: Any, varies: Span, reduce: str | None, include_self: bool = True
+    x: Padded, dim: int, index: Padded, src: Array, varies: Span, reduce: str | None, include_self: bool = True
 ) -> Array:
     if _is_empty(index):
         return x.array
@@ -150,7 +151,7 @@ def index_select(x: Padded, dim: Axis, index: Padded) -> Array:
     return _read(x.array, _slices(x, dim, index, RuntimeError if dim == 1 else IndexError))
 
 
-def _sizes_with_slices(miscount: type[Exception]) -> Any:
+def _sizes_with_slices(miscount: type[Exception]) -> SizesHook:
     def sizes(x: Form, dim: int, index: Form, source: Form) -> Shape:
         dim, have, want = wrap_dim(dim, x.ndim), source.sizes or (1,), x.sizes or (1,)
         message = f"Number of indices ({index.numel}) should be equal to source.size(dim): ({have[dim]})"
@@ -162,7 +163,7 @@ def _sizes_with_slices(miscount: type[Exception]) -> Any:
     return sizes
 
 
-def _index_add_error(x: Form, dim: int, index: Form, alpha: Any) -> dict[str, Any]:
+def _index_add_error(x: Form, dim: int, index: Form, alpha: Promotable) -> dict[str, type[Exception]]:
     """The CPU takes the plainest calls through `scatter_add`, whose error is of another type."""
     is_plain = index.dtype == torch.int64 and type(alpha) is int and alpha == 1
     is_outermost = x.ndim > 1 and wrap_dim(dim, x.ndim) in (0, x.ndim - 1)

@@ -1,7 +1,5 @@
 """Looking elements up among others."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import torch
 from jax import lax
@@ -11,7 +9,7 @@ from ...layout.shapes import Shape, require_same
 from ..checks import in_range
 from ..dtypes import JAX_DTYPE, cast
 from ..padded import Padded
-from ..pointwise import common_dtype
+from ..pointwise import Promotable, common_dtype
 from ..rule import Array, aten, rule
 from .ordering import picked, sorted_elements
 
@@ -23,7 +21,7 @@ def insertion_points(among: Padded, values: Array, right: bool) -> Array:
     """A binary search along the last axis. A single row serves values of any shape."""
     flat = values.ravel() if among.ndim == 1 else values
 
-    def halve(_: Any, span: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(_: Array, span: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = span
         middle = low + ((high - low) >> 1)
         found = picked(among.array, middle, -1)
@@ -34,7 +32,7 @@ def insertion_points(among: Padded, values: Array, right: bool) -> Array:
     return lax.fori_loop(0, among.capacities[-1].bit_length(), halve, start)[0].reshape(values.shape)
 
 
-def _searched_sizes(among: Form, x: Any, sorter: Form | None = None) -> Shape:
+def _searched_sizes(among: Form, x: Promotable, sorter: Form | None = None) -> Shape:
     sizes = x.sizes if isinstance(x, Form) else ()
     if sorter:
         require_same(among.sizes, sorter.sizes, "searchsorted(): boundary and sorter must have the same size")
@@ -45,7 +43,7 @@ def _searched_sizes(among: Form, x: Any, sorter: Form | None = None) -> Shape:
     return sizes
 
 
-def _common(among: Form, x: Any) -> dict[str, Any]:
+def _common(among: Form, x: Promotable) -> dict[str, torch.dtype]:
     return {"common": common_dtype(among, x)}
 
 
@@ -54,7 +52,9 @@ def _search(among: Padded, x: Array, right: bool, common: torch.dtype) -> Array:
 
 
 @rule(aten.searchsorted, sizes=_searched_sizes, constants=_common, unused=["out_int32"], weight=16)
-def searchsorted(among: Padded, x: Array, right: bool, side: str | None, sorter: Padded | None, common: Any) -> Array:
+def searchsorted(
+    among: Padded, x: Array, right: bool, side: str | None, sorter: Padded | None, common: torch.dtype
+) -> Array:
     if sorter is not None:
         order = in_range(sorter, among.sizes[-1], RuntimeError, "searchsorted(): sorter index out of range")
         among = among.like(picked(among.array, order, -1))
@@ -62,11 +62,11 @@ def searchsorted(among: Padded, x: Array, right: bool, side: str | None, sorter:
 
 
 @rule(aten.bucketize, sizes=_searched_sizes, constants=_common, unused=["out_int32"], weight=16)
-def bucketize(x: Array, among: Padded, right: bool, common: Any) -> Array:
+def bucketize(x: Array, among: Padded, right: bool, common: torch.dtype) -> Array:
     return _search(among, x, right, common)
 
 
-def _element_sizes(x: Any) -> Shape:
+def _element_sizes(x: Promotable) -> Shape:
     return x.sizes if isinstance(x, Form) else ()
 
 
@@ -78,7 +78,7 @@ def _element_sizes(x: Any) -> Shape:
     unused=["assume_unique"],
     weight=16,
 )
-def isin(x: Array, among: Padded, invert: bool, common: Any) -> Array:
+def isin(x: Array, among: Padded, invert: bool, common: torch.dtype) -> Array:
     x, candidates = cast(x, JAX_DTYPE[common]), among.astype(JAX_DTYPE[common]).flattened()
     if candidates.capacities[0] <= _MOST_COMPARED:
         return jnp.any(candidates.where_real(x[..., None] == candidates.array, False), -1) != invert
@@ -89,5 +89,5 @@ def isin(x: Array, among: Padded, invert: bool, common: Any) -> Array:
 
 
 @rule(aten.isin.Tensor_Scalar, sizes=_element_sizes, constants=_common, unused=["assume_unique"])
-def is_equal_to(x: Array, among: Array, invert: bool, common: Any) -> Array:
+def is_equal_to(x: Array, among: Array, invert: bool, common: torch.dtype) -> Array:
     return (cast(x, JAX_DTYPE[common]) == cast(among, JAX_DTYPE[common])) != invert

@@ -1,7 +1,6 @@
 """Sorting, and the elements of a given rank."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -9,8 +8,9 @@ from jax import lax
 from ...graph import Form
 from ...layout.shapes import Shape, wrap_dim
 from ...sizes import Size, require
+from ...torch_internals.operators import Packet
 from ..dtypes import cast, is_float
-from ..padded import Extent, Padded
+from ..padded import Extent, Integer, Padded
 from ..rule import Array, Axis, Length, aten, rule
 from .ordering import first_positions, picked, ranked, sorted_elements, sorting_positions
 from .reductions import ensure_elements, reduced_twice, reduction, total
@@ -39,7 +39,7 @@ def topk(x: Padded, k: Length, dim: Axis, largest: bool, *, outs: Sequence[Exten
     return picked(x.array, positions, dim), positions
 
 
-def _of_rank(x: Padded, rank: Any, dim: int) -> tuple[Array, Array]:
+def _of_rank(x: Padded, rank: Integer, dim: int) -> tuple[Array, Array]:
     ranks = jnp.broadcast_to(rank, [1 if axis == dim else capacity for axis, capacity in enumerate(x.capacities)])
     position = picked(sorting_positions(ranked(x, dim), dim), ranks, dim)
     return picked(x.array, position, dim), position
@@ -58,7 +58,7 @@ def kthvalue(x: Padded, k: Length, dim: Axis) -> tuple[Array, Array]:
     return _of_rank(x, k - 1, dim)
 
 
-def _medians(op: Any, skips_nan: bool) -> None:
+def _medians(op: Packet, skips_nan: bool) -> None:
     def middle(x: Padded, dim: int) -> Array:
         """The rank of the lower median. NaNs sort last, so the first one's rank is the count of the others."""
         size = x.sizes[dim]

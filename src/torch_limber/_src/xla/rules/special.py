@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special
+from jax.typing import DTypeLike
 
 from ..dtypes import cast
 from ..pointwise import binary, pointwise, unary
@@ -81,7 +81,7 @@ def _times_logarithm(logarithm: Callable[[Array], Array]) -> Callable[..., Array
     return lambda x, y: jnp.where((x == 0) & ~jnp.isnan(y), 0, x * logarithm(y))
 
 
-def _ends(eps: Any, dtype: Any) -> tuple[Array, Array]:
+def _ends(eps: Scalar | None, dtype: DTypeLike) -> tuple[Array, Array]:
     """The interval that `logit` clamps to. A negative `eps` stands for none."""
     eps = cast(-1 if eps is None else eps, dtype)
     return jnp.where(eps < 0, -math.inf, eps), jnp.where(eps < 0, math.inf, 1 - eps)

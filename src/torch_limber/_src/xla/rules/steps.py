@@ -1,14 +1,13 @@
 """The structural steps that views and writes are made of."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ..dtypes import cast, is_complex
-from ..padded import Extent, Padded, merged, refit, regroup, shifted, take
+from ..padded import Extent, Integer, Padded, merged, refit, regroup, shifted, take
 from ..rule import Array, Length, Lengths, rule
 
 
@@ -77,7 +76,7 @@ def update_window(x: Padded, new: Padded, starts: Lengths, steps: Lengths) -> Ar
     return jnp.where(inside, refit(spread, x.capacities), x.array)
 
 
-def _addresses(view: Extent, start: Any, steps: Sequence[Any]) -> jax.Array:
+def _addresses(view: Extent, start: Integer, steps: Sequence[Integer]) -> jax.Array:
     offsets = (cast(view.positions(axis), jnp.int64) * step for axis, step in enumerate(steps))
     return jnp.broadcast_to(sum(offsets, start), view.capacities)
 

@@ -10,23 +10,23 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from ..backend import target
 from ..dtypes import cast, lowest
-from ..padded import Extent, index_dtype, take
+from ..padded import Extent, Integer, index_dtype, take
 
 #: Windows up to this wide are unrolled, which lets XLA fuse them.
 MOST_UNROLLED = 12
 
 
-def per_axis(values: Any, rank: int, name: str) -> tuple[int, ...]:
+def per_axis(values: int | Sequence[int], rank: int, name: str) -> tuple[int, ...]:
     """An argument that gives one int for all of the spatial axes, or one for each."""
-    values = list(values) if isinstance(values, list | tuple) else [values]
+    values = list(values) if isinstance(values, Sequence) else [values]
     if len(values) not in (1, rank):
         raise RuntimeError(f"{name} must either be a single int, or a tuple of {rank} ints, but got {values}")
     return tuple(map(int, values * rank if len(values) == 1 else values))
@@ -39,7 +39,7 @@ def along(array: jax.Array, axis: int, ndim: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Taps:
-    """Any windows at all. Row `i` of each array describes the window of output `i`."""
+    """Windows of any kind. Row `i` of each array describes the window of output `i`."""
 
     axis: int
     #: The positions that are read, or None if there is one window, which is the whole axis.
@@ -51,7 +51,7 @@ class Taps:
     def _read(self, array: jax.Array) -> jax.Array:
         return jnp.expand_dims(array, self.axis) if self.index is None else take(array, self.index, self.axis)
 
-    def _weighted(self, windows: jax.Array, otherwise: Any = 0) -> jax.Array:
+    def _weighted(self, windows: jax.Array, otherwise: ArrayLike = 0) -> jax.Array:
         if self.weights is not None:
             windows = windows * along(cast(self.weights, windows.dtype), self.axis, windows.ndim)
         if self.valid is None:
@@ -80,7 +80,7 @@ class Taps:
         return highest.squeeze(axis), jnp.where(last_nan < 0, first, last_nan)
 
 
-def between(starts: jax.Array, ends: Any, width: int, axis: int, step: int = 1) -> Taps:
+def between(starts: jax.Array, ends: Integer, width: int, axis: int, step: int = 1) -> Taps:
     """Windows that hold at most `width` of the positions from a start up to an end. Negative ones do not count."""
     index = starts[:, None] + step * lax.iota(starts.dtype, width)
     return Taps(axis, index, (index >= 0) & (index < jnp.asarray(ends)[..., None]))
@@ -119,12 +119,12 @@ class Sliding:
     axis: int
     count: int
 
-    def _pad(self, array: jax.Array, value: Any, low: int, length: int, interior: int = 0) -> jax.Array:
+    def _pad(self, array: jax.Array, value: ArrayLike, low: int, length: int, interior: int = 0) -> jax.Array:
         high = length - low - (array.shape[self.axis] - 1) * (interior + 1) - 1
         config = [(low, high, interior) if axis == self.axis else (0, 0, 0) for axis in range(array.ndim)]
         return lax.pad(array, cast(value, array.dtype), config)
 
-    def slices(self, array: jax.Array, outside: Any) -> list[jax.Array]:
+    def slices(self, array: jax.Array, outside: ArrayLike) -> list[jax.Array]:
         """For each place in the window, the element there in every window."""
         window, reach = self.window, (self.count - 1) * self.window.stride + 1
         array = self.x.where_real(array, outside, along=self.axis)
