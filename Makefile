@@ -9,7 +9,7 @@ OLDEST_TORCH := torch==2.11.*
 NEWEST_TORCH := torch
 QUICK_TESTS := tests/sizes tests/layout tests/record tests/operators tests/device tests/runtime
 
-.PHONY: demo test lint bench fuzz opinfo compat compat-oldest compat-newest package clean
+.PHONY: demo test lint bench fuzz fuzz-programs fuzz-faults opinfo compat compat-oldest compat-newest package clean
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/installed
@@ -28,8 +28,13 @@ lint: $(VENV)/with-lint $(VENV)/with-test
 bench: $(VENV)/with-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-fuzz: $(VENV)/with-test
+fuzz: fuzz-programs fuzz-faults
+
+fuzz-programs: $(VENV)/with-test
 	$(BIN)/python tests/fuzz/run.py $(ARGS)
+
+fuzz-faults: $(VENV)/with-test
+	$(BIN)/python tests/faults/run.py $(ARGS)
 
 opinfo: $(VENV)/with-test
 	$(BIN)/python tests/opinfo/run.py $(ARGS)

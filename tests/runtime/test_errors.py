@@ -54,19 +54,23 @@ def test_a_mistake_has_the_cpus_type_and_the_users_line_and_takes_back_what_foll
 def test_the_first_of_two_mistakes_wins_and_is_raised_once():
     index = on_device(5, 0)
     on_device(1.0)[index]
-    index // index
+    second = index // index
     with pytest.raises(IndexError):
         torch_limber.sync()
     torch_limber.sync()
+    with pytest.raises(IndexError):
+        second.tolist()
 
 
-def test_what_was_made_after_a_mistake_raises_again_and_what_was_made_before_does_not():
+def test_what_owes_something_to_a_mistake_raises_again_and_all_else_has_its_value():
     x = on_device(1.0, 2.0)
-    before, _, after = x * 2, x[on_device(2)], x * 3
-    for read in (before.tolist, after.tolist, after[:1].tolist, after.sum):
+    before, after = x * 2, x * x[on_device(2)]
+    cache, doubled = (before + x).sin_().unsqueeze_(0), x.mul_(2) + 1
+    for read in (before.tolist, after.tolist, after[:1].tolist, after.sum, doubled.tolist):
         with pytest.raises(IndexError):
             read()
-    assert before.tolist() == [2, 4]
+    assert before.tolist() == [2, 4] and x.tolist() == [1, 2]
+    torch.testing.assert_close(cache.cpu(), torch.tensor([[3.0, 6.0]]).sin())
     assert after.copy_(torch.ones(2)).tolist() == [1, 1]
 
 

@@ -1,58 +1,121 @@
-"""The points of a training loop at which the graph is cut although nothing is read. Python does not wait at them."""
+"""The points of a training loop at which the graph is cut although nothing is read.
 
+No error gets past an optimizer's step, so what follows one (a scheduler, an average, a counter) sees only good batches.
+"""
+
+import functools
+import sys
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
-import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ..graph import Tape
+from ..graph.failure import Milestone
+from ..record.dispatch import Args, Kwargs
 from ..record.naming import NAME
 from ..runtime import pending
+from ..torch_internals.autograd import Parameters, Result, keep_grad_mode_across_steps
 from ..torch_internals.checkpointing import before_recomputation
+from .host_state import HostState
 
 #: With fewer weights than this, a second program on each step costs more than it saves.
 _LEAST_WEIGHTS = 1 << 14
+_BEGAN, _FINISHED = "an optimizer began a step", "an optimizer finished a step"
+
+
+class _Start(NamedTuple):
+    """Where an update began, and the optimizer as it was then."""
+
+    tape: Tape
+    position: int
+    state: HostState
+
+
 #: For each optimizer that has taken a step, whether its update is a program of its own.
-_is_separate: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool] = weakref.WeakKeyDictionary()
+_is_separate: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+_starts: weakref.WeakKeyDictionary[Optimizer, _Start] = weakref.WeakKeyDictionary()
 
 
-def _is_ours(optimizer: torch.optim.Optimizer) -> bool:
-    firsts = (parameter for group in optimizer.param_groups for parameter in group["params"][:1])
-    return pending.existing() is not None and any(parameter.device.type == NAME for parameter in firsts)
+def is_ours(optimizer: Optimizer) -> bool:
+    devices = [parameter.device.type for group in optimizer.param_groups for parameter in group["params"][:1]]
+    return NAME in devices and pending.existing() is not None
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """The gradients are a program of their own. It runs while the update is recorded, and is the same on every step.
-
-    A first step makes the optimizer's state, which a late error would leave without values, so that one waits.
-    """
-    if _is_ours(optimizer):
-        is_first = optimizer not in _is_separate
-        if is_first or _is_separate[optimizer]:
-            pending.current().cut("an optimizer began a step", wait=is_first)
-        if is_first:
-            weights = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
-            _is_separate[optimizer] = bool(weights >= _LEAST_WEIGHTS)
+def _is_nested() -> bool:
+    """Whether the step that has called a hook is inside another. A count would go wrong when a step raises."""
+    step = sys._getframe(2)
+    frame = step.f_back
+    while frame and frame.f_code is not step.f_code:
+        frame = frame.f_back
+    return frame is not None
 
 
-def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    if not is_ours(optimizer):
+        return None
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if _is_nested():
+        pending.current().on_failure(HostState(optimizer).restore)
+    elif not callable(closure):
+        _begin_update(optimizer)
+    else:
+        _save(optimizer)
+        closure = _followed_by_update(closure, optimizer)
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": closure}
+        return (optimizer, closure, *args[2:]), kwargs
+    return None
+
+
+def _followed_by_update(closure: Callable[Parameters, Result], optimizer: Optimizer) -> Callable[Parameters, Result]:
+    @functools.wraps(closure)
+    def evaluate(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        loss = closure(*args, **kwargs)
+        _begin_update(optimizer)
+        return loss
+
+    return evaluate
+
+
+def _begin_update(optimizer: Optimizer) -> None:
+    """The gradients are a program of their own. It runs while the update is recorded, and is the same on every step."""
+    with pending.lock:
+        work = pending.current()
+        if work.tape.calls and _is_separate.get(optimizer, True):
+            work.cut(_BEGAN, wait=False)
+        _save(optimizer)
+        work.tape.milestones.append((len(work.tape.calls) + 1, Milestone.STEP))
+
+
+def _save(optimizer: Optimizer) -> None:
+    """What could not be taken back is not begun until all that is ahead of it has passed its checks."""
+    with pending.lock:
+        work, state = pending.current(), HostState(optimizer)
+        if not state.is_complete:
+            work.confirm(_BEGAN)
+        start = _starts[optimizer] = _Start(work.tape, len(work.tape.calls), state)
+        start.tape.undo.append((start.position + 1, state.restore))  # it goes with the first call that follows
+
+
+def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     """With a cut here, a loop has the same programs however often it reads."""
-    if _is_ours(optimizer):
-        stepped = [
-            state for parameter, state in optimizer.state.items() if getattr(parameter, "grad", None) is not None
-        ]
-        pending.current().on_failure(lambda: _uncount(stepped))
-        if _is_separate.get(optimizer):
-            pending.current().close("an optimizer finished a step")  # to launch it would be to wait for the gradients
+    if optimizer not in _starts or _is_nested():
+        return
+    with pending.lock:
+        work, start = pending.current(), _starts.pop(optimizer)
+        if start.tape is work.tape:
+            work.tape.step_start = start.position if work.tape.calls else work.tape.step_start
         else:
-            pending.current().cut("an optimizer finished a step", wait=False)
-
-
-def _uncount(states: list[dict[str, Any]]) -> None:
-    """Adam and its kin count their steps on the host, where a roll-back does not reach."""
-    for state in states:
-        if "step" in state and getattr(state["step"], "is_cpu", True):
-            state["step"] -= 1
+            work.on_failure(start.state.restore)
+            work.passed(Milestone.END_OF_SPLIT_STEP)
+        if optimizer in _is_separate:
+            return work.confirm(_FINISHED, is_update=_is_separate[optimizer] and start.position == 0)
+        weights = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
+        _is_separate[optimizer] = bool(weights >= _LEAST_WEIGHTS)
+        work.cut(_FINISHED)  # a first step makes the optimizer's state, for which there may be no room
 
 
 def _recomputing() -> None:
@@ -64,4 +127,5 @@ def _recomputing() -> None:
 
 register_optimizer_step_pre_hook(_before_step)
 register_optimizer_step_post_hook(_after_step)
+keep_grad_mode_across_steps()
 before_recomputation(_recomputing)

@@ -1,5 +1,17 @@
 """An error that arrives after the call that caused it."""
 
+import collections
+import enum
+
+
+class Milestone(enum.Enum):
+    """A point in a training loop that a late error has to account for."""
+
+    BACKWARD = enum.auto()
+    STEP = enum.auto()
+    #: The end of an optimizer's step that had a cut in its middle.
+    END_OF_SPLIT_STEP = enum.auto()
+
 
 class Failure(Exception):
     """Why the call at `position` cannot be carried out.
@@ -16,8 +28,19 @@ class Failure(Exception):
     def __str__(self) -> str:
         return f"call {self.position}: {self.kind.__name__}: {self.message}"
 
-    def error(self) -> Exception:
-        return self.kind(self.message)
+    def error(self, undone: collections.Counter[Milestone]) -> Exception:
+        if not undone:
+            return self.kind(self.message)
+        steps, passes = undone[Milestone.STEP], undone[Milestone.BACKWARD]
+        lines = [
+            self.message,
+            f"limber took back {steps} optimizer step{'s' * (steps != 1)} "
+            f"and {passes} backward pass{'es' * (passes != 1)}.",
+        ]
+        if undone[Milestone.END_OF_SPLIT_STEP] > steps:
+            lines.append("It came in the middle of a step that was cut in two, so some weights may have been updated.")
+        lines.append("Variables, counters and schedulers that your own code has changed since are not taken back.")
+        return self.kind("\n".join(lines))
 
     def again(self) -> Exception:
         return self.kind(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -12,7 +13,7 @@ from .. import sites
 from ..sites import Site
 from ..sizes import Demand, Scope, Size, symbol
 from . import access
-from .failure import Failure
+from .failure import Failure, Milestone
 from .form import Form
 from .fragment import Builder, Fragment, Number
 from .trace import SLOT_BITS, Trace
@@ -93,6 +94,7 @@ def source(calls: Sequence[Call], position: int) -> tuple[str, Site]:
 
 class Runner(Protocol):
     def finish(self, tape: Tape, reason: str) -> None: ...
+    def await_sizes(self, tape: Tape) -> None: ...
     def read_size(self, tape: Tape, size: Any) -> None: ...
 
 
@@ -115,8 +117,11 @@ class Tape(Scope):
         self.leaves: dict[Value, int] = {}
         #: Each write: how many calls there were by then, and the old and the new value.
         self.writes: list[tuple[int, Value, Value]] = []
-        #: Each change to a tensor's metadata: how many calls there were by then, and how to take it back.
+        #: Each change on the host: how many calls there were by then, and how to take it back.
         self.undo: list[tuple[int, Callable[[], None]]] = []
+        self.milestones: list[tuple[int, Milestone]] = []
+        #: Where the optimizer's step that ends this tape began. A failure after that takes back the whole step.
+        self.step_start = sys.maxsize
         self.checked: set[Size] = set()
         #: What has been found out about each mask, by its derivation.
         self.masks: dict[Hashable, Any] = {}
@@ -183,46 +188,14 @@ class Tape(Scope):
             message = f"{what} at {sites.describe(site)}, and arrived late."
         return Failure(failure.position, failure.kind, message, blames_call=False)
 
-    def take_back(self, failure: Failure) -> None:
-        """Leaves on the tape only what came before a failure."""
-        position, inside = locate(self.calls, failure.position)
-        call, written = self.calls[position], [(old, new) for count, old, new in self.writes if count == position + 1]
-        inputs = self.inputs_of(call)
-        self.roll_back(position, failure)
-        if inside:
-            self._keep_start(call, inputs, inside, written)
-
-    def inputs_of(self, call: Call) -> list[Value]:
-        leaves, calls = list(self.leaves), self.calls
-        return [leaves[~e] if e < 0 else calls[e >> SLOT_BITS].outputs[e % (1 << SLOT_BITS)] for e in call.edges]
-
-    def _keep_start(self, call: Call, inputs: list[Value], length: int, written: list[tuple[Value, Value]]) -> None:
-        """Records again the first calls of a trace that has been taken back, with the writes that they made."""
-        whole = call.fragment.pattern
-        assert isinstance(whole, Trace)
-        writes = [(old, new, whole.outputs[new.slot % (1 << SLOT_BITS)]) for old, new in written if new in call.outputs]
-        writes = [write for write in writes if write[2] >> SLOT_BITS < length]
-        start = Trace(whole.calls[:length], [slot for _, _, slot in writes])
-        numbers, forms = call.fragment.numbers[: 8 * len(start.numbers)], tuple(new.form for _, new, _ in writes)
-        fragment = call.fragment._replace(pattern=start, numbers=numbers, forms=forms)
-        for (old, _, _), new in zip(writes, self.record(fragment, inputs, call.late[: len(start.late)], call.site)):
-            if storage := old.owner():
-                self.write(storage, new)
-
-    def roll_back(self, position: int, failure: Failure) -> None:
-        """Takes back the call at `position` and all that came later. With -1, the writes before any call go too."""
-        self.failure, self.failed_at = failure, position
+    def truncate(self, position: int, failure: Failure) -> None:
+        """Forgets the call at `position` and all that came later. With -1, the writes before any call go too."""
+        self.failure, self.failed_at, self.step_start = failure, position, sys.maxsize
         self.learn({}, keep=False)
-        for call in self.calls[max(position, 0) :]:
-            for value in call.outputs:
-                value.error, value.tape, value.data = failure, None, None
-        while self.writes and self.writes[-1][0] > position:
-            _, old, new = self.writes.pop()
-            if new.is_held and not old.is_unwritten:
-                new.owner().value = old  # type: ignore[union-attr]
-        while self.undo and self.undo[-1][0] > position:
-            self.undo.pop()[1]()
         del self.calls[max(position, 0) :]
+        self.writes = [write for write in self.writes if write[0] <= position]
+        self.undo = [undo for undo in self.undo if undo[0] <= position]
+        self.milestones = [milestone for milestone in self.milestones if milestone[0] <= position]
 
     def close(self) -> None:
         """Lets go of the graph. Symbolic sizes keep the tape itself alive for its facts."""

@@ -29,7 +29,7 @@ def change(tensor: LimberTensor, form: Form, source: LimberTensor, scope: Tape |
         tensor._born = before._born
 
     reform(tensor, form, source, scope)
-    pending.current().on_failure(undo)
+    pending.current().on_failure(undo, before._storage)
     return tensor
 
 

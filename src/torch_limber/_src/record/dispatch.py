@@ -24,6 +24,7 @@ Handler: TypeAlias = Callable[[Args, Kwargs], Any]
 #: Takes the same arguments, spread out.
 Kernel: TypeAlias = Callable[..., Any]
 Function = TypeVar("Function", bound=Kernel)
+Result = TypeVar("Result")
 
 HANDLERS: dict[Op, Handler] = {}
 DECOMPOSITIONS: dict[Op, Kernel] = {}
@@ -51,7 +52,7 @@ class _Depth(threading.local):
     value = 0
 
 
-depth = _Depth()
+depth, lazy_depth = _Depth(), _Depth()
 
 
 def handles(*ops: Op | Packet) -> Callable[[Function], Function]:
@@ -85,8 +86,7 @@ def composite(*ops: Op) -> Callable[[Function], Function]:
 
     def kernel(function: Kernel, default: Kernel | None) -> Kernel:
         def above_autograd(*args: Any, **kwargs: Any) -> Any:
-            with lazily(), tensors.without_subclass_function():
-                result = function(*args, **kwargs)
+            result = lazily(function, args, kwargs)
             return default(*args, **kwargs) if result is NotImplemented and default else result
 
         return above_autograd
@@ -100,16 +100,14 @@ def composite(*ops: Op) -> Callable[[Function], Function]:
     return register
 
 
-class lazily:
-    """While it is open, a symbolic number that is passed for a tensor is known to be bound for this device."""
-
-    calls = _Depth()
-
-    def __enter__(self) -> None:
-        self.calls.value += 1
-
-    def __exit__(self, *_: object) -> None:
-        self.calls.value -= 1
+def lazily(function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
+    """Calls a function in which a symbolic number that is passed for a tensor is known to be bound for this device."""
+    lazy_depth.value += 1
+    try:  # Ctrl-C could skip a context manager's `__exit__`
+        with tensors.without_subclass_function():
+            return function(*args, **kwargs)
+    finally:
+        lazy_depth.value -= 1
 
 
 def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:

@@ -3,8 +3,6 @@
 from ..graph import Form, Storage, Tape
 from ..sizes import Real, Size, SizeNode
 
-EARLIER_SIZE = "a size from an earlier cut was used"
-
 
 def known(form: Form, tape: Tape) -> Form:
     """A form of this tape's, with all that it has learned put in."""
@@ -17,7 +15,7 @@ def base_form(storage: Storage, tape: Tape) -> Form:
     value = storage.value
     if value.form.symbolic and value.tape is not tape:
         if value.tape is not None:
-            value.tape.runner.finish(value.tape, EARLIER_SIZE)
+            value.tape.runner.await_sizes(value.tape)
         value = storage.value
         if value.error is not None:
             raise value.error.again()
@@ -28,6 +26,6 @@ def number_in(node: SizeNode, tape: Tape) -> Size | float | Real:
     scope = node.scope
     if scope is not None and scope is not tape:
         assert isinstance(scope, Tape)
-        scope.runner.finish(scope, EARLIER_SIZE)
+        scope.runner.await_sizes(scope)
         return node.read()
     return node.expr if scope else node.read()

@@ -22,7 +22,7 @@ from .. import sites
 from ..graph import Storage, Tape
 from ..sizes import FACES, Misjudged, Scope, concrete, node_of
 from ..torch_internals import symbolic, tensors
-from .dispatch import Args, Function, Kwargs, call, depth, lazily
+from .dispatch import Args, Function, Kwargs, call, depth, lazy_depth
 from .naming import is_ours
 
 Answer = TypeVar("Answer")
@@ -71,7 +71,7 @@ def _is_dynamic(item: Any) -> bool:
 def _static(item: Any) -> Any:
     if _is_dynamic(item):
         _mapped(concrete, (item.shape, item.stride(), item.storage_offset()))
-        item._make_static("a size was read")
+        item._make_static()
     return concrete(item)
 
 
@@ -80,8 +80,7 @@ def _wants_plain_sizes(error: RuntimeError) -> bool:
 
 
 def _on_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    calls = lazily.calls
-    calls.value += 1  # `with lazily()` would cost each operator two more frames
+    lazy_depth.value += 1  # `lazily` would cost each operator another frame
     try:
         try:
             return func(*args, **kwargs)
@@ -89,8 +88,12 @@ def _on_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
             if func in _NOT_REPEATABLE or depth.value or not _wants_plain_sizes(error):
                 raise
         return func(*_mapped(_static, args), **_mapped(_static, kwargs))
+    except TypeError as error:
+        if 'with error "KeyboardInterrupt' in str(error):  # PyTorch's parser of arguments was reading a size
+            raise KeyboardInterrupt from None
+        raise
     finally:
-        calls.value -= 1
+        lazy_depth.value -= 1
 
 
 def with_plain_sizes(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,7 +151,7 @@ class _Sizes(TorchFunctionMode):
             is_for_us = is_ours(kwargs["device"])
         else:
             leaves = tensors.tree_leaves((args, kwargs))
-            is_for_us = any(isinstance(getattr(leaf, "_storage", None), Storage) for leaf in leaves)
+            is_for_us = Storage in [type(getattr(leaf, "_storage", None)) for leaf in leaves]
         if is_for_us:
             return _on_device(func, _mapped(_if_known, args), _mapped(_if_known, kwargs))
         return func(*_mapped(concrete, args), **_mapped(concrete, kwargs))
@@ -183,7 +186,7 @@ def handed_out(answer: Answer, scope: Tape | None, caller: FrameType) -> Answer:
 
 def _fill_placeholder(placeholder: torch.Tensor, number: Any) -> None:
     """PyTorch stands 7777777 in for a symbolic operand. No kernel but ours may ever see that."""
-    if node_of(number) and not (depth.value or lazily.calls.value):
+    if node_of(number) and not (depth.value or lazy_depth.value):
         placeholder.numpy()[()] = concrete(number)
 
 

@@ -27,7 +27,7 @@ from ..xla import backend
 from . import sizes_as_ints, storages
 from .dispatch import NO_KEYWORDS, Args, Kernel, Kwargs, handlers, run
 from .naming import device
-from .scopes import EARLIER_SIZE, base_form, known
+from .scopes import base_form, known
 from .transfer import form_of_host, over, snapshot, storage_bytes
 
 #: The attributes that say which tensor this is. All others are the user's.
@@ -152,11 +152,11 @@ class DynamicTensor(LimberTensor):
     stride = _handing_out_sizes(torch.Tensor.stride)
     storage_offset = _handing_out_sizes(torch.Tensor.storage_offset)
 
-    def _make_static(self, reason: str) -> None:
+    def _make_static(self) -> None:
         """Turns into a static tensor, in place, running what is pending if that is needed."""
         with pending.lock:
             if self._scope is not None:
-                self._scope.runner.finish(self._scope, reason)
+                self._scope.runner.await_sizes(self._scope)
             reform(self, settled_form(self), self, None)
 
 
@@ -247,9 +247,9 @@ def assign_data(old: torch.Tensor, new: torch.Tensor) -> None:
     if not isinstance(old, LimberTensor):
         return tensors.set_data(old, new)
     with pending.lock, tensors.without_subclass_function():
-        before = old.detach()
+        before, storage = old.detach(), old._storage
         _rebind(old, new)
-        pending.current().on_failure(lambda: _rebind(old, before))
+        pending.current().on_failure(lambda: _rebind(old, before), storage)
 
 
 def _rebind(old: LimberTensor, new: Any) -> None:
@@ -297,7 +297,7 @@ def become(tensor: torch.Tensor, kind: type) -> torch.Tensor:
         tensor._is_param = True
     if kind not in (torch.Tensor, Parameter, LimberTensor, DynamicTensor):
         if isinstance(tensor, DynamicTensor):
-            tensor._make_static("a dynamic tensor was given a subclass")
+            tensor._make_static()
         tensor.__class__ = _on_device(kind)
     elif not isinstance(tensor, DynamicTensor):
         tensor.__class__ = LimberTensor
@@ -316,7 +316,7 @@ def forms(tensor: LimberTensor, tape: Tape) -> tuple[Form, Form]:
     """A tensor's form and its storage's, in the words of `tape`: what other tapes have to find out is waited for."""
     form, scope = tensor._form, tensor._scope
     if scope is not None and scope is not tape:
-        scope.runner.finish(scope, EARLIER_SIZE)
+        scope.runner.await_sizes(scope)
         form = settled_form(tensor)
     base = base_form(tensor._storage, tape)
     return known(form, tape), base

@@ -6,14 +6,16 @@ A tape is open, then cut and queued, then running, then settled. Python records 
 
 from __future__ import annotations
 
+import collections
 import os
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .. import sites
-from ..graph import Failure, Storage, Tape, Value
+from .. import interrupts, sites
+from ..graph import Failure, Storage, Tape, Value, rollback
+from ..graph.failure import Milestone
 from ..sizes import DynamicShapeError
 from ..xla import backend
 from . import limits, report
@@ -22,6 +24,8 @@ from .run import Run
 
 #: Held while anything is recorded or cut.
 lock = threading.RLock()
+#: What the rooms above do once tensors have been given their earlier values.
+after_roll_back: list[Callable[[], None]] = []
 
 
 class Pending:
@@ -43,6 +47,10 @@ class Pending:
         self._forecaster = Forecaster()
         #: An error that the owning thread has yet to hear of.
         self._unreported: Failure | None = None
+        #: What was taken back for it.
+        self._undone: collections.Counter[Milestone] = collections.Counter()
+        #: The tape that makes again what a failure need not have cost.
+        self._salvage: Tape | None = None
         #: Whether another thread has heard of it, and so need not again.
         self._told = False
         _everyone.add(self)
@@ -66,7 +74,7 @@ class Pending:
         """With nothing ahead of them that could fail, writes from the host need no record."""
         tape = self.tape
         if not (tape.calls or self._queue):
-            tape.writes, tape.undo, tape.uploaded, self.limit = [], [], 0, limits.Limit()
+            tape.writes, tape.undo, tape.milestones, tape.uploaded, self.limit = [], [], [], 0, limits.Limit()
             self.alarm = self._forecaster.due or self.limit.calls
 
     def cut(self, reason: str, wait: bool = True) -> None:
@@ -76,6 +84,16 @@ class Pending:
             self.close(reason)
             self.settle(lambda _: may_leave)
             self._forget_writes()
+
+    def confirm(self, reason: str, is_update: bool = False) -> None:
+        """Cuts, and waits for what has a check to pass. An update, which has none, need not even be launched."""
+        with lock:
+            ahead = [self._runs.get(tape) for tape in self._queue]
+            is_sure = all(run and run.is_launched and run.is_sure for run in ahead)
+            self.close(reason)
+            if not (is_update and ahead and is_sure):  # to launch it would be to wait for the gradients
+                self.settle(lambda run: run.is_sure)
+                self._forget_writes()
 
     def attend(self) -> None:
         """Between two operators: starts a forecast program, or cuts a tape that has grown too long."""
@@ -120,7 +138,7 @@ class Pending:
             elif self._told:
                 return
             self._told = True
-            raise unreported.error()
+            raise unreported.error(self._undone)
 
     def finish(self, tape: Tape, reason: str) -> None:
         with lock:
@@ -135,10 +153,15 @@ class Pending:
         if not (self.tape.calls or self._queue) or self.tape.writes[-1][1].is_unwritten:
             self.tape.writes.pop()  # nothing can fail before it, or there is nothing to go back to
 
-    def on_failure(self, undo: Callable[[], None]) -> None:
-        """Calls `undo` if anything that is pending now turns out to fail."""
+    def on_failure(self, undo: Callable[[], None], back_to: Storage | None = None) -> None:
+        """Calls `undo` if anything that is pending now turns out to fail, unless what it goes back to is lost too."""
         if self.tape.calls or self._queue:
-            self.tape.undo.append((len(self.tape.calls), undo))
+            action = undo if back_to is None else lambda: None if back_to.value.error else undo()
+            self.tape.undo.append((len(self.tape.calls), action))
+
+    def passed(self, milestone: Milestone) -> None:
+        if self.tape.calls or self._queue:
+            self.tape.milestones.append((len(self.tape.calls), milestone))
 
     def read_size(self, tape: Tape, size: Any) -> None:
         with lock:
@@ -149,6 +172,13 @@ class Pending:
             report.size_read(tape.origin(size), sites.here())
             self.finish(tape, "a size was read")
 
+    def await_sizes(self, tape: Tape) -> None:
+        """Work that follows a cut needs the sizes from before it. That is counted, but is no fault of the program's."""
+        with lock:
+            if not tape.is_settled:
+                report.size_read(tape.origin(None), sites.here())
+                self.finish(tape, "a size from an earlier cut was used")
+
     def _run_of(self, tape: Tape) -> Run:
         others = [t for work in _everyone for t in (work.tape, *work._queue) if work is not self]
         with report.timed("keying", "key"):
@@ -156,13 +186,22 @@ class Pending:
 
     def _roll_back(self, tape: Tape, failure: Failure) -> None:
         """Leaves on `tape` only what came before the failure. That part is then run by itself."""
-        told = tape.explained(failure)
-        for later in (self.tape, *reversed(self._queue[1:])):
-            later.roll_back(-1, told)
-            later.close()
-        tape.take_back(told)
-        self.tape, self._queue, self._runs, self._forecaster = Tape(self), [tape], {}, Forecaster()
-        self._unreported, self._told = told, False
+        with interrupts.deferred():
+            told = tape.explained(failure)
+            if tape is self._salvage:  # a second mistake: these values stay lost, and the first is the one to report
+                rollback.take_back([tape], Failure(0, told.kind, told.message))
+                self._runs = {}
+                return
+            setback = rollback.take_back([tape, *self._queue[1:], self.tape], told)
+            self.tape, self._queue, self._runs, self._forecaster = Tape(self), [tape], {}, Forecaster()
+            self._undone = setback.milestones + self._undone if self._unreported else setback.milestones
+            self._unreported, self._told = told, False
+            for tidy in after_roll_back:
+                tidy()
+            salvage = self._salvage = Tape(self)
+            rollback.salvage(setback, salvage)
+            salvage.cut, salvage.is_open = tape.cut, False
+            self._queue = [salvage, tape]  # it may need buffers that `tape` uses up
 
 
 class _Local(threading.local):

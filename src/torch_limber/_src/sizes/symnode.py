@@ -92,7 +92,7 @@ class _ShapeEnv:
 class SizeNode:
     """A number together with the scope that its symbols belong to."""
 
-    __slots__ = ("_expr", "_facts", "_number", "home", "pytype")
+    __slots__ = ("_expr", "_facts", "_number", "home", "is_int", "pytype")
     shape_env = _ShapeEnv()
     hint = _hint = None
 
@@ -100,6 +100,8 @@ class SizeNode:
         self._number = self._expr = number
         self._facts: Any = None
         self.pytype = pytype
+        #: A C function, since PyTorch would turn Ctrl-C in this one into a `TypeError`.
+        self.is_int = (pytype is int).__bool__
         self.home = scope if isinstance(number, SYMBOLIC) else None
 
     @property
@@ -234,9 +236,6 @@ class SizeNode:
 
     def wrap_bool(self, number: bool) -> SizeNode:
         return SizeNode(number, None, bool)
-
-    def is_int(self) -> bool:
-        return self.pytype is int
 
     def is_float(self) -> bool:
         return self.pytype is float

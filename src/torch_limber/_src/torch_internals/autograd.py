@@ -2,10 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.optim import Optimizer
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 _aten = torch.library.Library("aten", "IMPL")
 
@@ -35,3 +39,30 @@ def is_reverse_only() -> bool:
 def is_plain() -> bool:
     """Whether nothing but reverse-mode autograd is watching, not even a dispatch mode."""
     return is_reverse_only() and not torch._C._len_torch_dispatch_stack()
+
+
+def unseen_by_dynamo(wrapper: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Dynamo leaves the function to the interpreter, and treats what it calls as it would have without it."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(wrapper.__code__, strategy)
+    return wrapper
+
+
+def keep_grad_mode_across_steps() -> None:
+    """An optimizer turns grad mode on again with Python code. Ctrl-C there would leave it off for good."""
+    hook = Optimizer.profile_hook_step
+
+    def keeping(step: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        @functools.wraps(step)
+        def kept(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+            was_enabled = torch.is_grad_enabled()
+            try:
+                return step(*args, **kwargs)
+            except KeyboardInterrupt:
+                torch._C._set_grad_enabled(was_enabled)
+                raise
+
+        return hook(unseen_by_dynamo(kept))
+
+    Optimizer.profile_hook_step = staticmethod(keeping)  # type: ignore[method-assign, assignment]

@@ -1,7 +1,6 @@
 """Making PyTorch accept a device that is written in Python."""
 
 import sys
-import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -10,27 +9,12 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from . import pinning
+from .guard import Guard, swallowed
 
 _aten = torch.library.Library("aten", "IMPL")
 _everything = torch.library.Library("_", "IMPL")
-_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
-
-
-class _Swallowed(threading.local):
-    error: BaseException | None = None
-
-
-_swallowed = _Swallowed()
-
-
-class _Guard(torch._C._acc.DeviceGuard):
-    def type_(self) -> Any:
-        # C++ asks this while it unwinds from an exception in backward, and aborts if that exception is still pending.
-        try:
-            sys.getrecursionlimit()
-        except SystemError as complaint:
-            _swallowed.error = complaint.__cause__
-        return _DEVICE_TYPE
+#: Called as a backward pass begins, unless it is inside another.
+before_backward: list[Callable[[], None]] = []
 
 
 class _Engine:
@@ -43,21 +27,27 @@ class _Engine:
         return getattr(self._engine, name)
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        _swallowed.error = None
+        for callback in before_backward if torch._C._current_graph_task_id() < 0 else ():
+            callback()
+        swallowed.error = None
+        has_threads = torch._C._is_multithreading_enabled()
         try:
-            with torch.autograd.set_multithreading_enabled(False), pinning.in_backward():
+            torch._C._set_multithreading_enabled(False)
+            with pinning.in_backward():
                 return self._engine.run_backward(*args, **kwargs)
         except Exception:
-            if _swallowed.error is None:
+            if swallowed.error is None:
                 raise
-        try:
-            raise _swallowed.error
         finally:
-            _swallowed.error = None
+            torch._C._set_multithreading_enabled(has_threads)
+        try:
+            raise swallowed.error
+        finally:
+            swallowed.error = None
 
 
 def register_device(name: str, module: ModuleType) -> None:
-    _setup_privateuseone_for_python_backend(name, module, device_guard=_Guard())
+    _setup_privateuseone_for_python_backend(name, module, device_guard=Guard())
     variable = torch.autograd.Variable
     variable._execution_engine = _Engine(variable._execution_engine)  # type: ignore[assignment]
     pinning.register()

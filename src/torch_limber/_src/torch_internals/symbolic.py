@@ -1,5 +1,6 @@
 """PyTorch's symbolic numbers."""
 
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -37,16 +38,11 @@ def on_wrapped_number(callback: Callable[[torch.Tensor, Any], None]) -> None:
     """Calls back when a symbolic number is passed for a tensor, with the placeholder that PyTorch made for it."""
 
     def remember(placeholder: torch.Tensor, number: Any) -> None:
-        placeholder.__dict__["_wrapped_number"] = number
+        placeholder.__dict__["_symbolic_number"] = number
         callback(placeholder, number)
 
-    def recall(placeholder: torch.Tensor) -> Any:
-        try:
-            return placeholder.__dict__["_wrapped_number"]
-        except KeyError:
-            raise AttributeError("_wrapped_number") from None
-
-    torch.Tensor._wrapped_number = property(recall, remember)  # type: ignore[attr-defined]
+    # Every Python scalar is asked this, and PyTorch would swallow Ctrl-C in a getter that has bytecode.
+    torch.Tensor._wrapped_number = property(operator.attrgetter("_symbolic_number"), remember)  # type: ignore[attr-defined]
 
 
 def function_modes() -> list[Any]:

@@ -11,7 +11,7 @@ from ...layout.shapes import wrap_dims
 from ...record.dispatch import Function, composite, lazily
 from ...record.recorder import apply
 from ...record.tensor import DynamicTensor, LimberTensor
-from ...torch_internals import autograd, registration, tensors
+from ...torch_internals import autograd, registration
 from ...xla.rules import scans
 
 aten = torch.ops.aten
@@ -24,12 +24,11 @@ def differentiated_as(op: Any) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         usual = autograd.autograd_kernel(op)
 
-        def kernel(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-            with lazily(), tensors.without_subclass_function():
-                is_needed = isinstance(x, DynamicTensor) and x.requires_grad and torch.is_grad_enabled() and x.dim()
-                return (function if is_needed and not autograd.is_transforming() else usual)(x, *args, **kwargs)
+        def choose(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+            is_needed = isinstance(x, DynamicTensor) and x.requires_grad and torch.is_grad_enabled() and x.dim()
+            return (function if is_needed and not autograd.is_transforming() else usual)(x, *args, **kwargs)
 
-        registration.register_kernel(op, "AutogradPrivateUse1", kernel)
+        registration.register_kernel(op, "AutogradPrivateUse1", lambda *args, **kwargs: lazily(choose, args, kwargs))
         return function
 
     return register

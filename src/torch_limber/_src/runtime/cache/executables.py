@@ -13,6 +13,7 @@ import jaxlib.lapack
 import numpy as np
 from jaxlib import xla_client
 
+from ... import interrupts
 from ...xla import backend
 from ...xla.lowering import Lowering
 from ...xla.plan import Plan
@@ -54,13 +55,20 @@ def build(plan: Plan) -> Program:
         lowered = lowering.lower()
         name = disk.digest(environment(), repr(options), lowered.as_text())
         if was_compiled := (executable := load(name)) is None:
-            executable = _compile(lowered, options)
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # one that calls back into Python cannot be stored
-                disk.store(name, backend.device().client.serialize_executable(executable))
+            executable = interrupts.aside(functools.partial(_compile_and_store, name, lowered, options))
     if was_compiled and not plan.is_draft:
         backend.target().compiled()
     leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
     return Program(plan, executable, Interface(name, leaves, lowering.donations, lowering.checks), was_compiled)
+
+
+def _compile_and_store(name: str, lowered: jax.stages.Lowered, options: Options) -> xla_client.LoadedExecutable:
+    """Ctrl-C leaves this running, so the work that it was for finds the executable on disk."""
+    with jax.enable_x64(True):
+        executable = _compile(lowered, options)
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # one that calls back into Python cannot be stored
+        disk.store(name, backend.device().client.serialize_executable(executable))
+    return executable
 
 
 def _compile(lowered: jax.stages.Lowered, options: Options) -> Any:

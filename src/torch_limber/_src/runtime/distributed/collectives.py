@@ -96,6 +96,7 @@ class Clique:
         program = _program(self._sharding, collective, how, shape, rows.dtype)
         with jax.enable_x64(True):
             whole = jax.make_array_from_single_device_arrays(shape, self._sharding, [backend.put(rows)])
+        report.log.totals["run"] += 1
         try:
             result = self._in_background(functools.partial(_execute, program, whole)).result(seconds)
         except TimeoutError:

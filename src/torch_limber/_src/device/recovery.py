@@ -1,0 +1,76 @@
+"""Takes back what PyTorch itself keeps on the host between a failed call and the end of the step."""
+
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from typing import Concatenate
+
+import torch
+from torch.amp import GradScaler
+from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.optim import Optimizer
+
+from ..graph.failure import Milestone
+from ..record.tensor import LimberTensor
+from ..runtime import pending
+from ..torch_internals import registration, tensors
+from ..torch_internals.autograd import Parameters, Result, unseen_by_dynamo
+from .host_state import HostState
+from .training import is_ours
+
+
+def _starting_backward() -> None:
+    if work := pending.existing():
+        work.passed(Milestone.BACKWARD)
+
+
+def _drop_lost_gradients() -> None:
+    """The collector finds them, so that backward needs no bookkeeping."""
+    kinds = set(_with_subclasses(LimberTensor))
+    with tensors.without_torch_function():
+        for tensor in gc.get_referrers(*kinds):
+            grad = tensor.grad if type(tensor) in kinds and tensor.is_leaf else None
+            if isinstance(grad, LimberTensor) and grad._storage.value.error is not None:
+                tensor.grad = None
+
+
+def _with_subclasses(kind: type[LimberTensor]) -> Iterator[type[LimberTensor]]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _with_subclasses(subclass)
+
+
+def _assigning_buffer(module: torch.nn.Module, name: str, new: torch.Tensor | None) -> None:
+    """A running statistic gets its old tensor back. A buffer that changes shape is a cache, and keeps the new one."""
+    if isinstance(new, LimberTensor) and name in module._buffers and (work := pending.existing()):
+        old = module._buffers[name]
+        if old is not new and (old is None or (isinstance(old, LimberTensor) and old._form.sizes == new._form.sizes)):
+            work.on_failure(functools.partial(module._buffers.__setitem__, name, old))
+
+
+def _saving_scaler(
+    method: Callable[Concatenate[GradScaler, Optimizer, Parameters], Result],
+) -> Callable[Concatenate[GradScaler, Optimizer, Parameters], Result]:
+    """A scaler notes how far each optimizer has come, and leaves its scale on a fused one for the length of a step."""
+
+    @functools.wraps(method)
+    def saving(self: GradScaler, optimizer: Optimizer, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if self.is_enabled() and is_ours(optimizer):
+            state, names = HostState(self), set(vars(optimizer))
+
+            def undo() -> None:
+                state.restore()
+                for name in vars(optimizer).keys() - names:
+                    delattr(optimizer, name)
+
+            pending.current().on_failure(undo)
+        return method(self, optimizer, *args, **kwargs)
+
+    return unseen_by_dynamo(saving)
+
+
+registration.before_backward.append(_starting_backward)
+pending.after_roll_back.append(_drop_lost_gradients)
+register_module_buffer_registration_hook(_assigning_buffer)
+for _name in ("unscale_", "step"):
+    setattr(GradScaler, _name, _saving_scaler(getattr(GradScaler, _name)))

@@ -1,0 +1,101 @@
+"""Runs a training loop with bad batches or an interrupt, beside the same loop on the CPU."""
+
+import contextlib
+import inspect
+import random
+import re
+import signal
+import sys
+
+import torch
+from faults.training_loops import Loop, Training
+from support import DEV
+
+import torch_limber
+
+BATCHES = 6
+#: This many seeds in a row have one loop, and so share its programs. Their faults differ.
+FAULTS_PER_LOOP = 20
+
+
+def loop_of(seed):
+    return Loop.drawn(random.Random(seed // FAULTS_PER_LOOP))
+
+
+def check_seed(seed):
+    choices, loop = random.Random(seed), loop_of(seed)
+    if choices.random() < 0.4:
+        check_interrupt(loop, choices.randrange(BATCHES - 1), choices.randrange(1, choices.choice([600, 2000])))
+    else:
+        places = choices.sample(range(BATCHES), choices.choice([1, 1, 2]))
+        check_bad_batches(loop, {place: choices.choice(["id", "label"]) for place in places})
+
+
+def assert_same(got, want):
+    torch.testing.assert_close(got, want, rtol=1e-6, atol=1e-8)
+
+
+def check_bad_batches(loop, mistakes):
+    """An error must arrive by the next step or read, and say what it cost. All else must be as on the CPU."""
+    ours, twin, first_bad = Training(loop, DEV), Training(loop, "cpu"), None
+    for i in range(BATCHES):
+        if first_bad is None:
+            with contextlib.suppress(IndexError):
+                twin.batch(i, mistakes.get(i))
+            first_bad, passes = (i if i in mistakes else None), ours.passes
+        try:
+            ours.batch(i, mistakes.get(i))
+        except IndexError as error:
+            assert first_bad is not None and "training_loops.py" in str(error), error
+            cost = re.search(r"took back (\d) optimizer steps? and (\d) backward", str(error))
+            steps, lost = map(int, cost.groups()) if cost else (0, 0)
+            assert lost == ours.passes - passes and steps <= (ours.phase == "updating"), error
+            first_bad = None
+        is_checked = (i + 1) % loop.accumulates == 0 or (loop.reads_every and i % loop.reads_every == 0)
+        assert first_bad is None or not is_checked, f"batch {first_bad} had not raised by batch {i}"
+    assert_same(ours.state(), twin.state())
+
+
+def check_interrupt(loop, place, call):
+    """Ctrl-C must arrive as itself. Outside an update it must change no weight, and training must go on from there."""
+    ours, twin = Training(loop, DEV), Training(loop, "cpu")
+    for i in range(BATCHES):
+        if i != place:
+            ours.batch(i)
+        elif is_interrupted(lambda: ours.batch(place), call):
+            if ours.phase == "after":
+                twin.batch(i)
+            if ours.phase != "updating":
+                assert_same(ours.learned(), twin.learned())
+            ours.tidy()
+            twin = ours.on_cpu()
+            continue
+        twin.batch(i)
+    assert_same(ours.state(), twin.state())
+    torch_limber.sync()
+
+
+def is_interrupted(function, call):
+    """Sends a real SIGINT on entry to the `call`th Python function, if there are that many."""
+    calls, ignored = 0, []
+
+    def count(frame, *_):
+        nonlocal calls
+        calls += not frame.f_code.co_flags & inspect.CO_GENERATOR  # closing one is traced, but takes no signal
+        if calls == call:
+            sys.settrace(None)
+            signal.raise_signal(signal.SIGINT)
+
+    handler, hook = signal.signal(signal.SIGINT, signal.default_int_handler), sys.unraisablehook
+    sys.unraisablehook = lambda unraisable: ignored.append(unraisable.exc_type)  # as Python does in a finalizer
+    try:
+        sys.settrace(count)
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+        signal.signal(signal.SIGINT, handler)
+        sys.unraisablehook = hook
+    assert calls < call or ignored == [KeyboardInterrupt], "Ctrl-C was swallowed"
+    return False

@@ -1,0 +1,28 @@
+"""A bad batch costs one batch, and Ctrl-C costs none. `make fuzz` runs many more of these loops."""
+
+import pytest
+from faults.injecting import FAULTS_PER_LOOP, check_bad_batches, check_seed
+from faults.training_loops import Loop
+
+LOOPS = {
+    "host scalars, and no read": (
+        Loop("NAdam", reads_every=0, schedule="decay", average="by hand"),
+        {0: "id", 3: "id"},
+    ),
+    "a subclass that thaws a layer": (Loop("subclass", thaws_at=2), {2: "label"}),
+    "a third party's, in one program": (Loop("homemade", words=10, has_closure=True), {1: "id"}),
+    "state in an object": (Loop("opaque", reads_every=0, average="module"), {1: "label"}),
+    "a scaler": (Loop("fused AdamW", scales=True, clips=True), {0: "id", 2: "label"}),
+    "accumulation": (Loop("SGD", accumulates=3, clears_last=True, has_statistics=True), {3: "id"}),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_training_goes_on_as_on_the_cpu(name):
+    check_bad_batches(*LOOPS[name])
+
+
+@pytest.mark.parametrize("first", [0, FAULTS_PER_LOOP])
+def test_random_loops_with_random_faults_agree_with_the_cpu(first):
+    for seed in range(first, first + 8):
+        check_seed(seed)
