@@ -1,12 +1,12 @@
 """`torch.autocast("limber")`, with the CPU's choice of dtype for each operator."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..record.naming import NAME
 from ..torch_internals import operators, registration, tensors
+from ..torch_internals.operators import Kernel, Op
 
 _KEY = "AutocastPrivateUse1"
 _LOWER_PRECISION = {
@@ -29,7 +29,7 @@ def _cast(argument: Any, dtype: torch.dtype) -> Any:
     return argument.to(dtype) if _is_eligible(argument) else argument
 
 
-def _kernel(op: Any) -> Callable[..., Any]:
+def _kernel(op: Op) -> Kernel:
     name = operators.base_name(op)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:

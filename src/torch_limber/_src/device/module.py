@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
+from torch.types import Device
 
 from ..graph.form import DTYPES
 from ..record.naming import NAME, is_ours
@@ -90,7 +90,7 @@ def current_device() -> int:
     return 0
 
 
-def set_device(device: Any) -> None:
+def set_device(device: Device) -> None:
     """Only checks its argument, as there is nothing to choose between."""
     if isinstance(device, int):
         device = torch.device(NAME, max(device, 0))
@@ -99,26 +99,26 @@ def set_device(device: Any) -> None:
 
 
 @contextlib.contextmanager
-def device(device: Any) -> Iterator[None]:
+def device(device: Device) -> Iterator[None]:
     set_device(device)
     yield
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: Device = None) -> None:
     set_device(device)
     sync()
 
 
-def get_device_properties(device: Any = None) -> Properties:
+def get_device_properties(device: Device = None) -> Properties:
     set_device(device)
     return Properties(backend.device().device_kind, backend.device().platform, memory.total())
 
 
-def get_device_name(device: Any = None) -> str:
+def get_device_name(device: Device = None) -> str:
     return get_device_properties(device).name
 
 
-def get_device_capability(device: Any = None) -> dict[str, Any]:
+def get_device_capability(device: Device = None) -> dict[str, set[torch.dtype]]:
     set_device(device)
     return {"supported_dtypes": set(DTYPES)}
 
@@ -144,17 +144,17 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
 seed_all = seed
 
 
-def memory_stats(device: Any = None) -> dict[str, int]:
+def memory_stats(device: Device = None) -> dict[str, int]:
     set_device(device)
     amounts = {"current": memory.allocated(), "peak": memory.peak()}
     return {f"{kind}_bytes.all.{when}": n for kind in ("allocated", "reserved") for when, n in amounts.items()}
 
 
-def memory_allocated(device: Any = None) -> int:
+def memory_allocated(device: Device = None) -> int:
     return memory_stats(device)["allocated_bytes.all.current"]
 
 
-def max_memory_allocated(device: Any = None) -> int:
+def max_memory_allocated(device: Device = None) -> int:
     return memory_stats(device)["allocated_bytes.all.peak"]
 
 
@@ -166,16 +166,16 @@ def empty_cache() -> None:
     pass
 
 
-def mem_get_info(device: Any = None) -> tuple[int, int]:
+def mem_get_info(device: Device = None) -> tuple[int, int]:
     """The bytes that no tensor holds, and the device's total."""
     used, total = memory_allocated(device), memory.total()
     return total - used, total
 
 
-def reset_peak_memory_stats(device: Any = None) -> None:
+def reset_peak_memory_stats(device: Device = None) -> None:
     set_device(device)
     memory.reset_peak()
 
 
-def reset_accumulated_memory_stats(device: Any = None) -> None:
+def reset_accumulated_memory_stats(device: Device = None) -> None:
     set_device(device)

@@ -1,7 +1,5 @@
 """`Module.to` keeps each parameter's identity, and so tied weights, hooks, attributes and optimizers."""
 
-from typing import Any
-
 import torch
 
 from ..record.dispatch import composite
@@ -10,7 +8,7 @@ from ..torch_internals import tensors
 
 
 @composite(torch.ops.aten._has_compatible_shallow_copy_type.default)
-def _can_assign(old: torch.Tensor, new: torch.Tensor) -> Any:
+def _can_assign(old: torch.Tensor, new: torch.Tensor) -> bool:
     """`Module.to` asks this, and if the answer is no it replaces the parameter with another object."""
     return isinstance(old, torch.nn.Parameter) if crosses(old, new) else NotImplemented
 

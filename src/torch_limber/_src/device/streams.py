@@ -7,9 +7,9 @@ import functools
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch.types import Device
 
 from ..record.dispatch import handles
 from ..record.naming import NAME
@@ -17,10 +17,10 @@ from ..runtime import pending
 
 
 class Stream(torch.Stream):
-    def __new__(cls, device: Any = None, priority: int = 0) -> Stream:
+    def __new__(cls, device: Device = None, priority: int = 0) -> Stream:
         return super().__new__(cls, torch.device(NAME, 0))
 
-    def __init__(self, device: Any = None, priority: int = 0) -> None:
+    def __init__(self, device: Device = None, priority: int = 0) -> None:
         self._outer: list[torch.Stream] = []
 
     def __enter__(self) -> Stream:
@@ -31,7 +31,7 @@ class Stream(torch.Stream):
     def __exit__(self, *_: object) -> None:
         set_stream(self._outer.pop())
 
-    def record_event(self, event: Any = None) -> Any:
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
         event = event or Event()
         event.record(self)
         return event
@@ -48,14 +48,14 @@ class Stream(torch.Stream):
 class Event(torch.Event):
     """To record one with `enable_timing` runs what is pending, and so the time between two is that of their work."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Event:
+    def __new__(cls, *args: bool, **kwargs: bool) -> Event:
         return super().__new__(cls, torch.device(NAME))
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self._is_timed, self._is_pending = enable_timing, False
         self._seconds: float | None = None
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: torch.Stream | None = None) -> None:
         self._is_pending = True
         if self._is_timed:
             self.synchronize()
@@ -70,9 +70,9 @@ class Event(torch.Event):
             pending.sync()
             self._is_pending = False
 
-    def elapsed_time(self, end_event: Any) -> float:
+    def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds from this event to another."""
-        if self._seconds is None or end_event._seconds is None:
+        if self._seconds is None or not isinstance(end_event, Event) or end_event._seconds is None:
             raise ValueError("Both events must be created with enable_timing=True, and recorded, to be timed")
         return 1000 * (end_event._seconds - self._seconds)
 
@@ -87,11 +87,11 @@ class _Current(threading.local):
 _current = _Current()
 
 
-def default_stream(device: Any = None) -> Stream:
+def default_stream(device: Device = None) -> Stream:
     return _default()
 
 
-def current_stream(device: Any = None) -> Stream:
+def current_stream(device: Device = None) -> Stream:
     return _current.stream or _default()
 
 

@@ -2,8 +2,8 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -23,7 +23,7 @@ def length_of(tensor: torch.Tensor) -> int:
     """The number of real numbers in a tensor. A size that depends on data is found by a cut."""
     if tensor.layout != torch.strided:
         raise NotImplementedError(f"limber's collectives do not support {tensor.layout} tensors")
-    numel: Any = tensor.numel()
+    numel = tensor.numel()
     if isinstance(tensor, LimberTensor) and not isinstance(numel, int):
         numel = final_form(tensor, _REASON).numel
     return numel * (1 + tensor.is_complex())
@@ -96,7 +96,9 @@ class Channel:
                     (torch.view_as_complex(part.view(-1, 2)) if tensor.is_complex() else part).view(tensor.shape)
                 )
 
-    def _run(self, what: str, collective: collectives.Collective, how: str, rows: Any) -> Any:
+    def _run(
+        self, what: str, collective: collectives.Collective, how: str, rows: jax.Array | np.ndarray
+    ) -> jax.Array | np.ndarray:
         if self.size == 1:
             return rows
         try:
@@ -110,14 +112,14 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _array(message: torch.Tensor) -> Any:
+def _array(message: torch.Tensor) -> jax.Array | np.ndarray:
     """The cut is what takes the message past its checks and overflows, so that the collective runs just once."""
     if not isinstance(message, LimberTensor):
         return message.view(torch.uint8).numpy().view(JAX_DTYPE[message.dtype])
     return backend.staged(pending.finished(message._storage, _REASON), tuple(message.shape))
 
 
-def _tensor(array: Any, like: torch.Tensor) -> torch.Tensor:
+def _tensor(array: jax.Array | np.ndarray, like: torch.Tensor) -> torch.Tensor:
     if not isinstance(like, LimberTensor):
         return torch.from_numpy(np.array(array).view(np.uint8)).view(like.dtype)
     form = dense_form(like.dtype, array.shape)

@@ -6,11 +6,13 @@ import functools
 import os
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
 
 from ..record.dispatch import handles
 from ..record.naming import NAME
@@ -21,13 +23,16 @@ from ..xla import backend
 from .channel import Channel, length_of
 
 _Op = dist.ReduceOp
+_Tensors: TypeAlias = Tensor | list[Tensor]
+_Reducing: TypeAlias = c10d.AllreduceOptions | c10d.ReduceOptions | c10d.ReduceScatterOptions | dist.ReduceOp
+_Rooted: TypeAlias = c10d.BroadcastOptions | c10d.GatherOptions | c10d.ReduceOptions | c10d.ScatterOptions
 _REDUCTIONS = {
     **{_Op.SUM: "sum", _Op.AVG: "avg", _Op.PRODUCT: "product", _Op.MIN: "min", _Op.MAX: "max"},
     **{_Op.BAND: "band", _Op.BOR: "bor", _Op.BXOR: "bxor"},
 }
 
 
-def _collective(method: Callable[..., Any]) -> Callable[..., dist.Work]:
+def _collective(method: Callable[..., _Tensors]) -> Callable[..., dist.Work]:
     """A collective has run by the time that it returns, so `async_op` changes nothing."""
 
     @functools.wraps(method)
@@ -49,11 +54,11 @@ class ProcessGroup(distributed.NamedGroup):
     def getBackendName(self) -> str:
         return NAME
 
-    def set_timeout(self, timeout: Any) -> None:
+    def set_timeout(self, timeout: timedelta) -> None:
         self._channel.seconds = timeout.total_seconds()
 
     @_collective
-    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+    def allreduce(self, tensors: _Tensors, opts: _Reducing | None = None) -> _Tensors:
         for tensor in _listed(tensors):
             self._reduce("all_reduce", collectives.all_reduce, [tensor], tensor, opts)
         return tensors
@@ -61,20 +66,22 @@ class ProcessGroup(distributed.NamedGroup):
     allreduce_coalesced = allreduce
 
     @_collective
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Any:
+    def reduce(self, tensors: list[Tensor], opts: c10d.ReduceOptions) -> _Tensors:
         for tensor in tensors:
             result = tensor if self._root(opts) == self.rank() else torch.empty_like(tensor)
             self._reduce(f"reduce to rank {opts.rootRank}", collectives.all_reduce, [tensor], result, opts)
         return tensors
 
     @_collective
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Any:
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: _Reducing | None = None
+    ) -> _Tensors:
         for output, parts in zip(outputs, inputs, strict=True):
             self._reduce("reduce_scatter", collectives.reduce_scatter, self._one_each(parts), output, opts)
         return outputs
 
     @_collective
-    def reduce_scatter_single(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+    def reduce_scatter_single(self, outputs: _Tensors, inputs: _Tensors, opts: _Reducing | None = None) -> _Tensors:
         for output, whole in zip(_listed(outputs), _listed(inputs), strict=True):
             self._reduce("reduce_scatter", collectives.reduce_scatter, self._split(whole), output, opts)
         return outputs
@@ -82,7 +89,7 @@ class ProcessGroup(distributed.NamedGroup):
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _reduce_scatter_base = reduce_scatter_single
 
     @_collective
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
+    def broadcast(self, tensors: list[Tensor], opts: _Rooted) -> _Tensors:
         for tensor in tensors:
             given, wanted = (tensor, None) if self._root(opts) == self.rank() else (None, tensor)
             lengths = [length_of(tensor)] * self.size()
@@ -91,13 +98,17 @@ class ProcessGroup(distributed.NamedGroup):
         return tensors
 
     @_collective
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Any:
+    def allgather(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.AllgatherOptions | None = None
+    ) -> _Tensors:
         for parts, tensor in zip(outputs, inputs, strict=True):
             self._channel.exchange(self._named("all_gather"), collectives.all_gather, [tensor], self._one_each(parts))
         return [part for parts in outputs for part in parts]
 
     @_collective
-    def all_gather_single(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+    def all_gather_single(
+        self, outputs: _Tensors, inputs: _Tensors, opts: c10d.AllgatherOptions | None = None
+    ) -> _Tensors:
         for whole, tensor in zip(_listed(outputs), _listed(inputs), strict=True):
             dense = torch.empty_like(whole, memory_format=torch.contiguous_format)
             self._channel.exchange(self._named("all_gather"), collectives.all_gather, [tensor], self._split(dense))
@@ -107,33 +118,40 @@ class ProcessGroup(distributed.NamedGroup):
     all_gather_single_coalesced = allgather_into_tensor_coalesced = _allgather_base = all_gather_single
 
     @_collective
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Any:
+    def alltoall(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: c10d.AllToAllOptions | None = None
+    ) -> _Tensors:
         self._shuffle("all_to_all", self._one_each(inputs), self._one_each(outputs))
         return outputs
 
     @_collective
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, output_splits: list[int], input_splits: list[int], opts: Any = None
-    ) -> Any:
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_splits: list[int],
+        input_splits: list[int],
+        opts: c10d.AllToAllOptions | None = None,
+    ) -> _Tensors:
         self._shuffle("all_to_all", self._rows(input, input_splits), self._rows(output, output_splits))
         return [output]
 
     alltoall_base = all_to_all_single
 
     @_collective
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Any:
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: _Rooted) -> _Tensors:
         wanted = self._one_each(outputs[0]) if self._root(opts) == self.rank() else [None] * self.size()
         self._shuffle(f"gather to rank {opts.rootRank}", self._only(opts.rootRank, inputs[0]), wanted)
         return [part for parts in outputs for part in parts]
 
     @_collective
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Any:
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: _Rooted) -> _Tensors:
         given = self._one_each(inputs[0]) if self._root(opts) == self.rank() else [None] * self.size()
         self._shuffle(f"scatter from rank {opts.rootRank}", given, self._only(opts.rootRank, outputs[0]))
         return outputs
 
     @_collective
-    def barrier(self, opts: Any = None) -> Any:
+    def barrier(self, opts: c10d.BarrierOptions | None = None) -> _Tensors:
         pending.sync()
         self._channel.agree(self._named("barrier"), [0] * self.size(), [0] * self.size())
         return []
@@ -161,9 +179,16 @@ class ProcessGroup(distributed.NamedGroup):
             with distributed.unseen_by_autograd():
                 pair.exchange(what, collectives.broadcast, [given], [wanted], lengths=(lengths, lengths))
 
-    def _reduce(self, name: str, collective: Any, given: Sequence[Tensor], result: Tensor, opts: Any) -> None:
-        op = getattr(opts, "reduceOp", opts or _Op.SUM)
-        how = _REDUCTIONS.get(getattr(op, "op", op))
+    def _reduce(
+        self,
+        name: str,
+        collective: collectives.Collective,
+        given: Sequence[Tensor],
+        result: Tensor,
+        opts: _Reducing | None,
+    ) -> None:
+        op = _Op.SUM if opts is None else getattr(opts, "reduceOp", opts)
+        how = _REDUCTIONS.get(getattr(op, "op", op))  # type: ignore[arg-type]
         is_inexact = result.is_floating_point() or result.is_complex()
         if how is None or (how.startswith("b") and is_inexact) or (result.is_complex() and how not in ("sum", "avg")):
             raise RuntimeError(f"limber cannot reduce {result.dtype} by {getattr(op, 'op', op)}")
@@ -177,7 +202,7 @@ class ProcessGroup(distributed.NamedGroup):
     def _named(self, collective: str) -> str:
         return f"{collective} in group {self.group_name!r}"
 
-    def _root(self, opts: Any) -> int:
+    def _root(self, opts: _Rooted) -> int:
         if not 0 <= opts.rootRank < self.size():
             raise ValueError(f"invalid root rank {opts.rootRank} for a group of {self.size()}")
         return opts.rootRank
@@ -213,7 +238,7 @@ class _Delivery(dist.Work):
         super().__init__()
         self._group = group
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: timedelta | None = None) -> bool:
         self._group.deliver()
         return True
 
@@ -224,13 +249,13 @@ def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
-def _master(store: Any) -> str:
+def _master(store: dist.Store) -> str:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR") or socket.gethostname()
 
 
-def _create(store: dist.Store, rank: int, size: int, timeout: Any) -> ProcessGroup:
+def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
     """The first group of several ranks decides which processes JAX knows. Later ones may be any part of it."""
     seconds, device_ids = timeout.total_seconds(), (0,)
     pinning.serve_backward()

@@ -2,10 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
+from jax.tree_util import PyTreeDef
 
 from ..layout.shapes import wrap_dim
 from ..record.recorder import apply
@@ -16,7 +17,7 @@ from ..xla.rules.jax_functions import JaxFunction, Padding
 _WIDE = (torch.int64, torch.uint64, torch.float64, torch.complex128)
 
 
-def _described(user: JaxFunction, operands: Sequence[torch.Tensor]) -> tuple[list[jax_functions.Result], Any]:
+def _described(user: JaxFunction, operands: Sequence[torch.Tensor]) -> tuple[list[jax_functions.Result], PyTreeDef]:
     return jax_functions.described(user, jax_functions.signature(user, operands, [x.shape for x in operands]))
 
 
@@ -58,7 +59,9 @@ class FromJax(torch.autograd.Function):
         return tuple(map(found.get, range(len(ctx.results))))
 
     @staticmethod
-    def vmap(_: Any, dims: Sequence[int | None], user: JaxFunction, *operands: torch.Tensor) -> tuple[Any, int]:
+    def vmap(
+        _: Any, dims: Sequence[int | None], user: JaxFunction, *operands: torch.Tensor
+    ) -> tuple[tuple[torch.Tensor, ...], int]:
         moved = (x if dim is None else x.movedim(dim, 0) for x, dim in zip(operands, dims[1:]))
         return FromJax.apply(jax_functions.batched(user, tuple(dim is not None for dim in dims[1:])), *moved), 0
 
@@ -85,7 +88,10 @@ def from_jax(
 
     @functools.lru_cache(maxsize=256)
     def user_for(
-        structure: Any, constants: tuple[Any, ...], paddings: tuple[Padding, ...], is_wide: bool
+        structure: tensors.TreeSpec,
+        constants: tuple[tuple[Hashable, str] | None, ...],
+        paddings: tuple[Padding, ...],
+        is_wide: bool,
     ) -> JaxFunction:
         def flat(*arrays: Any) -> Any:
             remaining = iter(arrays)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -21,10 +22,10 @@ class _File:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> "_File":
         return _File(self._file.__enter__(), self._device)
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: type[BaseException] | BaseException | TracebackType | None) -> None:
         self._file.__exit__(*error)
 
     def get_tensor(self, name: str) -> torch.Tensor:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from torch.types import Device
 
 from ..device import module as limber
 from ..record.naming import NAME, device
@@ -20,14 +21,14 @@ class LimberAccelerator(Accelerator):
     def teardown(self) -> None:
         limber.synchronize()
 
-    def get_device_stats(self, device: Any) -> dict[str, Any]:
+    def get_device_stats(self, device: Device) -> dict[str, int]:
         return limber.memory_stats(device)
 
     @staticmethod
-    def parse_devices(devices: Any) -> int:
-        if not str(devices).isdigit() or int(devices) < 1:
+    def parse_devices(devices: int | str | list[int]) -> int:
+        if not str(devices).isdigit() or int(str(devices)) < 1:
             raise ValueError(f"on limber, `devices` is the number of processes, and cannot be {devices!r}")
-        return int(devices)
+        return int(str(devices))
 
     @staticmethod
     def get_parallel_devices(devices: int) -> list[torch.device]:
@@ -46,7 +47,7 @@ class LimberAccelerator(Accelerator):
         return NAME
 
 
-def _set_precision(strategy: Strategy, plugin: Any) -> None:
+def _set_precision(strategy: Strategy, plugin: Precision | None) -> None:
     """For `precision="bf16-mixed"`, Lightning casts on "cuda" whenever it does not know the accelerator."""
     if type(plugin) is MixedPrecision and plugin.device == "cuda":
         scaler = torch.amp.GradScaler(NAME) if plugin.precision == "16-mixed" else None

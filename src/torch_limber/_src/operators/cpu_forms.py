@@ -4,7 +4,6 @@ They were written for compilers, which care for none of these. So the CPU's own 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ import torch
 from ..graph import Form
 from ..layout.layout import innermost_first
 from ..record import results
-from ..record.dispatch import Args, Kwargs
+from ..record.dispatch import Args, Kernel, Kwargs
 from ..record.recorder import apply
 from ..record.scopes import number_in
 from ..record.tensor import LimberTensor, forms
@@ -20,6 +19,7 @@ from ..record.transfer import form_of_host
 from ..runtime import pending
 from ..sizes import node_of
 from ..torch_internals import operators, tensors
+from ..torch_internals.operators import Op
 from ..xla import BINDINGS
 from ..xla.rules import creation
 
@@ -31,20 +31,20 @@ _SIZE_FREE = {
 
 
 @functools.cache
-def _can_shrink(op: Any) -> bool:
+def _can_shrink(op: Op) -> bool:
     parameters = operators.parameters(op)
     has_sizes = any("int" in p.type.lower() and p.name not in _SIZE_FREE for p in parameters)
     return op.namespace == "aten" and not (has_sizes or op.is_view or operators.is_random(op))
 
 
-def opinion(op: Any, args: Args, kwargs: Kwargs, functional: Any = None) -> Any:
+def opinion(op: Op, args: Args, kwargs: Kwargs, functional: Op | None = None) -> results.Forms | None:
     """The forms of the CPU's results in miniature, or None if there is no telling. Raises what the CPU would.
 
     An `out=` operator can be shrunk in the way that its `functional` form's rule is.
     """
-    rule, names = BINDINGS.get(functional, (None, ()))
     kinds = {}
-    if rule is not None and rule.sizes:
+    if functional is not None and functional in BINDINGS and BINDINGS[functional][0].sizes:
+        rule, names = BINDINGS[functional]
         kinds = dict(zip(operators.argument_names(functional), map(rule.kinds.get, names)))
     elif not _can_shrink(op):
         return None
@@ -67,7 +67,7 @@ def laid_out(x: torch.Tensor, order: list[int], dtype: torch.dtype | None = None
     return apply(creation.relaid, x, dtype=dtype or x.dtype, order=order)
 
 
-def _conformed(result: Any, small: Form | None, inputs: list[Any]) -> Any:
+def _conformed(result: torch.Tensor, small: Form | None, inputs: list[LimberTensor]) -> torch.Tensor:
     if not isinstance(result, LimberTensor) or small is None or result.dim() != small.ndim:
         return result
     form = forms(result, pending.current().tape)[0]
@@ -79,7 +79,7 @@ def _conformed(result: Any, small: Form | None, inputs: list[Any]) -> Any:
     return laid_out(result, innermost_first(wanted.layout), wanted.dtype)
 
 
-def like_the_cpu(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
+def like_the_cpu(op: Op, decomposition: Kernel) -> Kernel:
     if operators.is_mutable(op) or not _can_shrink(op):
         return decomposition
 

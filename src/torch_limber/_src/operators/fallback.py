@@ -15,13 +15,14 @@ from ..record.transfer import over, storage_bytes
 from ..runtime import pending, report
 from ..sizes import concrete
 from ..torch_internals import operators, tensors
+from ..torch_internals.operators import Op
 from .resizing import resize
 
 aten = torch.ops.aten
 _announced: set[str] = set()
 
 
-def on_cpu(op: Any) -> Handler:
+def on_cpu(op: Op) -> Handler:
     name, parameters = str(op), operators.parameters(op)
 
     def handler(args: Args, kwargs: Kwargs) -> Any:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..record.dispatch import HANDLERS, Args, Kwargs
 from ..record.recorder import Recorder
@@ -11,14 +12,13 @@ from ..torch_internals import autograd, operators, registration, tensors
 from ..xla.rules import products
 
 _LINEAR = torch.ops.aten.linear.default
-_OURS = (LimberTensor, DynamicTensor)
 _in_parts: Any = operators.implicit_kernel(_LINEAR)
 _record = Recorder(None, products.linear, list(products.linear.kinds))
 
 
-def _is_usual(x: Any, weight: Any, bias: Any = None) -> bool:
+def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """Any other call is left to PyTorch, with its errors, its strides and its subclasses."""
-    if type(x) not in _OURS or type(weight) is not LimberTensor:
+    if (type(x) is not LimberTensor and type(x) is not DynamicTensor) or type(weight) is not LimberTensor:
         return False
     given, matrix = x._form, weight._form
     dtype = matrix.dtype
@@ -30,14 +30,14 @@ def _is_usual(x: Any, weight: Any, bias: Any = None) -> bool:
     return fits and (given.ndim > 2 or (given.ndim == 2 and given.is_contiguous))
 
 
-def _below_autograd(args: Args, kwargs: Kwargs) -> Any:
+def _below_autograd(args: Args, kwargs: Kwargs) -> Tensor:
     if _is_usual(*args):
         return _record(args, kwargs)
     with tensors.without_torch_function():
         return _in_parts(*args, **kwargs)
 
 
-def _above_autograd(keys: Any, *args: Any) -> Any:
+def _above_autograd(keys: torch.DispatchKeySet, *args: Tensor) -> Tensor:
     return _differentiated(keys, *args) if _is_usual(*args) and autograd.is_plain() else _in_parts(*args)
 
 

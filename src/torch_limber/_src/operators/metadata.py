@@ -1,6 +1,6 @@
 """Operators that lay a tensor over another storage, and those with which C++ asks about one."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -33,7 +33,13 @@ def _set_tensor(x: LimberTensor, source: torch.Tensor) -> LimberTensor:
 
 
 @handles(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset)
-def _set_storage(x: torch.Tensor, source: Any, offset: Any = 0, size: Any = None, stride: Any = ()) -> torch.Tensor:
+def _set_storage(
+    x: torch.Tensor,
+    source: torch.UntypedStorage,
+    offset: int = 0,
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] = (),
+) -> torch.Tensor:
     if not (isinstance(x, LimberTensor) and isinstance(source, DeviceStorage)):
         raise RuntimeError(f"a tensor on {x.device} cannot be set to a storage on {source.device}")
     tape = pending.current().tape
@@ -47,7 +53,9 @@ def _set_storage(x: torch.Tensor, source: Any, offset: Any = 0, size: Any = None
 
 
 @composite(aten.set_.source_Tensor_storage_offset)
-def _set_to_storage_of(x: torch.Tensor, source: torch.Tensor, offset: Any, size: Any, stride: Any = ()) -> torch.Tensor:
+def _set_to_storage_of(
+    x: torch.Tensor, source: torch.Tensor, offset: int, size: Sequence[int], stride: Sequence[int] = ()
+) -> torch.Tensor:
     if not source.is_contiguous():
         raise RuntimeError("passed in tensor to be used as storage must be contiguous")
     return x.set_(source.untyped_storage(), offset + source.storage_offset(), size, stride)

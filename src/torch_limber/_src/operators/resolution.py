@@ -1,14 +1,14 @@
 """Finds the handler for an operator, the first time that it is called."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..record.dispatch import DECOMPOSITIONS, HANDLERS, Args, Handler, Kwargs
+from ..record.dispatch import DECOMPOSITIONS, HANDLERS, Args, Handler, Kernel, Kwargs
 from ..record.recorder import Recorder
 from ..record.sizes_as_ints import with_plain_sizes
 from ..torch_internals import operators, tensors
+from ..torch_internals.operators import Op
 from ..xla import BINDINGS
 from . import lists, writes
 from .copying import with_options
@@ -16,7 +16,7 @@ from .cpu_forms import like_the_cpu
 from .fallback import on_cpu
 
 
-def resolve(op: Any) -> Handler:
+def resolve(op: Op) -> Handler:
     if op in HANDLERS:
         return HANDLERS[op]
     rest = _without_our_decomposition(op)
@@ -25,12 +25,12 @@ def resolve(op: Any) -> Handler:
     return with_options(op, handler) if has_options and not operators.implicit_kernel(op) else handler
 
 
-def is_supported(op: Any) -> bool:
+def is_supported(op: Op) -> bool:
     """Whether a functional operator has some way to stay on the device."""
     return op in HANDLERS or op in DECOMPOSITIONS or op in BINDINGS or bool(_pytorch_kernels(op))
 
 
-def _without_our_decomposition(op: Any) -> Handler:
+def _without_our_decomposition(op: Op) -> Handler:
     if op in BINDINGS:
         return Recorder(op, *BINDINGS[op])
     if handler := lists.handler(op):
@@ -47,7 +47,7 @@ def _without_our_decomposition(op: Any) -> Handler:
     return handler
 
 
-def _does_the_work(op: Any, functional: Any) -> bool:
+def _does_the_work(op: Op, functional: Op) -> bool:
     """Whether PyTorch has a kernel for this writing form, which the functional form would only call in turn."""
     if operators.implicit_kernel(op):
         return True
@@ -57,13 +57,13 @@ def _does_the_work(op: Any, functional: Any) -> bool:
     return operators.explicit_kernel(op) is not None
 
 
-def _pytorch_kernels(op: Any) -> list[Callable[..., Any]]:
+def _pytorch_kernels(op: Op) -> list[Kernel]:
     if implicit := operators.implicit_kernel(op):
         return [implicit]
     return [kernel for kernel in (operators.decomposition(op), operators.explicit_kernel(op)) if kernel]
 
 
-def _first(function: Callable[..., Any], otherwise: Handler) -> Handler:
+def _first(function: Kernel, otherwise: Handler) -> Handler:
     def handler(args: Args, kwargs: Kwargs) -> Any:
         with tensors.without_torch_function():
             result = function(*args, **kwargs)
@@ -72,7 +72,7 @@ def _first(function: Callable[..., Any], otherwise: Handler) -> Handler:
     return handler
 
 
-def _unless_circular(function: Callable[..., Any], otherwise: Handler) -> Handler:
+def _unless_circular(function: Kernel, otherwise: Handler) -> Handler:
     """PyTorch writes some operators in terms of each other. A call that comes round again takes the next way out."""
     decomposed, depth = _first(function, otherwise), 0
 

@@ -11,11 +11,12 @@ from ..graph import Form, dense_form
 from ..record import overlap
 from ..record.dispatch import Args, Handler, Kwargs, call, run
 from ..record.recorder import Recorder
-from ..record.results import enlarged
+from ..record.results import Forms, enlarged
 from ..record.tensor import forms
 from ..runtime import pending
 from ..sizes import Undecided, equal
 from ..torch_internals import operators, tensors
+from ..torch_internals.operators import Op
 from ..xla import BINDINGS
 from .cpu_forms import opinion
 from .resizing import resize
@@ -26,12 +27,12 @@ _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 _ACCUMULATE_IN_OUT = ("sum", "nansum", "mean", "prod", "cumsum", "cumprod")
 
 
-def is_in_place(op: Any) -> bool:
+def is_in_place(op: Op) -> bool:
     parameters = operators.parameters(op)
     return bool(parameters) and parameters[0].is_written and not parameters[0].is_keyword
 
 
-def functional_form(op: Any) -> Any:
+def functional_form(op: Op) -> Op | None:
     """The overload that takes the same arguments and returns what `op` writes, or None."""
     if not operators.is_mutable(op):
         return None
@@ -49,7 +50,7 @@ def functional_form(op: Any) -> Any:
     return None
 
 
-def through_functional(op: Any, functional: Any) -> Handler:
+def through_functional(op: Op, functional: Op) -> Handler:
     outs = [p.name for p in operators.parameters(op) if p.is_written and p.is_keyword]
     settled = set(operators.argument_names(functional)).difference(operators.argument_names(op))
     if operators.base_name(op) in _ACCUMULATE_IN_OUT:
@@ -99,7 +100,7 @@ def _new_layouts(args: Args, _: Kwargs) -> list[Form | None]:
     if not (is_converted or any(resized)):
         return [None] * len(targets)
 
-    def written_to(dtypes: Sequence[Form]) -> Any:
+    def written_to(dtypes: Sequence[Form]) -> Forms | None:
         empties = iter([dense_form(form.dtype, [0]) for form in dtypes])
         written = [p.name for p in operators.parameters(op) if p.is_written]
         outs = {name: tensors.tree_map(lambda _: next(empties), keywords[name]) for name in written}

@@ -1,14 +1,13 @@
 """Which writes the CPU refuses."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 
 from ..graph import Form, Tape
 from ..layout.shapes import require_same
 from ..sizes import Undecided, both, either, equal, require
 from ..torch_internals import operators
+from ..torch_internals.operators import Op
+from .dispatch import Args
 from .tensor import LimberTensor, forms
 
 #: These may write to a tensor in which several elements share their memory.
@@ -33,7 +32,7 @@ def check_cast(form: Form, result: Form) -> None:
         raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {form.dtype}")
 
 
-def check_target(op: Any, form: Form, result: Form) -> None:
+def check_target(op: Op, form: Form, result: Form) -> None:
     """Checks that a result can be written where an in-place or `out=` operator is to put it."""
     check_cast(form, result)
     message = f"output with shape {list(form.sizes)} doesn't match the broadcast shape {list(result.sizes)}"
@@ -44,7 +43,7 @@ def check_target(op: Any, form: Form, result: Form) -> None:
             require(stride != 0 or either(size <= 1, equal(form.numel, 0)), message)
 
 
-def refuse_partial(target: LimberTensor, inputs: Sequence[Any], tape: Tape, op: Any = None) -> None:
+def refuse_partial(target: LimberTensor, inputs: Args, tape: Tape, op: Op | None = None) -> None:
     """Like the CPU, this looks only at dense tensors, for which the answer is easy."""
     written = forms(target, tape)[0]
     may_be_same = op is None or operators.base_name(op).removesuffix("_") not in _EXCLUSIVE

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..graph import Builder, Form, Storage, Tape, Value, access, dense_form, for
 from ..runtime import pending
 from ..sizes import Size, exact_quotient, require
 from ..torch_internals import storages, tensors
-from .dispatch import call, run
+from .dispatch import Args, Kwargs, call, run
 from .naming import NAME, device, is_ours
 from .scopes import base_form
 from .transfer import from_bytes, storage_bytes
@@ -66,7 +66,7 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
         run(lambda *_: set_length(self._storage, self._base(), size, pending.current().tape), (), {})
         return self
 
-    def copy_(self, source: Any, non_blocking: bool | None = None) -> Any:
+    def copy_(self, source: torch.UntypedStorage, non_blocking: bool | None = None) -> DeviceStorage:  # type: ignore[override]
         source = source.untyped()
         if source.nbytes() != self.nbytes():
             raise RuntimeError(f"size does not match, self was {self.nbytes()} bytes but src was {source.nbytes()}")
@@ -87,24 +87,24 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
         with pending.lock:
             return storage_bytes(self._storage, "a storage was read").untyped_storage().clone()
 
-    def to(self, *, device: Any, non_blocking: bool = False) -> Any:
+    def to(self, *, device: torch.device | str | int, non_blocking: bool = False) -> torch.UntypedStorage:
         return self if is_ours(device) else self.cpu().to(device=device)
 
     def new(self) -> DeviceStorage:
         return _allocate(0)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[int]:
         return iter(self.cpu().tolist())
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> int:
         if isinstance(index, slice):
             raise NotImplementedError("a limber storage cannot be sliced: slice a tensor over it")
         return self.cpu()[index]
 
-    def __setitem__(self, index: Any, value: int) -> None:
+    def __setitem__(self, index: int | slice, value: int) -> None:
         self._over(torch.uint8)[index].fill_(value)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[operator.methodcaller, tuple[torch.UntypedStorage]]:
         return operator.methodcaller("to", device=NAME), (self.cpu(),)
 
     def _handle(self) -> torch.Tensor:
@@ -120,7 +120,7 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
     def _over(self, dtype: torch.dtype | None, like: DeviceStorage | None = None) -> torch.Tensor:
         """A tensor over all of this storage: flat, or without `dtype` in the form that it, or `like`, is held in."""
 
-        def handler(*_: Any) -> torch.Tensor:
+        def handler(*_: Args | Kwargs) -> torch.Tensor:
             base = (self if like is None else like)._base()
             form = base if dtype is None else dense_form(dtype, [base.nbytes // dtype.itemsize])
             return self._wrap(form, self._storage, pending.current().tape if form.symbolic else None, self._handle())

@@ -1,8 +1,8 @@
 """Activation checkpointing."""
 
 from collections.abc import Callable
-from typing import Any
 
+import torch
 from torch.utils import checkpoint
 
 
@@ -10,11 +10,13 @@ def before_recomputation(callback: Callable[[], None]) -> None:
     """Calls back just before a checkpointed function runs again, in the reentrant form and in the other."""
     enter, backward = checkpoint._recomputation_hook.__enter__, checkpoint.CheckpointFunction.backward
 
-    def entering(hook: Any) -> Any:
+    def entering(self: torch.autograd.graph.saved_tensors_hooks) -> None:
         callback()
-        return enter(hook)
+        return enter(self)
 
-    def reentering(context: Any, *gradients: Any) -> Any:
+    def reentering(
+        context: torch.autograd.function.FunctionCtx, *gradients: torch.Tensor
+    ) -> tuple[torch.Tensor | None, ...]:
         callback()
         return backward(context, *gradients)
 

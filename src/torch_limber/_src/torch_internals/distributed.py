@@ -1,10 +1,10 @@
 """What a process group that is written in Python needs of `torch.distributed`."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+
+from .operators import Op
 
 #: Collectives are not differentiated, and do not count as writes to a tensor that autograd has saved.
 unseen_by_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -22,7 +22,7 @@ class NamedGroup(dist.ProcessGroup):
     def _set_group_desc(self, description: str) -> None:
         self._description = description
 
-    def _get_backend(self, device: torch.device) -> Any:
+    def _get_backend(self, device: torch.device) -> dist.ProcessGroup:  # type: ignore[override]
         return self
 
     def getGroupName(self) -> str:
@@ -35,13 +35,13 @@ class NamedGroup(dist.ProcessGroup):
     group_desc = property(getGroupDesc)
 
 
-def done(result: Any) -> dist.Work:
-    future: torch.futures.Future[Any] = torch.futures.Future()
+def done(result: torch.Tensor | list[torch.Tensor]) -> dist.Work:
+    future: torch.futures.Future[torch.Tensor | list[torch.Tensor]] = torch.futures.Future()
     future.set_result(result)
     return _create_work_from_future(future)
 
 
-def functional_collectives() -> list[Any]:
+def functional_collectives() -> list[Op]:
     namespace = "_c10d_functional"
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::")]
     return [getattr(getattr(torch.ops, namespace), name.partition("::")[2]).default for name in names]

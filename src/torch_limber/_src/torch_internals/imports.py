@@ -3,7 +3,9 @@
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 
@@ -11,7 +13,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self._name, self._callback, self._is_searching = name, callback, False
 
-    def find_spec(self, name: str, *_: Any) -> Any:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self._name or self._is_searching:
             return None
         self._is_searching = True
@@ -21,7 +23,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
             self._is_searching = False
         execute = spec.loader.exec_module
 
-        def exec_module(module: Any) -> None:
+        def exec_module(module: ModuleType) -> None:
             execute(module)
             sys.meta_path.remove(self)
             self._callback()

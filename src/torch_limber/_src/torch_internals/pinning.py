@@ -1,7 +1,7 @@
 """Pinned memory. Ours is now the accelerator that PyTorch asks for it, and ordinary memory serves."""
 
 import contextlib
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -29,13 +29,15 @@ def serve_backward() -> None:
         _aten.impl(aten.empty_strided.default, _empty_strided, _KEY)
 
 
-def in_backward() -> Any:
+def in_backward() -> contextlib.AbstractContextManager[None]:
     if not _serves_backward:
         return contextlib.nullcontext()
     return torch._C._IncludeDispatchKeyGuard(torch._C._dispatch_key_parse(_KEY))
 
 
-def _empty_strided(*args: Any, pin_memory: bool | None = None, **kwargs: Any) -> torch.Tensor:
+def _empty_strided(
+    *args: Sequence[int], pin_memory: bool | None = None, **kwargs: torch.dtype | torch.layout | torch.device
+) -> torch.Tensor:
     with torch._C._ExcludeDispatchKeyGuard(_KEYS):
         tensor = aten.empty_strided.default(*args, **kwargs)
     return _marked(tensor) if pin_memory else tensor

@@ -1,7 +1,7 @@
 """PyTorch's storage objects, and its way of saving and loading them."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def attach(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
         torch.ops.aten.set_.source_Storage_storage_offset(tensor, storage, 0, [0], [1])
 
 
-def on_allocation(name: str, allocate: Callable[[Any], Any]) -> None:
+def on_allocation(name: str, allocate: Callable[[int | Sequence[int]], torch.UntypedStorage]) -> None:
     """`UntypedStorage(..., device=name)` calls `allocate`. C++ has no allocator for the device, and would crash."""
     native = torch._C.StorageBase.__new__
 
@@ -39,7 +39,7 @@ def save_as_host_data(name: str, on_signs: Callable[[torch.Tensor], None]) -> No
     torch.serialization.register_package(19, tagger, lambda *_: None)
     decode, set_metadata = torch.serialization._maybe_decode_ascii, torch._utils.set_tensor_metadata
 
-    def set_signs(tensor: torch.Tensor, metadata: Any) -> None:
+    def set_signs(tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
         set_metadata(tensor, metadata)
         on_signs(tensor)
 
@@ -49,7 +49,7 @@ def save_as_host_data(name: str, on_signs: Callable[[torch.Tensor], None]) -> No
 
 def reduced(tensor: torch.Tensor, kind: type, state: dict[str, Any]) -> tuple[Any, ...]:
     """What pickle would be told about a CPU tensor of class `kind`, with this tensor's storage and `state`."""
-    hooks: dict[Any, Any] = collections.OrderedDict()
+    hooks: dict[int, Callable[[torch.Tensor], torch.Tensor | None]] = collections.OrderedDict()
     if issubclass(kind, torch.nn.Parameter):
         rebuild: Any = torch._utils._rebuild_parameter_with_state if state else torch._utils._rebuild_parameter
         return rebuild, (tensor.data, tensor.requires_grad, hooks, *[state] * bool(state))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.utils._foreach_utils
@@ -18,6 +18,7 @@ without_torch_dispatch = torch._C._DisableTorchDispatch
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_function = torch._C.DisableTorchFunctionSubclass
 inference_mode = torch._C._InferenceMode
+TreeSpec: TypeAlias = torch.utils._pytree.TreeSpec
 tree_flatten = torch.utils._pytree.tree_flatten
 tree_map = torch.utils._pytree.tree_map
 tree_leaves = torch.utils._pytree.tree_leaves
@@ -37,9 +38,9 @@ def swap_impl(a: torch.Tensor, b: torch.Tensor) -> None:
             setattr(a, name, registered)
 
 
-def on_data_assigned(kind: Any, assign: Callable[[Any, Any], None]) -> None:
+def on_data_assigned(kind: type[torch.Tensor], assign: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
     """Has `assign(x, y)` carry out `x.data = y` for a class."""
-    kind.data = property(get_data, assign)
+    kind.data = property(get_data, assign)  # type: ignore[assignment]
 
 
 def prefer_foreach(classes: Sequence[type]) -> None:
@@ -61,13 +62,15 @@ def extend_subclassing(wrapper: type, make: Callable[..., torch.Tensor]) -> None
     def subclass(cls: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         return (make if isinstance(data, wrapper) else make_subclass)(cls, data, *args, **kwargs)
 
-    def parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+    def parameter(
+        cls: type[torch.nn.Parameter], data: torch.Tensor | None = None, requires_grad: bool = True
+    ) -> torch.Tensor:
         if isinstance(data, wrapper):
             return make(cls, data, requires_grad)
         return new_parameter(getattr(cls, "_host_class", cls), data, requires_grad)
 
     torch.Tensor._make_subclass = staticmethod(subclass)  # type: ignore[method-assign]
-    torch.nn.Parameter.__new__ = parameter  # type: ignore[method-assign]
+    torch.nn.Parameter.__new__ = parameter  # type: ignore[assignment]
 
 
 def describe(tensor: torch.Tensor, host: torch.Tensor, class_name: str) -> str:

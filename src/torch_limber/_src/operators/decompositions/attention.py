@@ -1,7 +1,5 @@
 """The choice between the one attention operator and PyTorch's formula, made as the CPU makes it."""
 
-from typing import Any
-
 import torch
 
 from ...record.dispatch import composite
@@ -35,7 +33,7 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Any:
+) -> Tensor:
     is_allowed = dropout_p == 0 and torch.backends.cuda.flash_sdp_enabled()  # `sdpa_kernel` sets this for all devices
     if not (is_allowed and _fits_one_operator(query, key, value, attn_mask, enable_gqa)):
         return NotImplemented

@@ -5,17 +5,18 @@ from typing import Any
 import torch
 
 from ...graph import access
-from ...record.dispatch import call, decomposes
+from ...record.dispatch import Kernel, call, decomposes
 from ...record.tensor import LimberTensor, forms, wrap
 from ...runtime import pending
 from ...torch_internals import operators, tensors
+from ...torch_internals.operators import Op
 from ...torch_internals.symbolic import check
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 
 
-def _copy_of(view: Any, op: Any) -> None:
+def _copy_of(view: Kernel, op: Op) -> None:
     @decomposes(op)
     def copy(*args: Any, **kwargs: Any) -> Any:
         return tensors.tree_map(lambda x: x.clone(memory_format=torch.contiguous_format), view(*args, **kwargs))
@@ -32,7 +33,7 @@ _copy_of(Tensor.view, aten.view_copy.dtype)
 
 
 @decomposes(aten.narrow_copy.default)
-def narrow_copy(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+def narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
     check(dim < x.dim(), RuntimeError, f"narrow_copy(): dimension {dim} is out of range for {x.dim()} dimensions")
     return x.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
 
@@ -47,7 +48,7 @@ def _with_its_storage(x: LimberTensor) -> Tensor:
     return wrap(form, storage._storage, tape if form.symbolic else None, alias_of=storage)
 
 
-def _scatter_into(view: Any, op: Any) -> None:
+def _scatter_into(view: Kernel, op: Op) -> None:
     @decomposes(op)
     def scatter(x: LimberTensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         copy = _with_its_storage(x)

@@ -1,7 +1,5 @@
 """Differences, integrals and covariances, for dynamic tensors. PyTorch's C++ for them reads the sizes."""
 
-from typing import Any
-
 import torch
 
 from ...layout.shapes import wrap_dim
@@ -17,7 +15,9 @@ def _neighbours(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 
 @when_dynamic(torch.diff, Tensor.diff)
-def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Any:
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
     parts = [part for part in (prepend, input, append) if part is not None]
     if n <= 0 or not input.dim() or any(part.dim() != input.dim() for part in parts):
         return NotImplemented
@@ -29,7 +29,7 @@ def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None
 
 
 @when_dynamic(torch.trapezoid, torch.trapz)
-def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float | None = None, dim: int = -1) -> Any:
+def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float | None = None, dim: int = -1) -> Tensor:
     if not y.dim() or y.dtype == torch.bool:
         return NotImplemented
     left, right = _neighbours(y, dim)
@@ -42,7 +42,7 @@ def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float | None = None, di
 
 
 @when_dynamic(torch.cov, Tensor.cov)
-def cov(input: Tensor, *, correction: int = 1) -> Any:
+def cov(input: Tensor, *, correction: int = 1) -> Tensor:
     if input.dim() not in (1, 2) or input.dtype == torch.bool:
         return NotImplemented
     rows = input[None] if input.dim() == 1 else input
@@ -53,7 +53,7 @@ def cov(input: Tensor, *, correction: int = 1) -> Any:
 
 
 @when_dynamic(torch.corrcoef, Tensor.corrcoef)
-def corrcoef(input: Tensor) -> Any:
+def corrcoef(input: Tensor) -> Tensor:
     covariances = NotImplemented if input.is_complex() else cov(input)
     if covariances is NotImplemented:
         return NotImplemented

@@ -1,7 +1,6 @@
 """`histogram` and `histogramdd`, as edges and a count."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -14,13 +13,15 @@ aten = torch.ops.aten
 Tensor = torch.Tensor
 
 
-def _check_points(x: Tensor, bins: Sequence[Any]) -> None:
+def _check_points(x: Tensor, bins: Sequence[int] | Sequence[Tensor]) -> None:
     check(x.dim() >= 2, RuntimeError, "torch.histogramdd: input tensor should have at least 2 dimensions")
     check(x.shape[-1] == len(bins), RuntimeError, "torch.histogramdd: there must be bins for each coordinate")
 
 
 @decomposes(aten._histogramdd_bin_edges)
-def edges_of(x: Tensor, bins: Sequence[int], *, range: Sequence[float] | None = None, **_: Any) -> list[Tensor]:
+def edges_of(
+    x: Tensor, bins: Sequence[int], *, range: Sequence[float] | None = None, **_: Tensor | bool | None
+) -> list[Tensor]:
     _check_points(x, bins)
     ends = [None] * (2 * len(bins)) if range is None else range
     check(len(ends) == 2 * len(bins), RuntimeError, f"torch.histogramdd: range should have {2 * len(bins)} elements")
@@ -34,12 +35,26 @@ def from_edges(x: Tensor, bins: Sequence[Tensor], *, weight: Tensor | None = Non
 
 
 @decomposes(aten._histogramdd_from_bin_cts)
-def from_counts(x: Tensor, bins: Sequence[int], *, range: Sequence[float] | None = None, **options: Any) -> Tensor:
-    return from_edges(x, edges_of(x, bins, range=range), **options)
+def from_counts(
+    x: Tensor,
+    bins: Sequence[int],
+    *,
+    range: Sequence[float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> Tensor:
+    return from_edges(x, edges_of(x, bins, range=range), weight=weight, density=density)
 
 
 @decomposes(aten.histogram)
-def histogram(x: Tensor, bins: Any = 100, *, weight: Tensor | None = None, density: bool = False, **ends: Any) -> Any:
+def histogram(
+    x: Tensor,
+    bins: int | Tensor = 100,
+    *,
+    range: Sequence[float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> tuple[Tensor, Tensor]:
     points, weight = x.reshape(-1)[:, None], None if weight is None else weight.reshape(-1)
-    edges = bins.clone() if isinstance(bins, Tensor) else edges_of(points, [bins], **ends)[0]
+    edges = bins.clone() if isinstance(bins, Tensor) else edges_of(points, [bins], range=range)[0]
     return from_edges(points, [edges], weight=weight, density=density), edges

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 from ...layout.layout import Layout, suggested_format
-from ...record.dispatch import composite, decomposes
+from ...record.dispatch import Kernel, composite, decomposes
 from ...record.recorder import apply
 from ...record.shapes import is_dynamic
 from ...sizes import bounds
 from ...torch_internals import operators
+from ...torch_internals.operators import Op
 from ...torch_internals.symbolic import check
 from ...xla.rules import embedding, resampling
 from ..counting import size_of
@@ -33,14 +34,14 @@ def _as_fraction(factor: float, bound: int) -> fractions.Fraction | None:
     return fraction if agrees else None
 
 
-def _scaled(size: Any, factor: float) -> Any:
+def _scaled(size: int, factor: float) -> int:
     low, high = bounds(size)
     if low != high and high is not None and high <= _MOST_TRIED and (fraction := _as_fraction(factor, high)):
         return size * fraction.numerator // fraction.denominator
     return int(int(size) * factor)
 
 
-def _interpolate(op: Any, x: Tensor, output_size: Sequence[Any] | None, *options: Any) -> Any:
+def _interpolate(op: Op, x: Tensor, output_size: Sequence[int] | None, *options: Any) -> Tensor:
     *flags, factors = options
     if (output_size is None) == (factors is None) or len(output_size or factors) != x.dim() - 2:
         return NotImplemented
@@ -61,7 +62,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = Non
 
 
 @composite(aten.one_hot.default)
-def one_hot(labels: Tensor, num_classes: Any = -1) -> Tensor:
+def one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
     if labels.dtype != torch.int64:
         raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
     if num_classes == -1:
@@ -70,17 +71,17 @@ def one_hot(labels: Tensor, num_classes: Any = -1) -> Tensor:
 
 
 @composite(aten.max_pool1d.default)
-def max_pool1d(x: Tensor, *arguments: Any) -> Any:
+def max_pool1d(x: Tensor, *arguments: Sequence[int] | bool) -> Tensor:
     return aten.max_pool1d_with_indices.default(x, *arguments)[0] if is_dynamic(x) else NotImplemented
 
 
 @composite(aten.adaptive_max_pool1d.default)
-def adaptive_max_pool1d(x: Tensor, output_size: Sequence[int]) -> Any:
+def adaptive_max_pool1d(x: Tensor, output_size: Sequence[int]) -> tuple[Tensor, ...]:
     return tuple(result.squeeze(-2) for result in aten.adaptive_max_pool2d(x.unsqueeze(-2), [1, *output_size]))
 
 
 @composite(aten._pad_circular.default)
-def pad_circular(x: Tensor, pad: Sequence[Any]) -> Any:
+def pad_circular(x: Tensor, pad: Sequence[int]) -> Tensor:
     if len(pad) % 2 or x.dim() - len(pad) // 2 not in (1, 2) or any(amount < 0 for amount in pad):
         return NotImplemented
     for dim, before, after in zip(range(-1, -x.dim(), -1), pad[::2], pad[1::2]):
@@ -92,9 +93,10 @@ def pad_circular(x: Tensor, pad: Sequence[Any]) -> Any:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _keeping_format(shuffle: Any, x: Tensor, count: int) -> Tensor:
+def _keeping_format(shuffle: Kernel, x: Tensor, count: int) -> Tensor:
     return shuffle(x, count).contiguous(memory_format=suggested_format(Layout.of(x)))
 
 
 for _op in (aten.pixel_shuffle.default, aten.pixel_unshuffle.default, aten.channel_shuffle.default):
-    decomposes(_op)(functools.partial(_keeping_format, operators.decomposition(_op)))
+    if _shuffle := operators.decomposition(_op):
+        decomposes(_op)(functools.partial(_keeping_format, _shuffle))

@@ -1,12 +1,11 @@
 """Linear algebra in terms of the factorisations. As on the CPU, a matrix that LAPACK would write is column-major."""
 
-from typing import Any
-
 import torch
 
 from ...record.dispatch import call, composite, decomposes
 from ...record.recorder import apply
 from ...torch_internals import operators
+from ...torch_internals.operators import Op
 from ...torch_internals.symbolic import check
 from ...xla.rules import linalg
 from ..cpu_forms import laid_out
@@ -48,12 +47,12 @@ def check_errors(info: Tensor, api_name: str, *, is_matrix: bool = True) -> None
     apply(linalg.ensure_success, info, f"{api_name}: {reason}")
 
 
-def _checked_on_request(op: Any) -> None:
+def _checked_on_request(op: Op) -> None:
     @decomposes(op)
-    def factorise(*args: Any, **kwargs: Any) -> Any:
+    def factorise(a: Tensor, **kwargs: bool) -> tuple[Tensor, ...]:
         if not kwargs.pop("check_errors", False):
             return NotImplemented
-        found = call(op, *args, **kwargs)
+        found = call(op, a, **kwargs)
         check_errors(found[-1], operators.base_name(op).replace("_", ".", 1))
         return found
 
@@ -144,7 +143,7 @@ def slogdet(a: Tensor) -> tuple[Tensor, ...]:
 
 
 @composite(*filter(operators.is_mutable, operators.overloads(aten.linalg_matrix_rank)))
-def matrix_rank_into(*args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+def matrix_rank_into(*args: Tensor | float, out: Tensor, **kwargs: Tensor | float | None) -> Tensor:
     """For a tensor subclass, PyTorch's own forgets to write to `out`."""
     return torch.add(aten.linalg_matrix_rank(*args, **kwargs), 0, out=out)
 

@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from ...record.dispatch import call, composite, decomposes
 from ...record.shapes import is_dynamic
 from ...record.sizes_as_ints import when_dynamic
+from ...torch_internals.operators import Op
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 
 
 @composite(aten.nll_loss_nd.default)
-def nll_loss_nd(x: Tensor, target: Tensor, *options: Any) -> Any:
+def nll_loss_nd(x: Tensor, target: Tensor, *options: Tensor | int | None) -> Tensor:
     if x.dim() != 3 or target.dim() != 2 or not is_dynamic(x):
         return NotImplemented
     losses = aten.nll_loss2d.default(x.unsqueeze(2), target.unsqueeze(1), *options)
@@ -25,14 +26,14 @@ def nll_loss_nd(x: Tensor, target: Tensor, *options: Any) -> Any:
 
 @when_dynamic(F.cross_entropy)
 def _with_soft_labels(
-    x: Tensor, target: Tensor, *, reduction: str, size_average: Any, reduce: Any, **options: Any
-) -> Any:
+    x: Tensor, target: Tensor, *, reduction: str, size_average: bool | None, reduce: bool | None, **options: Any
+) -> Tensor:
     if target.is_floating_point() and (reduction, size_average, reduce) == ("mean", None, None):
         return F.cross_entropy(x, target, reduction="none", **options).mean()
     return NotImplemented
 
 
-def _with_lengths_on_device(op: Any, first: int, *arguments: Any) -> Any:
+def _with_lengths_on_device(op: Op, first: int, *arguments: Any) -> Any:
     """CTC takes its targets and its two lengths, from the argument `first` on, on any device or as lists."""
     given = arguments[first : first + 3]
     placed = [torch.as_tensor(x).to(arguments[0].device) for x in given]

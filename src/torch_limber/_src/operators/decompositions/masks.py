@@ -1,7 +1,7 @@
 """Operators whose result has as many elements as a mask keeps."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeGuard
 
 import torch
 
@@ -32,11 +32,11 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return call(aten.index.Tensor, x, coordinates(mask, "masked_select"))  # type: ignore[arg-type]
 
 
-def _is_mask(index: Tensor | None) -> bool:
+def _is_mask(index: Tensor | None) -> TypeGuard[LimberTensor]:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _on_device(x: Tensor, indices: Sequence[Tensor | None]) -> list[Any]:
+def _on_device(x: Tensor, indices: Sequence[Tensor | None]) -> list[LimberTensor | None]:
     if not isinstance(x, LimberTensor):
         raise RuntimeError(f"indices should be either on cpu or on the same device as the indexed tensor ({x.device})")
     return [index if index is None or isinstance(index, LimberTensor) else upload(index) for index in indices]
@@ -50,7 +50,7 @@ def _check_mask(x: Tensor, mask: Tensor, dim: int) -> None:
             check(have == want, IndexError, f"The shape of the mask {list(mask.shape)} does not match {list(x.shape)}")
 
 
-def _without_masks(x: Tensor, indices: Sequence[Any]) -> list[Tensor | None]:
+def _without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
     plain: list[Tensor | None] = []
     for index in indices:
         if _is_mask(index):
@@ -68,7 +68,7 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 @decomposes(aten.index_put, aten._index_put_impl, aten._unsafe_index_put)
 def index_put(
-    x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, unsafe: bool = False
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> Tensor:
     indices = _on_device(x, indices)
     *skipped, last = indices or [None]

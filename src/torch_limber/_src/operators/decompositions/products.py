@@ -5,7 +5,7 @@ import itertools
 import math
 import string
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -18,6 +18,7 @@ from .shapes import common_shape, is_one
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
+_Label: TypeAlias = str | int
 
 
 def _can_fold(x: Tensor) -> bool:
@@ -25,7 +26,7 @@ def _can_fold(x: Tensor) -> bool:
 
 
 @composite(aten.matmul.default)
-def matmul(a: Tensor, b: Tensor) -> Any:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     is_dynamic = isinstance(a, DynamicTensor) or isinstance(b, DynamicTensor)
     if not is_dynamic or max(a.dim(), b.dim()) < 3 or min(a.dim(), b.dim()) < 1:
         return NotImplemented
@@ -39,13 +40,15 @@ def matmul(a: Tensor, b: Tensor) -> Any:
 
 
 @decomposes(aten.addbmm_.default)
-def addbmm_(x: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+def addbmm_(x: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
     """Alone among the in-place products, this one grows a tensor that broadcasts."""
     return torch.addbmm(x, a, b, **scales, out=x)
 
 
 @when_dynamic(torch.tensordot)
-def tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: Tensor | None = None) -> Any:
+def tensordot(
+    a: Tensor, b: Tensor, dims: int | Tensor | Sequence[Sequence[int]] = 2, out: Tensor | None = None
+) -> Tensor:
     if out is not None or isinstance(dims, Tensor):
         return NotImplemented
     torch.tensordot(_speck(a), _speck(b), dims)
@@ -61,7 +64,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: Tensor | None = None) ->
 
 
 @when_dynamic(torch.inner, Tensor.inner)
-def inner(a: Tensor, other: Tensor) -> Any:
+def inner(a: Tensor, other: Tensor) -> Tensor:
     if not (a.dim() and other.dim()):
         return NotImplemented
     check(a.size(-1) == other.size(-1), RuntimeError, "inner() the last dimension must match on both input tensors")
@@ -78,7 +81,7 @@ def kron(a: Tensor, other: Tensor) -> Tensor:
 
 
 @when_dynamic(torch.linalg.multi_dot)
-def multi_dot(tensors: Sequence[Tensor]) -> Any:
+def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
     if not 2 <= len(tensors) < len(string.ascii_letters) or any(x.dim() != 2 for x in tensors):
         return NotImplemented
     for a, b in itertools.pairwise(tensors):
@@ -98,7 +101,7 @@ def _grouped(x: Tensor, *groups: Sequence[int]) -> Tensor:
     return x.permute([d for group in groups for d in group]).reshape([math.prod(map(x.size, g)) for g in groups])
 
 
-def _labels(equation: str, operands: Sequence[Tensor]) -> tuple[list[list[Any]], list[Any]]:
+def _labels(equation: str, operands: Sequence[Tensor]) -> tuple[list[list[_Label]], list[_Label]]:
     """The labels of each operand and of the result. An ellipsis stands for ints, counted from its end."""
     inputs, arrow, output = equation.replace(" ", "").replace("...", ".").partition("->")
     terms = inputs.split(",")
@@ -106,13 +109,13 @@ def _labels(equation: str, operands: Sequence[Tensor]) -> tuple[list[list[Any]],
     if not arrow:
         output = "." + "".join(sorted(letter for letter in string.ascii_letters if inputs.count(letter) == 1))
 
-    def spelt(term: str, width: int) -> list[Any]:
+    def spelt(term: str, width: int) -> list[_Label]:
         return [label for letter in term for label in (range(-width, 0) if letter == "." else [letter])]
 
     return list(map(spelt, terms, widths)), spelt(output, max(widths))
 
 
-def _aligned(x: Tensor, labels: list[Any], order: list[Any]) -> Tensor:
+def _aligned(x: Tensor, labels: list[_Label], order: list[_Label]) -> Tensor:
     """`x` with one dimension for each label of `order`. A repeated label takes the diagonal."""
     while repeated := [label for label in labels if labels.count(label) > 1]:
         i, j = [d for d, label in enumerate(labels) if label == repeated[0]][:2]
@@ -157,7 +160,7 @@ def _path(equation: str, operands: Sequence[Tensor]) -> Sequence[Sequence[int]]:
 
 
 @when_dynamic(torch.einsum)
-def einsum(equation: str, *operands: Any) -> Any:
+def einsum(equation: str, *operands: Any) -> Tensor:
     operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
     if not isinstance(equation, str) or len({x.dtype for x in operands}) > 1:
         return NotImplemented

@@ -1,7 +1,6 @@
 """Quantiles. PyTorch's C++ for them reads the sizes, and checks a tensor of fractions only on the CPU."""
 
 import functools
-from typing import Any
 
 import torch
 
@@ -14,8 +13,14 @@ _ROUNDINGS = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round
 
 
 def _quantile(
-    x: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear", skips_nan: bool
-) -> Any:
+    x: Tensor,
+    q: Tensor | float,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+    skips_nan: bool,
+) -> Tensor:
     if isinstance(q, LimberTensor) and q.is_floating_point():
         call(aten._assert_async.msg, ((q >= 0) & (q <= 1)).all(), "quantile() q values must be in the range [0, 1]")
     is_fine = isinstance(q, LimberTensor) and q.dim() <= 1 and q.dtype == x.dtype if torch.is_tensor(q) else 0 <= q <= 1

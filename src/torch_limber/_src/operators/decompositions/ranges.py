@@ -1,13 +1,13 @@
 """Evenly spaced numbers, and the positions and windows that are computed from them."""
 
 import math
-from typing import Any
 
 import torch
 
 from ...record.dispatch import decomposes
 from ...record.naming import device
 from ...record.recorder import apply
+from ...record.signature import Option
 from ...torch_internals.symbolic import check
 from ...xla.rules import creation, indexing
 
@@ -15,12 +15,14 @@ aten = torch.ops.aten
 
 
 @decomposes(aten.arange.default)
-def arange_to(end: Any, **options: Any) -> torch.Tensor:
-    return arange(0, end, **options)
+def arange_to(end: float, dtype: torch.dtype | None = None, **_: Option | bool) -> torch.Tensor:
+    return arange(0, end, dtype=dtype)
 
 
 @decomposes(aten.arange.start, aten.arange.start_step)
-def arange(start: Any, end: Any, step: Any = 1, dtype: torch.dtype | None = None, **_: Any) -> torch.Tensor:
+def arange(
+    start: float, end: float, step: float = 1, dtype: torch.dtype | None = None, **_: Option | bool
+) -> torch.Tensor:
     is_whole = all(isinstance(number, int | torch.SymInt) for number in (start, end, step))
     dtype = dtype or (torch.int64 if is_whole else torch.get_default_dtype())
     if dtype == torch.bool or dtype.is_complex:
@@ -46,7 +48,9 @@ def arange(start: Any, end: Any, step: Any = 1, dtype: torch.dtype | None = None
 
 
 @decomposes(aten.range.default, aten.range.step)
-def closed_range(start: Any, end: Any, step: Any = 1, dtype: torch.dtype | None = None, **_: Any) -> torch.Tensor:
+def closed_range(
+    start: float, end: float, step: float = 1, dtype: torch.dtype | None = None, **_: Option | bool
+) -> torch.Tensor:
     check(step != 0, RuntimeError, "step must be nonzero")
     check(math.isfinite(start) and math.isfinite(end), RuntimeError, f"unsupported range: {start} -> {end}")
     check((end - start) * step >= 0, RuntimeError, "upper bound and lower bound inconsistent with step sign")
@@ -62,17 +66,21 @@ def _triangle_indices(row: int, col: int, offset: int, upper: bool, dtype: torch
 
 
 @decomposes(aten.tril_indices.default)
-def tril_indices(row: int, col: int, offset: int = 0, dtype: torch.dtype | None = None, **_: Any) -> torch.Tensor:
+def tril_indices(
+    row: int, col: int, offset: int = 0, dtype: torch.dtype | None = None, **_: Option | bool
+) -> torch.Tensor:
     return _triangle_indices(row, col, offset, False, dtype)
 
 
 @decomposes(aten.triu_indices.default)
-def triu_indices(row: int, col: int, offset: int = 0, dtype: torch.dtype | None = None, **_: Any) -> torch.Tensor:
+def triu_indices(
+    row: int, col: int, offset: int = 0, dtype: torch.dtype | None = None, **_: Option | bool
+) -> torch.Tensor:
     return _triangle_indices(row, col, offset, True, dtype)
 
 
 @decomposes(aten.nonzero_static.default)
-def nonzero_static(x: torch.Tensor, *, size: Any, fill_value: int = -1) -> torch.Tensor:
+def nonzero_static(x: torch.Tensor, *, size: int, fill_value: int = -1) -> torch.Tensor:
     check(size >= 0, RuntimeError, "nonzero_static: 'size' must be an non-negative integer")
     if x.dim() == 0:
         return x.new_empty((size, 0), dtype=torch.int64)
@@ -82,7 +90,7 @@ def nonzero_static(x: torch.Tensor, *, size: Any, fill_value: int = -1) -> torch
 
 @decomposes(aten.kaiser_window)
 def kaiser_window(
-    length: int, periodic: bool = True, beta: float = 12.0, dtype: torch.dtype | None = None, **_: Any
+    length: int, periodic: bool = True, beta: float = 12.0, dtype: torch.dtype | None = None, **_: Option | bool
 ) -> torch.Tensor:
     check(length >= 0, RuntimeError, f"kaiser_window requires non-negative window_length, got {length}")
     dtype = dtype or torch.get_default_dtype()

@@ -26,13 +26,15 @@ class _Recurrence(torch.autograd.Function):
     """Its gradient is the same primitive, asked for one more derivative."""
 
     @staticmethod
-    def forward(ctx: Any, options: tuple[Any, ...], counts: list[int], *tensors: Tensor) -> Any:
+    def forward(
+        ctx: Any, options: tuple[Tensor | None, str, list[str], bool], counts: list[int], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.options, ctx.counts = options, [*counts, len(tensors)]
         ctx.save_for_backward(*tensors)
         return apply(recurrence, tensors, *options, counts)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *_Recurrence.apply(ctx.options, ctx.counts, *ctx.saved_tensors, *grads)
 
 
@@ -54,7 +56,7 @@ def _layers(
     cell: str,
     x: Tensor,
     lengths: Tensor | None,
-    hx: Any,
+    hx: Tensor | Sequence[Tensor],
     params: Sequence[Tensor],
     has_biases: bool,
     num_layers: int,
@@ -76,7 +78,7 @@ def _layers(
     return x, *map(torch.stack, zip(*last))
 
 
-def _on_padded(cell: str, x: Tensor, *arguments: Any) -> Any:
+def _on_padded(cell: str, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     *arguments, batch_first = arguments  # type: ignore[assignment]
     if not is_reverse_only() or x.dtype.is_complex or unwrapped(x.shape[batch_first]) == 0:
         return NotImplemented
@@ -93,13 +95,13 @@ def _packed(x: Tensor, is_present: Tensor) -> Tensor:
     return x[tuple(index.to(x.device) for index in is_present.nonzero(as_tuple=True))]
 
 
-def _unpacked(data: Tensor, is_present: Tensor, value: Any) -> Tensor:
+def _unpacked(data: Tensor, is_present: Tensor, value: float) -> Tensor:
     rows = (is_present.flatten().cumsum(0) - 1).view_as(is_present).to(data.device)
     is_absent = ~is_present.to(data.device)
     return data[rows].masked_fill(is_absent[(..., *[None] * (data.dim() - 1))], value)
 
 
-def _on_packed(cell: str, data: Tensor, batch_sizes: Tensor, *arguments: Any) -> Any:
+def _on_packed(cell: str, data: Tensor, batch_sizes: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     if not is_reverse_only() or data.dtype.is_complex:
         return NotImplemented
     is_present = _is_present(batch_sizes)
@@ -127,7 +129,7 @@ def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]
 
 @composite(aten._pad_packed_sequence.default)
 def unpack(
-    data: Tensor, batch_sizes: Tensor, batch_first: bool, value: Any, total_length: int
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, total_length: int
 ) -> tuple[Tensor, Tensor]:
     is_present = _is_present(F.pad(batch_sizes, (0, max(total_length - len(batch_sizes), 0))))
     padded = _unpacked(data, is_present, value)
@@ -139,15 +141,20 @@ def _biased(gates: Tensor, bias: Tensor | None, count: int) -> tuple[Tensor, ...
 
 
 @composite(aten._thnn_fused_lstm_cell.default)
-def lstm_cell(inputs: Tensor, hidden: Tensor, c: Tensor, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+def lstm_cell(
+    inputs: Tensor, hidden: Tensor, c: Tensor, input_bias: Tensor | None = None, hidden_bias: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The third result would be a workspace for the gradient, which autograd finds without one."""
-    enter, forget, new, leave = _biased(inputs + hidden, None if input_bias is None else input_bias + hidden_bias, 4)
+    bias = None if input_bias is None or hidden_bias is None else input_bias + hidden_bias
+    enter, forget, new, leave = _biased(inputs + hidden, bias, 4)
     c = forget.sigmoid() * c + enter.sigmoid() * new.tanh()
     return leave.sigmoid() * c.tanh(), c, c.new_empty(0)
 
 
 @composite(aten._thnn_fused_gru_cell.default)
-def gru_cell(inputs: Tensor, hidden: Tensor, h: Tensor, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+def gru_cell(
+    inputs: Tensor, hidden: Tensor, h: Tensor, input_bias: Tensor | None = None, hidden_bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     reset, keep, new = _biased(inputs, input_bias, 3)
     hidden_reset, hidden_keep, hidden_new = _biased(hidden, hidden_bias, 3)
     new = (new + (reset + hidden_reset).sigmoid() * hidden_new).tanh()

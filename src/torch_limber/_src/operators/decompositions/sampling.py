@@ -1,16 +1,19 @@
 """Random operators: each takes a key from the generator, and hands it to a sampler."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Generator
 
 from ...record.dispatch import call, composite, decomposes, handles
 from ...record.random_state import next_key
 from ...record.recorder import apply
+from ...record.signature import Option
 from ...sizes import FACES
 from ...torch_internals import operators
+from ...torch_internals.operators import Op, Packet
 from ...torch_internals.symbolic import check
 from ...xla import Rule
 from ...xla.rules import sampling
@@ -20,22 +23,24 @@ Tensor = torch.Tensor
 _SCRATCH = torch.Generator("cpu")
 
 
-def _rehearse(op: Any, *args: Any) -> None:
+def _rehearse(op: Op | Packet, *args: Tensor | float) -> None:
     """Has the CPU's kernel refuse bad numbers and dtypes, given one element for each tensor."""
     if not any(isinstance(arg, FACES) for arg in args):
         small = [torch.ones(1, dtype=arg.dtype, device="cpu") if isinstance(arg, Tensor) else arg for arg in args]
         operators.call_on_cpu(op, small, {"generator": _SCRATCH})
 
 
-def _draw(sampler: Rule, like: Tensor, generator: Any, *parameters: Any, **options: Any) -> Tensor:
+def _draw(
+    sampler: Rule, like: Tensor, generator: Generator | None, *parameters: Tensor | float, **options: Option | bool
+) -> Tensor:
     return apply(sampler, next_key(generator), *parameters, self=like, **options)
 
 
-def _fills(in_place: Any, functional: Any) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+def _fills(in_place: Op, functional: Op) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     """Registers a function that draws a tensor like its first argument, for an in-place operator and its twin."""
 
     def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def checked(x: Tensor, *args: Any, generator: Any = None) -> Tensor:
+        def checked(x: Tensor, *args: Tensor | float, generator: Generator | None = None) -> Tensor:
             _rehearse(in_place, x, *args)
             return function(x, generator, *args)
 
@@ -59,7 +64,7 @@ _fills(aten.bernoulli_.float, aten.bernoulli.p)(_with_defaults(sampling.coin, 0.
 
 
 @_fills(aten.bernoulli_.Tensor, aten.bernoulli.Tensor)
-def _bernoulli_into(x: Tensor, generator: Any, p: Tensor) -> Tensor:
+def _bernoulli_into(x: Tensor, generator: Generator | None, p: Tensor) -> Tensor:
     return _draw(sampling.bernoulli, x, generator, p.to(x.device).expand(x.shape))
 
 
@@ -70,7 +75,7 @@ def _largest_whole(dtype: torch.dtype) -> int:
 
 
 @_fills(getattr(aten.random_, "from"), getattr(aten.random, "from"))
-def integers(x: Tensor, generator: Any, low: Any = 0, high: Any = None) -> Tensor:
+def integers(x: Tensor, generator: Generator | None, low: int = 0, high: int | None = None) -> Tensor:
     if high is not None:
         check(low < high, RuntimeError, "random_ expects 'from' to be less than 'to'")
     return _draw(sampling.integers, x, generator, low, _largest_whole(x.dtype) if high is None else high - 1)
@@ -80,12 +85,12 @@ _fills(aten.random_.to, aten.random.to)(lambda x, generator, high: integers(x, 0
 _fills(aten.random_.default, aten.random.default)(lambda x, generator: integers(x, 0, None, generator=generator))
 
 
-def _factories(fill: Callable[..., Tensor], new: list[Any], like: Any) -> None:
+def _factories(fill: Callable[..., Tensor], new: list[Op], like: Packet) -> None:
     decomposes(*new)(lambda size, generator=None, **options: fill(_empty(size, **options), generator=generator))
     decomposes(like)(lambda x, generator=None, **options: fill(torch.empty_like(x, **options), generator=generator))
 
 
-def _empty(size: Any, **options: Any) -> Tensor:
+def _empty(size: Sequence[int], **options: Option | bool) -> Tensor:
     return call(aten.empty.memory_format, size, **options)
 
 
@@ -94,19 +99,25 @@ _factories(normal, [aten.randn.default, aten.randn.generator], aten.randn_like)
 
 
 @decomposes(aten.randint)
-def randint(*args: Any, generator: Any = None, dtype: Any = torch.int64, **options: Any) -> Tensor:
-    low, high, size = (0, *args)[-3:]
-    return integers(_empty(size, dtype=dtype or torch.int64, **options), low, high, generator=generator)
+def randint(
+    *args: Any, generator: Generator | None = None, dtype: torch.dtype | None = torch.int64, **options: Option | bool
+) -> Tensor:
+    low, high = (0, *args)[-3:-1]
+    return integers(_empty(args[-1], dtype=dtype or torch.int64, **options), low, high, generator=generator)
 
 
 @decomposes(aten.randint_like)
-def randint_like(x: Tensor, *bounds: Any, generator: Any = None, **options: Any) -> Tensor:
+def randint_like(
+    x: Tensor, *bounds: Tensor | int, generator: Generator | None = None, **options: Option | bool
+) -> Tensor:
     low, high = (int(bound) if isinstance(bound, Tensor) else bound for bound in (0, *bounds)[-2:])
-    return integers(torch.empty_like(x, **options), low, high, generator=generator)
+    return integers(call(aten.empty_like.default, x, **options), low, high, generator=generator)
 
 
 @decomposes(aten.randperm)
-def randperm(n: Any, generator: Any = None, dtype: Any = torch.int64, **options: Any) -> Tensor:
+def randperm(
+    n: int, generator: Generator | None = None, dtype: torch.dtype | None = torch.int64, **options: Option | bool
+) -> Tensor:
     like = _empty([n], dtype=dtype or torch.int64, **options)
     if like.dtype != torch.int64:
         check(n - 1 <= _largest_whole(like.dtype), RuntimeError, f"n is too large for a permutation in {like.dtype}")
@@ -114,22 +125,24 @@ def randperm(n: Any, generator: Any = None, dtype: Any = torch.int64, **options:
 
 
 @decomposes(aten.normal.float_float)
-def normal_of_size(mean: float, std: float, size: Any, generator: Any = None, **options: Any) -> Tensor:
+def normal_of_size(
+    mean: float, std: float, size: Sequence[int], generator: Generator | None = None, **options: Option | bool
+) -> Tensor:
     return normal(_empty(size, **options), mean, std, generator=generator)
 
 
 @decomposes(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
-def normal_of_tensors(mean: Any, std: Any = 1.0, generator: Any = None) -> Tensor:
+def normal_of_tensors(mean: Tensor | float, std: Tensor | float = 1.0, generator: Generator | None = None) -> Tensor:
     _rehearse(aten.normal, mean, std)
     if isinstance(mean, Tensor) and isinstance(std, Tensor):
         mean, std = torch.broadcast_tensors(mean, std)
-    like = mean if isinstance(mean, Tensor) else std
+    like = next(given for given in (mean, std) if isinstance(given, Tensor))
     return _draw(sampling.normal, like, generator, mean, std, memory_format=torch.contiguous_format)
 
 
-def _of_tensors(op: Any, sampler: Rule) -> None:
+def _of_tensors(op: Op, sampler: Rule) -> None:
     @decomposes(op)
-    def draw(*args: Any, generator: Any = None) -> Tensor:
+    def draw(*args: Any, generator: Generator | None = None) -> Tensor:
         parameters = [arg for arg in args if isinstance(arg, Tensor)]
         _rehearse(op, *parameters)
         generator = next((arg for arg in args if isinstance(arg, torch.Generator)), generator)
@@ -145,7 +158,7 @@ _of_tensors(aten._sample_dirichlet.default, sampling.dirichlet)
 
 
 @decomposes(aten.multinomial)
-def multinomial(weights: Tensor, count: Any, replacement: bool = False, generator: Any = None) -> Tensor:
+def multinomial(weights: Tensor, count: int, replacement: bool = False, generator: Generator | None = None) -> Tensor:
     check(weights.dim() in (1, 2), RuntimeError, "prob_dist must be 1 or 2 dim")
     check(weights.is_floating_point(), RuntimeError, f"multinomial needs floating-point input, got {weights.dtype}")
     check(count > 0, RuntimeError, "cannot sample n_sample <= 0 samples")
@@ -168,7 +181,7 @@ def _check_dropout(p: float) -> None:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
 
 
-def _dropout(op: Any, per_feature: bool = False, is_alpha: bool = False) -> None:
+def _dropout(op: Op, per_feature: bool = False, is_alpha: bool = False) -> None:
     """PyTorch's own versions ask whether the input is empty, which would read its size."""
     in_place = operators.is_mutable(op)
 
@@ -199,7 +212,12 @@ for _name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_drop
 
 @handles(aten.rrelu_with_noise.default)
 def rrelu(
-    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
+    x: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Generator | None = None,
 ) -> Tensor:
     if not training:
         return aten.leaky_relu(x, (lower + upper) / 2)

@@ -1,7 +1,6 @@
 """`segment_reduce` and its gradient, as a scatter and a gather."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -37,7 +36,9 @@ def _segments(data: Tensor, lengths: Tensor | None, offsets: Tensor | None, axis
     return numbers[inner].expand(data.shape), _with_spare_ends(lengths, axis, 0)[inner]
 
 
-def _reduced(data: Tensor, numbers: Tensor, sizes: Tensor, axis: int, reduce: str, initial: Any = None) -> Tensor:
+def _reduced(
+    data: Tensor, numbers: Tensor, sizes: Tensor, axis: int, reduce: str, initial: float | None = None
+) -> Tensor:
     name, identity = _REDUCTIONS[reduce]
     shape = (*data.shape[:axis], sizes.shape[axis], *data.shape[axis + 1 :])
     return data.new_full(shape, identity if initial is None else initial).scatter_reduce(axis, numbers, data, name)
@@ -53,7 +54,7 @@ def segment_reduce(
     offsets: Tensor | None = None,
     axis: int = 0,
     unsafe: bool = False,
-    initial: Any = None,
+    initial: float | None = None,
 ) -> Tensor:
     check(reduce in _REDUCTIONS, RuntimeError, f"reduce argument must be sum, prod, mean, amax or amin, got {reduce}")
     is_given = indices is None and not (lengths is None and offsets is None)
@@ -81,12 +82,12 @@ def segment_reduce_backward(
     lengths: Tensor | None = None,
     offsets: Tensor | None = None,
     axis: int = 0,
-    initial: Any = None,
+    initial: float | None = None,
 ) -> Tensor:
     axis = wrap_dim(axis, data.dim())
     numbers, sizes = _segments(data, lengths if offsets is None else None, offsets, axis)
 
-    def over_segment(x: Tensor, reduce: str, initial: Any = None) -> Tensor:
+    def over_segment(x: Tensor, reduce: str, initial: float | None = None) -> Tensor:
         return _reduced(x.to(data.dtype), numbers, sizes, axis, reduce, initial).gather(axis, numbers)
 
     grad = _with_spare_ends(grad, axis, 0)

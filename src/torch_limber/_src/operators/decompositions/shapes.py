@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -14,13 +13,13 @@ from ...torch_internals.symbolic import check
 Tensor = torch.Tensor
 
 
-def is_one(size: Any) -> bool:
+def is_one(size: int) -> bool:
     return unwrapped(size) == 1
 
 
-def common_shape(*shapes: Sequence[Any]) -> list[Any]:
+def common_shape(*shapes: Sequence[int]) -> list[int]:
     """Broadcasts shapes. Two sizes that are not provably equal are read, since either may be 1."""
-    common: list[Any] = [1] * max(map(len, shapes))
+    common: list[int] = [1] * max(map(len, shapes))
     for shape in shapes:
         for dim, size in enumerate(shape, len(common) - len(shape)):
             if not is_one(size) and (is_one(common[dim]) or (size != common[dim] and common[dim] == 1)):
@@ -29,7 +28,7 @@ def common_shape(*shapes: Sequence[Any]) -> list[Any]:
 
 
 @when_dynamic(torch.chunk, Tensor.chunk)
-def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> Sequence[Tensor]:
     """A short dimension gives fewer chunks than were asked for, so the size is read unless that cannot happen."""
     if type(chunks) is not int or chunks < 1 or not input.dim() or type(unwrapped(size := input.size(dim))) is int:
         return NotImplemented
@@ -40,7 +39,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
 
 
 @when_dynamic(torch.tensor_split, Tensor.tensor_split)
-def tensor_split(input: Tensor, sections: Any, dim: int = 0) -> Any:
+def tensor_split(input: Tensor, sections: int, dim: int = 0) -> Sequence[Tensor]:
     if type(sections) is not int or sections < 1 or not input.dim():
         return NotImplemented
     each, spare = input.size(dim) // sections, input.size(dim) % sections
@@ -49,7 +48,7 @@ def tensor_split(input: Tensor, sections: Any, dim: int = 0) -> Any:
 
 
 @when_dynamic(torch.block_diag)
-def block_diag(*blocks: Tensor) -> Any:
+def block_diag(*blocks: Tensor) -> Tensor:
     if any(block.dim() > 2 for block in blocks):
         return NotImplemented
     matrices = [torch.atleast_2d(block) for block in blocks]
@@ -64,7 +63,7 @@ def block_diag(*blocks: Tensor) -> Any:
 
 
 @when_dynamic(torch.take_along_dim, Tensor.take_along_dim)
-def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         return input.reshape(-1).gather(0, indices.reshape(-1))
     if input.dim() != indices.dim() or not input.dim():
@@ -77,7 +76,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
 
 
 @when_dynamic(torch.masked_select, Tensor.masked_select)
-def masked_select(input: Tensor, mask: Tensor) -> Any:
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """As indexing, whose derivative reads no size."""
     if mask.dtype != torch.bool or mask.device != input.device:
         return NotImplemented

@@ -1,7 +1,5 @@
 """`unique`, `bincount` and `repeat_interleave`: operators whose sizes come from counting."""
 
-from typing import Any
-
 import torch
 
 from ...record.dispatch import call, decomposes
@@ -52,36 +50,38 @@ def _runs_of_slices(x: Tensor, dim: int, sort: bool) -> tuple[Tensor, Tensor, Te
 
 
 @decomposes(aten._unique2)
-def unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
+def unique(
+    x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     return _runs_of_elements(x, True, return_inverse, return_counts)
 
 
 @decomposes(aten._unique)
-def unique_without_counts(x: Tensor, sorted: bool = True, return_inverse: bool = False) -> Any:
+def unique_without_counts(x: Tensor, sorted: bool = True, return_inverse: bool = False) -> tuple[Tensor, Tensor]:
     return _runs_of_elements(x, True, return_inverse, False)[:2]
 
 
 @decomposes(aten.unique_consecutive)
 def unique_consecutive(
     x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
-) -> Any:
+) -> tuple[Tensor, Tensor, Tensor]:
     if dim is None or (dim == 0 and x.dim() == 1):
         return _runs_of_elements(x, False, return_inverse, return_counts)
     return _runs_of_slices(x, dim, sort=False)
 
 
 @decomposes(aten.unique_dim)
-def unique_dim(x: Tensor, dim: int, *_: bool, **__: bool) -> Any:
+def unique_dim(x: Tensor, dim: int, *_: bool, **__: bool) -> tuple[Tensor, Tensor, Tensor]:
     return _runs_of_slices(x, dim, sort=True)
 
 
 @decomposes(aten.unique_dim_consecutive)
-def unique_dim_consecutive(x: Tensor, dim: int, *_: bool, **__: bool) -> Any:
+def unique_dim_consecutive(x: Tensor, dim: int, *_: bool, **__: bool) -> tuple[Tensor, Tensor, Tensor]:
     return _runs_of_slices(x, dim, sort=False)
 
 
 @decomposes(aten.bincount)
-def bincount(x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
+def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     if x.dtype not in _SIGNED_OR_BYTE:
         raise NotImplementedError(f'"bincount" not implemented for {x.dtype}')
     check(minlength >= 0, RuntimeError, "minlength should be >= 0")
@@ -98,7 +98,7 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Te
 
 
 @decomposes(aten.repeat_interleave.Tensor)
-def repeat_interleave(repeats: Tensor, *, output_size: Any = None) -> Tensor:
+def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
     if repeats.dtype not in (torch.int32, torch.int64):
         raise NotImplementedError(f'"repeat_interleave" not implemented for {repeats.dtype}')
     check(repeats.dim() == 1, RuntimeError, "repeat_interleave only accept 1D vector as repeat")
