@@ -1,6 +1,6 @@
 """Operators that change a tensor's form or storage in place."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -51,12 +51,12 @@ def resize(tensor: LimberTensor, layout: Layout, tape: Tape) -> LimberTensor:
     return change(tensor, form, tensor, None)
 
 
-def numbers_in(items: Any, tape: Tape) -> list[Size]:
+def numbers_in(items: Sequence[int], tape: Tape) -> list[Size]:
     return [number_in(node, tape) if (node := node_of(item)) else item for item in items]  # type: ignore[misc]
 
 
 @handles(aten.resize_.default)
-def _resize(x: LimberTensor, size: Any, memory_format: torch.memory_format | None = None) -> LimberTensor:
+def _resize(x: LimberTensor, size: Sequence[int], memory_format: torch.memory_format | None = None) -> LimberTensor:
     tape = pending.current().tape
     sizes = tuple(numbers_in(size, tape))
     if memory_format is None and sizes == forms(x, tape)[0].sizes:
@@ -65,7 +65,9 @@ def _resize(x: LimberTensor, size: Any, memory_format: torch.memory_format | Non
 
 
 @handles(aten.resize_as_.default)
-def _resize_as(x: LimberTensor, template: torch.Tensor, memory_format: Any = None) -> LimberTensor:
+def _resize_as(
+    x: LimberTensor, template: torch.Tensor, memory_format: torch.memory_format | None = None
+) -> LimberTensor:
     if memory_format == torch.preserve_format:
         memory_format = suggested_format(Layout.of(template))
     return _resize(x, template.shape, memory_format)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -15,6 +16,7 @@ from . import reals
 from .expr import (
     Atom,
     Expr,
+    Size,
     Undecided,
     both,
     either,
@@ -30,9 +32,13 @@ from .expr import (
 from .reals import Real
 from .scope import Demand, Scope, defer
 
+#: Where in its source C++ asks.
+_Where: TypeAlias = str | int
+_Method: TypeAlias = Callable[..., "SizeNode"]
+
 SYMBOLIC = (Expr, Real)
 FACES = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_FACE_OF: dict[type, Any] = dict(zip((int, float, bool), FACES))
+_FACE_OF: dict[type, type] = dict(zip((int, float, bool), FACES))
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
@@ -42,18 +48,18 @@ class Misjudged(RuntimeError):
 
 class _Doubts(threading.local):
     #: The last questions that were answered with a default.
-    recent: tuple[Any, ...] = ()
+    recent: tuple[Expr, ...] = ()
 
 
 doubts = _Doubts()
 
 
-def _read_and_apply(function: Callable[..., Any], *nodes: SizeNode) -> SizeNode:
+def _read_and_apply(function: Callable[..., float], *nodes: SizeNode) -> SizeNode:
     value = function(*(node.read() for node in nodes))
     return SizeNode(value, None, type(value))
 
 
-def _binary(name: str, on_sizes: Callable[..., Any] | None, on_values: Callable[..., Any] | None = None) -> Any:
+def _binary(name: str, on_sizes: Callable[..., Size] | None, on_values: Callable[..., float] | None = None) -> _Method:
     """A method that stays symbolic where it can, and otherwise reads its operands."""
     on_values = on_values or getattr(operator, name)
     on_sizes = on_sizes and memoized(on_sizes)
@@ -75,17 +81,19 @@ def _binary(name: str, on_sizes: Callable[..., Any] | None, on_values: Callable[
     return method
 
 
-def _by_value(function: Callable[..., Any]) -> Any:
+def _by_value(function: Callable[..., float]) -> _Method:
     return lambda *nodes: _read_and_apply(function, *nodes)
 
 
 class _ShapeEnv:
     """The two questions that PyTorch's Python helpers put to a node's `shape_env`."""
 
-    def evaluate_sym_node(self, node: SizeNode, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+    def evaluate_sym_node(
+        self, node: SizeNode, size_oblivious: bool = False, fallback_value: bool | None = None
+    ) -> float:
         return node.read() if fallback_value is None else node.guard_or(fallback_value)
 
-    def _maybe_evaluate_static(self, number: Any, **_: Any) -> Any:
+    def _maybe_evaluate_static(self, number: Size | float | Real, **_: bool) -> float | None:
         return None if isinstance(number, SYMBOLIC) else number
 
 
@@ -98,7 +106,7 @@ class SizeNode:
 
     def __init__(self, number: Any, scope: Scope | None, pytype: type = int) -> None:
         self._number = self._expr = number
-        self._facts: Any = None
+        self._facts: dict[int, Size] | None = None
         self.pytype = pytype
         #: A C function, since PyTorch would turn Ctrl-C in this one into a `TypeError`.
         self.is_int = (pytype is int).__bool__
@@ -120,7 +128,7 @@ class SizeNode:
         home = self.home
         return home if home is None or not home.facts or isinstance(self.expr, SYMBOLIC) else None
 
-    def read(self, *_where: Any) -> Any:
+    def read(self, *_where: _Where) -> Any:
         number = self.expr
         if self.scope is not None:
             self.scope.read(number)
@@ -135,13 +143,13 @@ class SizeNode:
             return default
         return bool(condition)
 
-    def guard_or_false(self, *_where: Any) -> bool:
+    def guard_or_false(self, *_where: _Where) -> bool:
         return self.guard_or(False)
 
-    def guard_or_true(self, *_where: Any) -> bool:
+    def guard_or_true(self, *_where: _Where) -> bool:
         return self.guard_or(True)
 
-    def statically_known_true(self, *_where: Any) -> bool:
+    def statically_known_true(self, *_where: _Where) -> bool:
         return provably(self.expr)
 
     def expect_true(self, file: str = "", line: int = 0) -> bool:
@@ -261,7 +269,7 @@ class SizeNode:
             return None
         return self.expr if self.pytype is int and self.scope is None else None
 
-    def str(self) -> Any:
+    def str(self) -> builtins.str:
         number = self.expr
         if self.scope is None:
             return repr(self.pytype(number))
@@ -270,12 +278,12 @@ class SizeNode:
     _graph_repr = str
 
     # C++ asks these of the first symbolic size, about a whole layout. The layout package fills them in.
-    is_contiguous: Any
-    is_channels_last_contiguous_2d: Any
-    is_channels_last_contiguous_3d: Any
-    is_channels_last_strides_2d: Any
-    is_channels_last_strides_3d: Any
-    is_non_overlapping_and_dense: Any
+    is_contiguous: _Method
+    is_channels_last_contiguous_2d: _Method
+    is_channels_last_contiguous_3d: _Method
+    is_channels_last_strides_2d: _Method
+    is_channels_last_strides_3d: _Method
+    is_non_overlapping_and_dense: _Method
 
 
 def _conjuncts(atom: Atom) -> list[Atom]:

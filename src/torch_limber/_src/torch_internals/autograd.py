@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 from torch.optim import Optimizer
+
+from .operators import Kernel, Op
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -14,14 +16,14 @@ Result = TypeVar("Result")
 _aten = torch.library.Library("aten", "IMPL")
 
 
-def intercept(op: Any, key: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+def intercept(op: Op, key: str, kernel: Kernel) -> Kernel:
     """Puts a kernel in place of the one that `op` has for `key`, and returns that one. Both take the key set first."""
     original = torch.library.get_kernel(op, key)
     _aten.impl(op, kernel, key, with_keyset=True)
     return original.call_boxed
 
 
-def autograd_kernel(op: Any) -> Callable[..., Any]:
+def autograd_kernel(op: Op) -> Kernel:
     """The kernel in which PyTorch attaches its derivative formula."""
     return functools.partial(op._op_dk, torch._C.DispatchKey.Autograd)
 

@@ -1,5 +1,6 @@
 """Making PyTorch accept a device that is written in Python."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -10,6 +11,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from . import pinning
 from .guard import Guard, swallowed
+from .operators import Kernel, Op
 
 _aten = torch.library.Library("aten", "IMPL")
 _everything = torch.library.Library("_", "IMPL")
@@ -62,7 +64,7 @@ def _hide_from_data_parallel(name: str) -> None:
     module._get_available_device_type = lambda: None if (found := find()) == name else found
 
 
-def _serve_accelerator_api(module: Any) -> None:
+def _serve_accelerator_api(module: ModuleType) -> None:
     """`torch.accelerator` calls these, and they raise, crash or do nothing for a device that is written in Python."""
     functions = {
         "emptyCache": module.empty_cache,
@@ -82,7 +84,7 @@ def _serve_accelerator_api(module: Any) -> None:
         setattr(torch._C, f"_accelerator_{name}", function)
 
 
-def register_kernel(op: Any, key: str, kernel: Callable[..., Any]) -> None:
+def register_kernel(op: Op, key: str, kernel: Kernel) -> None:
     _aten.impl(op, kernel, key)
 
 
@@ -90,11 +92,11 @@ def fall_through(key: str) -> None:
     _everything.fallback(torch.library.fallthrough_kernel, key)
 
 
-def operators_with_kernel(key: str) -> list[Any]:
+def operators_with_kernel(key: str) -> list[Op]:
     names = (name.removeprefix("aten::") for name in torch._C._dispatch_get_registrations_for_dispatch_key(key))
     parts = (name.partition(".") for name in names if "::" not in name)
     return [getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in parts]
 
 
-def without_key(key: str) -> Any:
+def without_key(key: str) -> contextlib.AbstractContextManager[None]:
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)))

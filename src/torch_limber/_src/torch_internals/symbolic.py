@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ def pending_check_error(file: str) -> tuple[type[Exception], str]:
     """The exception type and message of the check that is asking from `file`, as far as they can be told."""
     if file.endswith("TensorIndexing.h"):
         return IndexError, "index is out of bounds for a dimension whose size depends on data"
-    frame: Any = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(2)
     for _ in range(3):
         if frame is not None and frame.f_code is _CHECK:
             message = frame.f_locals["message"]
@@ -34,10 +35,10 @@ def extend_symbolic_numbers(name: str, ours: Callable[[Any], Any], method: Calla
     install(torch.SymFloat)
 
 
-def on_wrapped_number(callback: Callable[[torch.Tensor, Any], None]) -> None:
+def on_wrapped_number(callback: Callable[[torch.Tensor, torch.types.PySymType], None]) -> None:
     """Calls back when a symbolic number is passed for a tensor, with the placeholder that PyTorch made for it."""
 
-    def remember(placeholder: torch.Tensor, number: Any) -> None:
+    def remember(placeholder: torch.Tensor, number: torch.types.PySymType) -> None:
         placeholder.__dict__["_symbolic_number"] = number
         callback(placeholder, number)
 
@@ -45,18 +46,18 @@ def on_wrapped_number(callback: Callable[[torch.Tensor, Any], None]) -> None:
     torch.Tensor._wrapped_number = property(operator.attrgetter("_symbolic_number"), remember)  # type: ignore[attr-defined]
 
 
-def function_modes() -> list[Any]:
+def function_modes() -> list[torch.overrides.TorchFunctionMode]:
     return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
 
 
-def set_function_modes(modes: list[Any]) -> None:
+def set_function_modes(modes: list[torch.overrides.TorchFunctionMode]) -> None:
     for _ in range(torch._C._len_torch_function_stack()):
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def check(condition: Any, kind: type[Exception], message: str) -> None:
+def check(condition: bool | torch.SymBool, kind: type[Exception], message: str) -> None:
     """Raises now if the condition is false, and on the device if only the device can tell."""
     if condition is not True:
         torch._check_with(kind, condition, lambda: message)

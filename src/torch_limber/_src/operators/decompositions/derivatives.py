@@ -12,13 +12,14 @@ from ...record.dispatch import Function, composite, lazily
 from ...record.recorder import apply
 from ...record.tensor import DynamicTensor, LimberTensor
 from ...torch_internals import autograd, registration
+from ...torch_internals.operators import Op
 from ...xla.rules import scans
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 
 
-def differentiated_as(op: Any) -> Callable[[Function], Function]:
+def differentiated_as(op: Op) -> Callable[[Function], Function]:
     """Has autograd follow a function's own calls in place of `op`, where its first argument is dynamic."""
 
     def register(function: Function) -> Function:
@@ -110,11 +111,11 @@ def _spread(
     x: Tensor,
     dim: Sequence[int] | None = None,
     *,
-    correction: Any = None,
+    correction: float | None = None,
     keepdim: bool = False,
     root: bool,
     mean: bool,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     dims = wrap_dims(dim, x.dim())
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     deviations = wide - wide.mean(dims, keepdim=True)
