@@ -46,3 +46,9 @@ def poison(debugging):
 @pytest.fixture(params=["", "poison"], ids=["plain", "poison"])
 def plain_and_poison(request, debugging):
     debugging(request.param)
+
+
+@pytest.fixture
+def unit(monkeypatch):
+    """Makes every cut run as a "program", or as "pieces"."""
+    return lambda way: monkeypatch.setattr(debug, "unit", way)

@@ -1,4 +1,7 @@
-"""The two LIMBER_DEBUG modes, and the graph verifier."""
+"""The LIMBER_DEBUG modes, and the graph verifier."""
+
+import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from torch_limber._src.graph import Tape
 from torch_limber._src.graph.trace import SLOT_BITS
 from torch_limber._src.graph.verify import MalformedGraph, verify
 from torch_limber._src.runtime import pending
+from torch_limber._src.xla.lowering import Lowering
 
 
 def test_eager_mode_gives_plain_sizes_and_errors_at_once(debugging):
@@ -30,6 +34,34 @@ def test_poison_mode_gives_every_axis_slack_and_fills_it_with_garbage(poison):
     for slack in (padded_reals[2:], padded_reals[:, 3:]):
         assert slack.size and np.isnan(slack).all()
     assert len(padded_integers) > 4 and (abs(padded_integers[4:]) > 1000).all()
+
+
+def test_check_mode_is_silent_about_a_training_step_and_keeps_its_errors(debugging):
+    debugging("check")
+    weight = torch.ones(3, 3).to(DEV).requires_grad_()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        x = torch.arange(12.0).view(4, 3).to(DEV)
+        (x[x[:, 0] > 2] @ weight).sum().backward()
+        assert weight.grad[:, 0].tolist() == [18, 21, 24]
+        with pytest.raises(IndexError):
+            x[torch.tensor([4]).to(DEV)].tolist()
+
+
+def test_check_mode_names_the_line_of_the_first_wrong_result(debugging, monkeypatch, tmp_path):
+    def miscompiling(self, node, held, position):
+        made = lower(self, node, held, position)
+        return [made[0]._replace(array=made[0].array - 1)] if position and node.rule == "aten.neg" else made
+
+    debugging("check")
+    lower = Lowering._node
+    monkeypatch.setattr(Lowering, "_node", miscompiling)
+    monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
+    right = torch.ones(3).to(DEV) * 2
+    wrong, line = -right, sys._getframe().f_lineno
+    later = wrong + 1
+    with pytest.warns(RuntimeWarning, match=f"neg.* at {__file__}:{line} differs in 3 of 3 .* -3.0, against -2.0"):
+        later.tolist()
 
 
 def test_the_mode_comes_from_the_environment():
@@ -53,7 +85,7 @@ def recorded():
         (0, lambda calls: {"edges": (1 << SLOT_BITS,)}, "a later call"),
         (1, lambda calls: {"edges": ()}, "number of inputs"),
         (0, lambda calls: {"late": ()}, "number of scalars"),
-        (1, lambda calls: {"outputs": calls[0].outputs}, "misdeclared"),
+        (1, lambda calls: {"outputs": calls[0].outputs}, "is no"),
     ],
 )
 def test_the_verifier_names_what_is_wrong_with_a_graph(position, damage, fault):

@@ -73,8 +73,8 @@ def test_metrics_are_a_frozen_snapshot_and_a_reset_keeps_the_programs():
     ]
     with pytest.raises(dataclasses.FrozenInstanceError):
         end.compiles = 0
-    with pytest.raises(TypeError):
-        end.fallbacks["aten.add"] = 1
+    end.fallbacks["aten.add"] = 1
+    assert not torch_limber.metrics().fallbacks
     torch_limber.reset_metrics()
     assert len(selection()) == 2
     assert (torch_limber.metrics().compiles, torch_limber.metrics().executions) == (0, 1)

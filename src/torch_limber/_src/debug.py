@@ -1,15 +1,19 @@
 """Switches, read once on import."""
 
 import os
+from typing import Literal
 
-MODES = ("", "eager", "poison")
+MODES = ("", "check", "eager", "poison")
 
 mode = os.environ.get("LIMBER_DEBUG", "")
 if mode not in MODES:
-    raise ValueError(f"LIMBER_DEBUG={mode!r} is not a debugging mode: set it to 'eager' or 'poison', or unset it")
+    raise ValueError(f"LIMBER_DEBUG={mode!r} is not a debugging mode: use 'check', 'eager' or 'poison', or unset it")
 
 #: Whether every graph is verified before it is lowered. The tests turn this on.
 verify = bool(mode)
+
+#: Makes every cut run in one way, for the tests.
+unit: Literal["program", "pieces"] | None = None
 
 #: Whether limber may change settings of the whole process to make its steps quicker.
 tunes_process = os.environ.get("LIMBER_TUNE_PROCESS") != "0"

@@ -34,11 +34,13 @@ def test_a_second_run_compiles_nothing(cache):
     assert as_a_new_process() == 0
 
 
-def test_a_second_run_starts_from_what_the_first_learned(cache):
-    as_a_new_process()
-    torch_limber.reset_metrics()
-    as_a_new_process()
-    assert len(torch_limber.explain().hlo()) == 1
+def test_a_second_run_takes_up_the_same_programs(cache):
+    def programs():
+        torch_limber.reset_metrics()
+        as_a_new_process()
+        return [program.interface.name for program in torch_limber.explain()._programs]
+
+    assert programs() == programs()
 
 
 def test_a_model_of_another_width_learns_nothing_from_the_first(cache):

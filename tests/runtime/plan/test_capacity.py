@@ -102,3 +102,15 @@ def test_every_ladder_has_room_and_wastes_under_half():
         assert size < capacity.for_count(size, 1) <= capacity.for_count(size, 8) <= 2 * size + 16
 
     check()
+
+
+def test_capacity_follows_a_count_down_and_does_not_swing(monkeypatch):
+    monkeypatch.setattr(capacity, "compile_cost", lambda nodes: 20 * capacity.FREE)
+    for count in (4000, *[100] * 45):
+        weighted(count, DEV, 5000 * 8)
+    torch_limber.reset_metrics()
+    assert weighted(100, DEV, 5000 * 8) == weighted(100, "cpu", 5000 * 8)
+    assert torch_limber.explain().padding_waste < 0.6
+    for count in [4000, *[100] * 40] * 3:
+        weighted(count, DEV, 5000 * 8)
+    assert torch_limber.metrics().compiles == 0 and torch_limber.metrics().executions <= 1 + 3 * 41 + 2

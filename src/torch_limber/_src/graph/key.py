@@ -83,6 +83,14 @@ class Graph:
         return (int(np.searchsorted(self.starts, number, side="right")) - 1) % len(self.patterns)
 
     @functools.cached_property
+    def is_size(self) -> np.ndarray:
+        return np.frombuffer(self.kinds.encode(), "S1") == b"s"
+
+    @functools.cached_property
+    def is_float(self) -> np.ndarray:
+        return np.frombuffer(self.kinds.encode(), "S1") == b"d"
+
+    @functools.cached_property
     def node_count(self) -> int:
         return sum(len(pattern.nodes) for pattern in self.patterns)
 

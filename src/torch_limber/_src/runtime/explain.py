@@ -10,6 +10,8 @@ from .. import sites
 from ..xla.program import Program
 from . import pending, report
 
+_MOST_SHOWN = 64
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
@@ -34,9 +36,9 @@ def explain() -> Explanation:
     """Reports on all that has happened since `reset_metrics`. It runs nothing."""
     with pending.lock:
         log = report.log
-        programs = list(log.programs)
+        programs = list(log.runs)
         wastes = [program.padding_waste() for program in programs]
-        loads = [program.work * log.programs[program].runs for program in programs]
+        loads = [program.work * log.runs[program] for program in programs]
         waste = sum(map(float.__mul__, wastes, loads)) / max(sum(loads), 1)
         counts = report.metrics()
         times = ", ".join(f"{seconds:.3f} s {what}" for what, seconds in log.seconds.items())
@@ -48,25 +50,27 @@ def explain() -> Explanation:
             (what, str(count), why, sites.describe(site))
             for (what, why, site), count in sorted(log.events.items(), key=lambda item: (item[0][0], -item[1]))
         ]
-        rows = [(str(i), *_row(p, log.programs[p], share)) for i, (p, share) in enumerate(zip(programs, wastes))]
+        shown = set(sorted(programs, key=lambda program: -program.last_used)[:_MOST_SHOWN])
+        listed = {program: share for program, share in zip(programs, wastes) if program in shown}
+        rows = [
+            (str(i), str(log.runs[program]), *_row(program, log.programs.get(program, report.Use()), share))
+            for i, (program, share) in enumerate(listed.items())
+        ]
         tables = (
             _table(("event", "times", "why", "where"), events),
             _table(("program", "runs", "nodes", "seconds", "memory", "padding", "capacities", "why"), rows),
         )
         text = "\n\n".join(filter(None, (summary, *tables)))
-        return Explanation(types.MappingProxyType(dict(log.seconds)), waste, text, tuple(programs))
+        return Explanation(types.MappingProxyType(dict(log.seconds)), waste, text, tuple(listed))
 
 
 def _row(program: Program, use: report.Use, waste: float) -> tuple[str, ...]:
-    memory = program.executable.get_compiled_memory_stats()
-    peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
     arguments, symbols = program.plan.capacities
     rooms = [*map(str, sorted(set(arguments.values()))), *(f"<={room}" for room in symbols)]
     return (
-        str(use.runs),
         str(program.plan.grouping.graph.node_count),
         f"{use.seconds:.2f}",
-        f"{(peak - memory.alias_size_in_bytes) / 2**20:.1f} MiB",
+        f"{program.footprint / 2**20:.1f} MiB",
         f"{waste:.0%}",
         " ".join(rooms[:8]) + " ..." * (len(rooms) > 8) or "static",
         use.why,

@@ -11,7 +11,7 @@ from __future__ import annotations
 import collections
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -37,14 +37,19 @@ class Head(NamedTuple):
 
     @classmethod
     def of(
-        cls, planner: Planner, numbers: np.ndarray, outputs: set[int], leaves: Sequence[Any], forecast: Any = None
+        cls,
+        planner: Planner,
+        numbers: np.ndarray,
+        outputs: set[int],
+        leaves: Sequence[Value | None],
+        forecast: _Forecast | None = None,
     ) -> Head | None:
         """Starts the program for a run that may never be asked for, unless there is none or it would use up a leaf."""
         fit = planner.fitting(numbers, outputs)
         if fit is None or (program := fit.program).interface.donations or not program.accepts(leaves):
             return None
         try:
-            arguments = program.arguments(numbers, leaves, {})
+            arguments = program.arguments(numbers, leaves, {})  # type: ignore[arg-type]
             head = cls(program, arguments, next(program.start(arguments)), forecast)
         except jax.errors.JaxRuntimeError:  # if the error is real, the cut will meet it too
             return None
@@ -62,9 +67,11 @@ class Head(NamedTuple):
 class _Forecast:
     """The graph that last followed a certain cut."""
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: Planner, numbers: np.ndarray) -> None:
         self.planner = weakref.ref(planner)
-        self.numbers: np.ndarray
+        self.numbers = numbers
+        #: The last call with an argument that changes from run to run.
+        self.last_change = 0
         self.outputs: set[int]
         self.leaves: list[weakref.ref[Value]] = []
         #: For each leaf that is another value on each step: how many tapes ago it came, and its key.
@@ -115,7 +122,7 @@ class Forecaster:
         return forecast.position if forecast and forecast.repeats >= forecast.needed_repeats else None
 
     def _learn(
-        self, last: Planner, planner: Planner, numbers: np.ndarray, leaves: Sequence[Value], outputs: Any
+        self, last: Planner, planner: Planner, numbers: np.ndarray, leaves: Sequence[Value], outputs: dict[int, Value]
     ) -> None:
         forecast = self._after.get(last)
         if forecast is None or forecast.planner() is not planner:
@@ -123,9 +130,12 @@ class Forecaster:
                 forecast.repeats = forecast.needed_repeats
                 return
             needed = forecast.needed_repeats if forecast else 1
-            forecast = self._after[last] = _Forecast(planner)
+            forecast = self._after[last] = _Forecast(planner, numbers)
             forecast.needed_repeats = needed
-        graph, position, forecast.sources = planner.graph, planner.grouping.last_position, {}
+        graph, grouping, forecast.sources = planner.graph, planner.grouping, {}
+        changes = ~grouping.is_float | (numbers[grouping.leaders] != forecast.numbers[grouping.leaders])
+        changing = map(graph.position_of, grouping.leaders[changes].tolist())
+        position = forecast.last_change = max([forecast.last_change, *changing])
         for leaf, (value, earlier) in enumerate(zip(leaves, forecast.leaves)):
             if earlier() is not value:
                 serial, key, uploaded_at = value.origin or (-_TAPES_REMEMBERED, 0, 0)
@@ -147,10 +157,10 @@ class Forecaster:
             return
         if tuple([call.fragment.pattern for call in tape.calls]) != planner.graph.patterns[: len(tape.calls)]:
             return
-        leaves: list[Any] = list(tape.leaves)
+        leaves: list[Value | None] = list(tape.leaves)
         for leaf in range(len(leaves), len(forecast.leaves)):
             age, key = forecast.sources.get(leaf, (None, 0))
             reference = forecast.leaves[leaf] if age is None else self._arrivals[age].get(key)
-            leaves.append(reference and reference())
+            leaves.append(reference() if reference else None)
         numbers = planner.grouping.completed(forecast.numbers, tape.calls)
         self._head = Head.of(planner, numbers, forecast.outputs, leaves, forecast)

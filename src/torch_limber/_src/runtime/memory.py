@@ -2,14 +2,10 @@
 
 import gc
 import os
-import weakref
-from typing import Any
 
 from ..graph import Value
 from ..xla import backend
 
-#: The programs that have run since the peak was reset.
-_counted: weakref.WeakSet[Any] = weakref.WeakSet()
 _peak = 0
 
 
@@ -34,7 +30,6 @@ def peak() -> int:
 def reset_peak() -> None:
     global _peak
     _peak = 0
-    _counted.clear()
     allocated()
 
 
@@ -43,17 +38,10 @@ def total() -> int:
     return _statistics().get("bytes_limit") or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def footprint(executable: Any) -> int:
-    sizes = executable.get_compiled_memory_stats()
-    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return held + sizes.temp_size_in_bytes
-
-
-def ran(program: Any) -> None:
+def ran(footprint: int) -> None:
     global _peak
-    if program not in _counted:
-        _counted.add(program)
-        _peak = max(_peak, footprint(program.executable))
+    if footprint > _peak:
+        _peak = footprint
 
 
 def _statistics() -> dict[str, int]:

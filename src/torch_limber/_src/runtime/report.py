@@ -8,7 +8,7 @@ import dataclasses
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from .. import debug
 from ..sites import Site, describe
@@ -17,7 +17,7 @@ from ..xla.program import Program
 from . import memory
 
 _MOST_ROWS = 512
-_MOST_PROGRAMS = 64
+_MOST_PROGRAMS = 1024
 _TOO_MANY_COMPILES = 24
 
 
@@ -35,11 +35,10 @@ class Metrics:
 
 @dataclasses.dataclass
 class Use:
-    """How a program came to be, and how often it has run."""
+    """How a program came to be."""
 
     why: str = "made earlier"
     seconds: float = 0.0
-    runs: int = 0
 
 
 class Log:
@@ -49,12 +48,13 @@ class Log:
         #: How often each thing happened: (what, why, where).
         self.events: collections.Counter[tuple[str, str, Site]] = collections.Counter()
         self.programs: dict[Program, Use] = {}
+        self.runs: collections.Counter[Program] = collections.Counter()
         self.seconds = {"keying": 0.0, "compiling": 0.0, "waiting": 0.0}
 
-    def use(self, program: Program) -> Use:
-        if program not in self.programs and len(self.programs) >= _MOST_PROGRAMS:
-            del self.programs[min(self.programs, key=lambda other: other.last_used)]
-        return self.programs.get(program) or self.programs.setdefault(program, Use())
+    def age(self) -> None:
+        for program in sorted(self.runs, key=lambda other: -other.last_used)[_MOST_PROGRAMS // 2 :]:
+            del self.runs[program]
+            self.programs.pop(program, None)
 
     def note(self, what: str, why: str, site: Site) -> None:
         self.totals[what] += 1
@@ -81,12 +81,21 @@ def made(program: Program, reason: str, blamed: tuple[str, Site] | None, cut: tu
     cut_reason, site = cut
     if blamed is not None:
         reason += f" in {blamed[0]} at {describe(blamed[1])}"
-    use = log.use(program)
-    use.why = f"{reason if program.was_compiled else 'loaded from the cache'}; cut at {describe(site)}"
-    use.seconds = seconds
+    _made(program, reason, f"cut at {describe(site)}", seconds)
     if program.was_compiled:
         log.note("compile", cut_reason, site)
         _warn_if_endless(cut_reason, site, reason)
+
+
+def made_piece(program: Program, what: str, site: Site, seconds: float) -> None:
+    _made(program, "a new piece", f"{what} at {describe(site)}", seconds)
+    if program.was_compiled:
+        log.note("compile", "a new piece", site)
+
+
+def _made(program: Program, why: str, where: str, seconds: float) -> None:
+    log.programs[program] = Use(f"{why if program.was_compiled else 'loaded from the cache'}; {where}", seconds)
+    log.runs[program] += 0
 
 
 def _warn_if_endless(cut_reason: str, site: Site, reason: str) -> None:
@@ -97,15 +106,25 @@ def _warn_if_endless(cut_reason: str, site: Site, reason: str) -> None:
         warnings.warn(
             f"limber has compiled {compiles} programs in {cuts} cuts at {describe(site)}, "
             f"the last because of {reason}. "
-            "The operators there may differ from step to step: print(torch_limber.explain()) tells more.",
+            "print(torch_limber.explain()) tells more.",
             stacklevel=1,
         )
 
 
 def ran(program: Program) -> None:
     log.totals["run"] += 1
-    log.use(program).runs += 1
-    memory.ran(program)
+    log.runs[program] += 1
+    memory.ran(program.footprint)
+    if len(log.runs) > _MOST_PROGRAMS:
+        log.age()
+
+
+def ran_pieces(programs: Sequence[Program]) -> None:
+    log.totals["run"] += len(programs)
+    log.runs.update(programs)
+    memory.ran(max([program.footprint for program in programs], default=0))
+    if len(log.runs) > _MOST_PROGRAMS:
+        log.age()
 
 
 class timed:

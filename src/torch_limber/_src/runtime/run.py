@@ -6,171 +6,194 @@ A run can be interrupted anywhere, by Ctrl-C, and picks up where it was at the n
 from __future__ import annotations
 
 import functools
-import itertools
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
-import numpy as np
 import torch
 
 from .. import debug, sites
 from ..graph import Failure, Tape, Value
 from ..graph.key import Graph, Key
-from ..graph.tape import Call, locate, source
+from ..graph.tape import Call, locate
 from ..graph.trace import SLOT_BITS
 from ..graph.verify import verify
 from ..sizes import substitute, typical
 from ..xla.program import Program
-from . import report
+from . import compare, report
+from .attempt import Attempt, Job
 from .forecast import Head
+from .in_pieces import InPieces
+from .plan import capacity, pieces, units
 from .plan.planner import Planner, Wanted
+from .plan.stretches import Route, branches
+from .whole import Whole
 
 MOST_KEYS = 256
-_OUTPUTS = operator.attrgetter("outputs")
 _PRECISIONS = {"highest": "highest", "high": "tensorfloat32", "medium": "bfloat16"}
+
+#: The graphs that have programs, so that a stream of others, each seen once, does not push them out.
+_compiled: dict[tuple[Key, str], Planner] = {}
 
 
 @functools.lru_cache(maxsize=MOST_KEYS)
 def _planner(key: Key, precision: str, is_probe: bool) -> tuple[Planner, dict[int, int] | None]:
     """Also gives each value's slot in the planner's graph, where traces have moved them."""
     expanded, slots = key.expanded()
-    planner = Planner(Graph(key), precision, is_probe) if slots is None else _planner(expanded, precision, is_probe)[0]
-    return planner, slots
+    if slots is not None:
+        return _planner(expanded, precision, is_probe)[0], slots
+    return (not is_probe and _compiled.get((key, precision))) or Planner(Graph(key), precision, is_probe), None
 
 
 def forget_programs() -> None:
-    _planner.cache_clear()
+    _compiled.clear()
+    branches.forget()
+    for cache in (_planner, units.place, pieces.piece, pieces.counts_at):
+        cache.cache_clear()
 
 
-class Run:
+class Run(Job):
     def __init__(self, tape: Tape, in_use: Sequence[Tape] = (), probe: Sequence[Call] = ()) -> None:
         """`in_use` are other tapes, whose leaves must survive. A `probe` is calls to run for their counts alone."""
-        self.tape, self.calls = tape, probe or tape.calls
-        precision = _PRECISIONS[torch.get_float32_matmul_precision()]
-        self.planner, slots = _planner(Key.of(self.calls), precision, bool(probe))
-        self._slot: Callable[[int], int] = int if slots is None else slots.__getitem__
-        self.numbers = np.frombuffer(b"".join(self.planner.graph.numbers(self.calls)), np.int64)
-        self.leaves = list(tape.leaves)
-        made = () if probe else itertools.chain.from_iterable(map(_OUTPUTS, self.calls))
-        self.outputs = {self._slot(v.slot): v for v in made if (storage := v.owner()) and storage.value is v}
-        self.released = {} if probe else self._released(in_use)
+        calls, precision = probe or tape.calls, _PRECISIONS[torch.get_float32_matmul_precision()]
+        self.planner, slots = _planner(Key.of(calls), precision, bool(probe))
+        super().__init__(tape, calls, self.planner.graph, slots, precision)
+        self._place = units.place(tape.cut, calls[0].site)
+        if not probe:
+            self.find_outputs(in_use)
+            self._place.note(self.planner.recurrence)
         #: A program that was started on a forecast, and may be the very one that is needed.
         self.head: Head | None = None
-        self.program: Program
-        self._results: list[list[Any]] = []
+        self.is_launched = False
+        self._attempt: Attempt | None = None
+        #: For `LIMBER_DEBUG=check`: the same calls, run one at a time.
+        self._reference: Attempt | None = None
 
     def launch(self) -> None:
-        """Starts the program, if it has not been started, and does not wait for it."""
-        if self._results:
+        """Starts the work, if it has not been started, and does not wait for it."""
+        if self.is_launched:
             return
         try:
             with report.timed("keying", "key"):
                 if debug.verify:
                     verify(self.tape)
-                self.program = self._program()
-                arguments = self.program.arguments(self.numbers, self.leaves, self.released)
-            head, self.head = self.head, None
-            if head and head.is_for(self.program, arguments):
-                return self._results.append(head.results)
-            if head:
-                head.was_wrong()
-            with report.timed("waiting", "run"):
-                self._results.extend(self.program.start(arguments))
+                if debug.mode == "check" and not (self._reference or self.planner.is_probe):
+                    self._reference = self._one_by_one()
+                self._attempt = self._attempt or self._choose()
+                self._attempt.start()
         except Failure:
             raise
         except Exception as error:
             raise self._failed(error) from error
-        report.ran(self.program)
+        self.is_launched = True
 
     def follow(self, ahead: Run) -> None:
         """Starts behind a run that has been launched, on the results that it has unless it overflows or fails."""
-        if self.head is None and ahead.program.is_long and not debug.mode:
-            results = dict(zip(ahead.program.plan.outputs, ahead._results[0][1:]))
+        first = ahead._attempt
+        if self.head is None and isinstance(first, Whole) and first.program.is_long and not debug.mode:
+            results = first.results
             leaves = [
-                Value(v.form, v.site, v.tape, data=results.get(ahead._slot(v.slot))) if v.tape is ahead.tape else v
+                Value(v.form, v.site, v.tape, data=results.get(ahead.slot(v.slot))) if v.tape is ahead.tape else v
                 for v in self.leaves
             ]
             with report.timed("keying", "forecast"):
                 self.head = Head.of(self.planner, self.numbers, set(self.outputs), leaves)
 
     @property
-    def is_launched(self) -> bool:
-        return bool(self._results)
-
-    @property
     def is_sure(self) -> bool:
-        """Whether the launched program has neither a check to fail nor a count to overflow."""
-        return not (self.program.interface.checks or self.planner.graph.counts)
+        """Whether what was launched has neither a check to fail nor a count to overflow."""
+        return self._attempt is not None and self._attempt.is_sure
 
     def settle(self) -> dict[int, int]:
         """Waits, and runs again for as long as a count overflows. Gives the outputs their data; returns the counts."""
         while True:
             self.launch()
-            program, (status, *arrays) = self.program, self._results[0]
+            attempt = self._attempt
+            assert attempt is not None
             try:
                 with report.timed("waiting", "wait"):
-                    failed, *found = np.asarray(status).tolist()
+                    failure, found = attempt.wait()
             except Exception as error:
                 raise self._failed(error) from error
-            results = dict(zip(program.plan.outputs, arrays))
-            fault = program.interface.checks[failed] if failed >= 0 else None
-            counts, overflowed = self._believed(found, fault.position if fault else len(self.planner.graph.patterns))
+            counts, overflowed = self._believed(found, attempt.rooms, failure)
             if self.planner.is_probe and len(counts) == len(found):
                 return counts  # a probe needs room only for the counts that others depend on
-            self.planner.counts.observe(counts)
-            if not overflowed and fault is None:
-                program.recent.append((self.numbers, found))
+            attempt.observe(counts, not (overflowed or failure))
+            if self._reference and not overflowed:
+                compare.with_reference(self, attempt, self._reference, counts)
+            if not (overflowed or failure):
+                results = attempt.results
                 for slot, value in self.outputs.items():
                     value.data = results[slot]
                 return counts
-            for leaf, slot in program.interface.donations.items():
-                self.leaves[leaf].data = results[slot]
-            self._results.clear()
-            if not overflowed and fault is not None:
-                raise Failure(fault.position, fault.kind, fault.message)
+            self.is_launched, self._attempt = False, None
+            if failure and not overflowed:
+                raise failure
 
-    def _believed(self, found: list[int], end: int) -> tuple[dict[int, int], int]:
-        """The counts before `end` that owe nothing to an overflow, and which of them overflowed, as bits."""
+    def _believed(self, found: list[int], rooms: Sequence[int], failure: Failure | None) -> tuple[dict[int, int], int]:
+        """The counts that owe nothing to an overflow or a failure, and which of them overflowed, as bits."""
         counts, overflowed = {}, 0
-        rooms = self.program.plan.capacities.symbols
-        for index, (count, where) in enumerate(zip(found, self.planner.graph.counts)):
-            if where.position < end and not where.needs & overflowed:
+        for index, (count, where) in enumerate(zip(found, self.graph.counts)):
+            if not (where.needs & overflowed or (failure and where.position >= failure.position)):
                 counts[index] = max(count, 0)
-                overflowed |= (count > rooms[index]) << index
+                overflowed |= (counts[index] > rooms[index]) << index
         return counts, overflowed
 
-    def _released(self, in_use: Sequence[Tape]) -> dict[int, int]:
-        """The leaves that this tape overwrote and nothing else needs, each with the slot of what replaces it."""
-        released, tape, needed = {}, self.tape, set().union(*(other.leaves for other in in_use))
-        for _, old, _ in tape.writes:
-            if old in tape.leaves and (storage := old.owner()) and storage.value.tape is tape and old not in needed:
-                released[~tape.leaves[old]] = self._slot(storage.value.slot)
-        return released
+    def _choose(self) -> Attempt:
+        planner, head, self.head = self.planner, self.head, None
+        found = planner.choose(self.packed, self.numbers, self.outputs.keys())
+        if planner.is_probe:
+            return Whole(self, planner, self._build(found) if isinstance(found, Wanted) else found, None)
+        if isinstance(found, Program) and debug.unit != "pieces":
+            report.log.note("ran whole", "it had a program", self.tape.cut[1])
+            return Whole(self, planner, found, head)
+        self._place.note_sizes(self.sizes)
+        is_tighter = isinstance(found, Wanted) and found.tighter and debug.unit != "pieces"
+        price = capacity.compile_cost(len(self.graph.patterns))
+        why = "it had a program" if is_tighter else self._place.why_compile(planner.recurrence, price)
+        if why and isinstance(found, Wanted):
+            report.log.note("ran whole", why, self.tape.cut[1])
+            return Whole(self, planner, self._build(found), head)
+        report.log.note("ran in pieces", "new graphs keep coming here, and do not stay", self.tape.cut[1])
+        route = planner.route
+        if route is None or route.outputs != self.outputs.keys():
+            route = Route(self.graph, self.sites, self.outputs)
+            planner.route = route if planner.recurrence.lost else None
+        attempt = InPieces(self, route, self._place.steady)
+        planner.recurrence.lost += attempt.overhead
+        return attempt
 
-    def _program(self) -> Program:
-        planner, numbers, outputs = self.planner, self.numbers, set(self.outputs)
-        wanted = planner.choose(numbers, outputs)
-        if not isinstance(wanted, Wanted):
-            return wanted
+    def _one_by_one(self) -> Attempt:
+        self._place.note_sizes(self.sizes)
+        while True:
+            attempt = InPieces(self, Route(self.graph, self.sites, self.outputs), self._place.steady, True)
+            attempt.start()
+            failure, found = attempt.wait()
+            counts, overflowed = self._believed(found, attempt.rooms, failure)
+            attempt.observe(counts, False)
+            if not overflowed:
+                return attempt
+
+    def _build(self, wanted: Wanted) -> Program:
+        planner, numbers, outputs = self.planner, self.numbers, self.outputs.keys()
         with report.timed("compiling", "compile") as timer:
-            program = None if wanted.tighter else planner.recall(numbers, outputs)
+            program = planner.recall(numbers, outputs, wanted)
             if program is None:
                 planner.observe(numbers)
                 if planner.needs_probe(numbers):
-                    last = locate(self.calls, planner.graph.counts[-1].position)[0]
-                    probe = Run(self.tape, probe=self.calls[: last + 1])
-                    planner.counts.observe(probe.settle())
+                    last = locate(self.calls, self.graph.counts[-1].position)[0]
+                    planner.counts.observe(Run(self.tape, probe=self.calls[: last + 1]).settle())
                 program = planner.build(numbers, wanted, outputs, self.released)
-        blamed = None if wanted.number is None else source(self.calls, planner.graph.position_of(wanted.number))
-        report.made(
-            program, "counts to find first" if planner.is_probe else wanted.reason, blamed, self.tape.cut, timer.seconds
-        )
+        if not planner.is_probe:
+            _compiled[self.graph.key, self.precision] = planner
+            if len(_compiled) > MOST_KEYS:
+                del _compiled[min(_compiled, key=lambda key: max(p.last_used for p in _compiled[key].programs))]
+        blamed = None if wanted.number is None else self.source(self.graph.position_of(wanted.number))
+        reason = "counts to find first" if planner.is_probe else wanted.reason
+        report.made(program, reason, blamed, self.tape.cut, timer.seconds)
         return program
 
     def _failed(self, error: Exception) -> Failure:
-        self._results.clear()
+        self.is_launched, self._attempt = False, None
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
             failed = self._out_of_memory()
         else:
@@ -193,6 +216,6 @@ class Run:
         message = "\n".join(["limber ran out of memory. The largest tensors in the graph:", *lines])
         # What came before the first really large tensor may well fit, so it is kept and tried again.
         position = (
-            self._slot(next(value for value in made if 2 * nbytes(value) >= most).slot) >> SLOT_BITS if made else 0
+            self.slot(next(value for value in made if 2 * nbytes(value) >= most).slot) >> SLOT_BITS if made else 0
         )
         return Failure(position if self.tape.failure is None else 0, torch.OutOfMemoryError, message, False)

@@ -52,7 +52,7 @@ class _Held(NamedTuple):
 
 
 class Lowering:
-    """The program takes the int arguments, the float arguments and the leaves, and returns a status and the outputs.
+    """The program takes the int arguments, the float arguments and the leaves, and returns the outputs and a status.
 
     The status holds the first check that failed, or -1, and then each count.
     """
@@ -117,8 +117,10 @@ class Lowering:
             fits = (count <= room for count, room in zip(self._counts, self.plan.capacities.symbols))
             ok = functools.reduce(operator.and_, fits, failed < 0)
             arrays.update({slot: jnp.where(ok, arrays[slot], values[~leaf]) for leaf, slot in self.donations.items()})
-        status = jnp.stack([cast(number, np.int64) for number in (failed, *self._counts)])
-        return [status, *(arrays[slot] for slot in self.plan.outputs)]
+        results = [arrays[slot] for slot in self.plan.outputs]
+        if self.plan.has_status(self.checks):
+            results.append(jnp.stack([cast(number, np.int64) for number in (failed, *self._counts)]))
+        return results
 
     def _node(self, node: Node, held: list[_Held], position: int) -> list[_Held]:
         rule = RULES[node.rule]

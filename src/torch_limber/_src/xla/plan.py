@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ..graph import Failure
 from ..graph.key import Graph
 from ..graph.pattern import EMPTY, Formula, Spec, Term, Variable
 from ..graph.tape import Call
@@ -34,12 +34,11 @@ class Grouping:
         self._leader_of = self._moving[first][group]
         argument = np.full(len(numbers), -1)
         argument[self._moving] = np.searchsorted(self.leaders, self._leader_of)
-        kinds = np.frombuffer(graph.kinds.encode(), "S1")
-        self.is_float = (kinds == b"d")[self.leaders]
+        self.is_float = graph.is_float[self.leaders]
         #: The arguments reach a program as one array for each of these.
         self.dtypes = [np.int64] * (not self.is_float.all()) + [np.float64] * bool(self.is_float.any())
         #: The arguments that are sizes, and so have capacities.
-        self.sized: list[int] = np.unique(argument[varies & (kinds == b"s")]).tolist()
+        self.sized: list[int] = np.unique(argument[varies & graph.is_size]).tolist()
         self.size_leaders = self.leaders[self.sized]
         self._arguments = argument
 
@@ -58,11 +57,6 @@ class Grouping:
 
     def sizes(self, numbers: np.ndarray) -> list[int]:
         return numbers[self.size_leaders].tolist()
-
-    @functools.cached_property
-    def last_position(self) -> int:
-        """By this call, each argument has shown its value."""
-        return max(map(self.graph.position_of, self.leaders.tolist()), default=0)
 
     def completed(self, numbers: np.ndarray, calls: Sequence[Call]) -> np.ndarray:
         """The numbers of an earlier run, as they will be in the run that starts with `calls`, if the grouping holds."""
@@ -123,8 +117,7 @@ class Capacities(NamedTuple):
         return sum(factor * math.prod(map(self.of, sizes)) for sizes, factor in grouping.work.items())
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     grouping: Grouping
     capacities: Capacities
     #: The slots of the values that the program returns.
@@ -133,10 +126,18 @@ class Plan:
     replacements: dict[int, int]
     #: A probe only finds counts. It computes nothing else, and checks nothing.
     is_probe: bool = False
-    #: A draft has so little to do that it is not optimised, until it has run often enough to pay for that.
-    is_draft: bool = False
+    #: A draft is not optimised, and is replaced once it has run more often than this.
+    patience: float = math.inf
     #: Of matrix products, in JAX's words.
     precision: str = "highest"
+
+    @property
+    def is_draft(self) -> bool:
+        return self.patience != math.inf
+
+    def has_status(self, checks: Sequence[Failure]) -> bool:
+        """A program that has nothing to tell returns no status, unless there is nothing else to wait for."""
+        return bool(checks or self.capacities.symbols or not self.outputs)
 
     def allocated(self, spec: Spec, position: int) -> jax.ShapeDtypeStruct:
         """The array that holds one of a call's values."""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from jaxlib import xla_client
 
 from ..graph import Failure, Value
 from . import backend
@@ -17,6 +19,8 @@ from .plan import Capacities, Plan
 
 #: A program with this much work runs for some milliseconds, which is worth overlapping with Python's.
 LONG = 8_000_000
+_MOST_STAGED = 64
+Executable: TypeAlias = xla_client.LoadedExecutable
 _clock = itertools.count()
 
 
@@ -33,34 +37,58 @@ class Interface(NamedTuple):
 
 
 class Program:
-    def __init__(self, plan: Plan, executable: Any, interface: Interface, was_compiled: bool) -> None:
-        self.plan, self.executable, self.interface, self.was_compiled = plan, executable, interface, was_compiled
+    def __init__(
+        self,
+        plan: Plan,
+        executable: Executable,
+        interface: Interface,
+        was_compiled: bool,
+        reload: Callable[[Program], Executable],
+    ) -> None:
+        self.plan, self.interface, self.was_compiled, self._reload = plan, interface, was_compiled, reload
+        self.executable = executable
         self.outputs = frozenset(plan.outputs)
+        self.shapes = [shape for _, shape in interface.leaves]
         self.work = plan.capacities.work(plan.grouping)
         self.is_long = self.work >= LONG
+        sizes = executable.get_compiled_memory_stats()
+        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        #: The bytes that a run needs, with its arguments and results.
+        self.footprint: int = held + sizes.temp_size_in_bytes
         self.last_used = next(_clock)
         #: The arguments and the counts of the last few runs.
         self.recent: collections.deque[tuple[np.ndarray, Sequence[int]]] = collections.deque(maxlen=64)
         self.runs = 0
-        self._staged: dict[Any, tuple[bytes, jax.Array]] = {}
-        status = jax.ShapeDtypeStruct((1 + len(plan.capacities.symbols),), np.int64)
-        self._receive = backend.receiver([status, *map(plan.output, plan.outputs)])
+        self._staged: dict[bytes, list[jax.Array]] = {}
+        self.has_status = plan.has_status(interface.checks)
+        status = [jax.ShapeDtypeStruct((1 + len(plan.capacities.symbols),), np.int64)] * self.has_status
+        self._receive = backend.receiver([*map(plan.output, plan.outputs), *status])
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        return self._reload(self)
+
+    def unload(self) -> None:
+        """Frees the executable until it is next needed."""
+        del self.executable
 
     def arguments(self, numbers: np.ndarray, leaves: Sequence[Value], released: dict[int, int]) -> list[jax.Array]:
         """A buffer that the program will consume is copied first, unless it is among the `released`."""
-        self.last_used, self.runs = next(_clock), self.runs + 1
-        grouping, donations = self.plan.grouping, self.interface.donations
-        arrays = [self._numbers(numbers[grouping.leaders].view(dtype)) for dtype in grouping.dtypes]
+        donations = self.interface.donations
+        arrays = [*self._numbers(numbers)] if self.plan.grouping.dtypes else []
         for leaf, shape in self.interface.leaves:
-            array = backend.staged(leaves[leaf], shape)
+            array = leaves[leaf].data
+            if type(array) is np.ndarray or array.shape != shape:
+                array = backend.staged(leaves[leaf], shape)
             arrays.append(backend.put(np.array(array)) if leaf in donations and leaf not in released else array)
         return arrays
 
     def start(self, arguments: list[jax.Array]) -> Iterator[list[jax.Array]]:
         """Runs when it is iterated, with no bytecode between the call and the caller's store for Ctrl-C to land on."""
+        self.last_used, self.runs = next(_clock), self.runs + 1
         if self.is_long:
             backend.target().starting_long_program()
-        return map(self._receive, map(self.executable.execute_sharded, [arguments]))
+        return map(self._receive, map(self.executable.execute_sharded, (arguments,)))
 
     def accepts(self, leaves: Sequence[Value | None]) -> bool:
         """Whether values that were only guessed to be the leaves can be passed, without waiting for any."""
@@ -75,11 +103,13 @@ class Program:
                 return False
         return True
 
-    def _numbers(self, numbers: np.ndarray) -> jax.Array:
-        last = self._staged.get(numbers.dtype)
-        if last is None or last[0] != numbers.tobytes():
-            last = self._staged[numbers.dtype] = numbers.tobytes(), backend.put(numbers)
-        return last[1]
+    def _numbers(self, numbers: np.ndarray) -> list[jax.Array]:
+        values = numbers[self.plan.grouping.leaders]
+        if (key := values.tobytes()) not in self._staged:
+            if len(self._staged) >= _MOST_STAGED:
+                del self._staged[next(iter(self._staged))]
+            self._staged[key] = [backend.put(values.view(dtype)) for dtype in self.plan.grouping.dtypes]
+        return self._staged[key]
 
     def padding_waste(self) -> float:
         """The share of its recent runs' work that went on padding."""

@@ -47,7 +47,7 @@ def _text(pattern: Pattern) -> str | None:
 
 class Archive:
     def __init__(self, graph: Graph, precision: str) -> None:
-        self._graph = graph
+        self._graph, self._precision = graph, precision
         texts = [_text(pattern) for pattern in graph.patterns] if graph.node_count >= LEAST_NODES else [None]
         self._name = None
         if None not in texts:
@@ -58,15 +58,17 @@ class Archive:
         return json.loads((self._name and disk.load(self._name)) or "[]")
 
     def plans(self) -> Iterator[tuple[Plan, Interface]]:
-        """From the newest, which has learned the most."""
-        for entry in reversed(self._entries()):
+        """From the oldest."""
+        for entry in self._entries():
             numbers, varies, labels = (np.array(entry[key], np.int64) for key in ("numbers", "varies", "labels"))
             grouping = Grouping(self._graph, numbers, varies.astype(bool), labels)
             capacities = Capacities(dict(entry["arguments"]), entry["symbols"])
             donations = dict(entry["donations"])
             checks = [Failure(position, _ERRORS[kind], message) for position, kind, message in entry["checks"]]
             leaves = [(leaf, tuple(shape)) for leaf, shape in entry["leaves"]]
-            plan = Plan(grouping, capacities, tuple(entry["outputs"]), donations, is_draft=entry["is_draft"])
+            plan = Plan(
+                grouping, capacities, tuple(entry["outputs"]), donations, False, entry["patience"], self._precision
+            )
             yield plan, Interface(entry["name"], leaves, donations, checks)
 
     def add(self, program: Program) -> None:
@@ -81,7 +83,7 @@ class Archive:
             "arguments": list(plan.capacities.arguments.items()),
             "symbols": plan.capacities.symbols,
             "outputs": plan.outputs,
-            "is_draft": plan.is_draft,
+            "patience": plan.patience,
             "leaves": interface.leaves,
             "donations": list(interface.donations.items()),
             "checks": [(check.position, check.kind.__name__, check.message) for check in interface.checks],

@@ -17,7 +17,7 @@ from ... import interrupts
 from ...xla import backend
 from ...xla.lowering import Lowering
 from ...xla.plan import Plan
-from ...xla.program import Interface, Program
+from ...xla.program import Executable, Interface
 from ...xla.target import Options
 from . import disk
 
@@ -36,8 +36,7 @@ def environment() -> str:
     return repr((software, hardware))
 
 
-def load(name: str) -> Any:
-    """The stored executable, or None."""
+def load(name: str) -> Executable | None:
     code = disk.load(name)
     if code is None:
         return None
@@ -49,7 +48,8 @@ def load(name: str) -> Any:
     return None
 
 
-def build(plan: Plan) -> Program:
+def build(plan: Plan) -> tuple[Executable, Interface, bool]:
+    """Also tells whether it had to be compiled."""
     lowering, options = Lowering(plan), backend.target().compile_options(plan.is_draft)
     with backend.tracing():
         lowered = lowering.lower()
@@ -59,7 +59,7 @@ def build(plan: Plan) -> Program:
     if was_compiled and not plan.is_draft:
         backend.target().compiled()
     leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
-    return Program(plan, executable, Interface(name, leaves, lowering.donations, lowering.checks), was_compiled)
+    return executable, Interface(name, leaves, lowering.donations, lowering.checks), was_compiled
 
 
 def _compile_and_store(name: str, lowered: jax.stages.Lowered, options: Options) -> xla_client.LoadedExecutable:

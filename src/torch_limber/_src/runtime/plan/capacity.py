@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
+from ...xla import backend
 from ...xla.plan import Capacities, Grouping
 
 #: Padding that costs no more than this, or than `FREE_SHARE` of a run, is not worth a thought.
@@ -18,17 +19,33 @@ FREE_SHARE = 0.05
 SPARE_SHARE = 0.02
 #: A first run takes each bound for a capacity if that costs no more than this. Otherwise it finds the counts first.
 CHEAP_AT_THE_BOUND = 16 * FREE
-#: A program with less work than this is compiled as a draft, which runs about `DRAFT_SLOWDOWN` times slower.
-DRAFT = FREE // 2
+#: A program with less work than this, in all or for each node, spends its time on starting kernels.
+DRAFT, DRAFT_FOR_A_NODE = FREE // 2, 8192
+#: The code of a draft's kernels is up to this much slower.
 DRAFT_SLOWDOWN = 10
-#: The share of its work that a program would save if its sizes were constants, padding apart.
-MASKING = 0.05
+#: What it costs the host to launch one more program.
+LAUNCH = 60_000
+#: A graph of this many nodes is too dear to compile again for each number that turns out to vary.
+LARGE = 200
 #: A capacity counts as nearly full from this share on.
 NEARLY_FULL = 0.85
 
 
 def compile_cost(nodes: int) -> int:
     return 300 * FREE + 40 * FREE * nodes
+
+
+def patience(work: int, nodes: int, is_first: bool = False) -> float:
+    """After how many runs a draft is replaced. Infinity stands for a program that is optimised at once.
+
+    A large graph's first program is a draft for one run, since only the second can show which sizes vary.
+    """
+    runs = compile_cost(nodes) // max(work * DRAFT_SLOWDOWN, 1)
+    if not backend.target().has_drafts:
+        return math.inf
+    if work < max(DRAFT, DRAFT_FOR_A_NODE * nodes):
+        return runs
+    return 0 if is_first and nodes >= LARGE and runs >= 2 else math.inf
 
 
 def rung(size: float, per_octave: int) -> int:

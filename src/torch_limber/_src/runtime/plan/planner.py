@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
 
 from ... import debug
 from ...graph.key import Graph
-from ...xla import backend
 from ...xla.plan import Capacities, Grouping, Plan
 from ...xla.program import Program
-from ..cache import executables
+from ..cache import loaded
 from ..cache.archive import Archive
 from . import capacity
 from .seen import SeenCounts, SeenNumbers
+from .stretches import Route
+from .units import Recurrence
 
 MOST_PROGRAMS = 16
+_MOST_SETTLED_BYTES = 1 << 14
+_WORTH_TIGHTENING = 4 * capacity.FREE
 _HEADROOM = (1, 2, 4)
 _HEADROOM_FOR_COUNTS = (1, 1.25, 1.5, 2, 4, 16)
 
@@ -48,11 +52,18 @@ class Planner:
         self.programs: list[Program] = []
         self.counts = SeenCounts(len(graph.counts))
         self._numbers: SeenNumbers | None = None
-        self._archive = None if is_probe else Archive(graph, precision)
+        self.recurrence = Recurrence()
+        #: For a graph that has come more than once in pieces.
+        self.route: Route | None = None
+        #: The choices that need no second thought, by a run's numbers.
+        self._settled: dict[bytes, Program] = {}
         self._outputs: set[int] = set()
         self._most_work = 0
         self._waste: collections.Counter[tuple[int, ...]] = collections.Counter()
-        self._streak: tuple[list[int], int] = ([], 0)
+
+    @functools.cached_property
+    def _archive(self) -> Archive | None:
+        return None if self.is_probe else Archive(self.graph, self._precision)
 
     @property
     def grouping(self) -> Grouping:
@@ -60,7 +71,7 @@ class Planner:
         assert self._numbers is not None
         return self._numbers.grouping
 
-    def fitting(self, numbers: np.ndarray, outputs: set[int]) -> Fit | None:
+    def fitting(self, numbers: np.ndarray, outputs: Set[int]) -> Fit | None:
         """The cheapest program whose assumptions all hold."""
         needs: dict[Grouping, tuple[list[int], list[int]] | None] = {}
         for program in self.programs:
@@ -71,9 +82,17 @@ class Planner:
                 return Fit(program, *need)
         return None
 
-    def choose(self, numbers: np.ndarray, outputs: set[int]) -> Program | Wanted:
+    def choose(self, packed: bytes, numbers: np.ndarray, outputs: Set[int]) -> Program | Wanted:
+        """`packed` is the numbers' bytes."""
+        program = self._settled.get(packed)
+        if program and outputs <= program.outputs and program.runs <= program.plan.patience:
+            return program
         if fit := self.fitting(numbers, outputs):
-            return self._tighter(numbers, *fit) or fit.program
+            if not (fit.counts or (fit.sizes and fit.program.work >= _WORTH_TIGHTENING)):
+                if len(self._settled) * len(packed) >= _MOST_SETTLED_BYTES:
+                    self._settled.clear()
+                self._settled[packed] = fit.program
+            return self._tighter(*fit) or fit.program
         if self._numbers is None or not self.programs:
             return Wanted("a new graph")
         if surprise := self._numbers.surprise(numbers):
@@ -88,15 +107,21 @@ class Planner:
         bounds = grouping.bounds(dict(zip(grouping.sized, sizes)))
         return sizes, [int(min(count, bound)) for count, bound in zip(self.counts.peak, bounds)]
 
-    def recall(self, numbers: np.ndarray, outputs: set[int]) -> Program | None:
-        """A program that an earlier process made, and whose assumptions all hold."""
+    def recall(self, numbers: np.ndarray, outputs: Set[int], wanted: Wanted) -> Program | None:
+        """A program that an earlier process made, and whose assumptions all hold.
+
+        The oldest comes first, so a script that is run again takes up the same programs at the same steps.
+        """
+        names = {program.interface.name for program in self.programs}
         for plan, interface in self._archive.plans() if self._archive else ():
+            if interface.name in names or (wanted.tighter and (plan.is_draft or plan.capacities != wanted.tighter[1])):
+                continue
             need = self._needs(plan.grouping, numbers)
             holds = need and outputs <= set(plan.outputs) and plan.holds(*need)
-            if holds and (executable := executables.load(interface.name)) is not None:
+            if holds and (program := loaded.recall(plan, interface)):
                 if self._numbers is None or len(plan.grouping.leaders) > len(self._numbers.grouping.leaders):
                     self._numbers = SeenNumbers.behind(plan)
-                return self._keep(Program(plan, executable, interface, was_compiled=False))
+                return self._keep(program)
         return None
 
     def observe(self, numbers: np.ndarray) -> None:
@@ -116,24 +141,34 @@ class Planner:
         at_bound, at_nothing = Capacities(arguments, list(map(int, bounds))), Capacities(arguments, [0] * len(bounds))
         return at_bound.work(grouping) - at_nothing.work(grouping) > capacity.CHEAP_AT_THE_BOUND
 
-    def build(self, numbers: np.ndarray, wanted: Wanted, outputs: set[int], replacements: dict[int, int]) -> Program:
+    def build(self, numbers: np.ndarray, wanted: Wanted, outputs: Set[int], replacements: dict[int, int]) -> Program:
         self._outputs |= outputs
         grouping = self.grouping
         grouping, capacities = wanted.tighter or (grouping, self._for_symbols(grouping, self._for_arguments(numbers)))
         if debug.mode == "poison":
             arguments = {argument: room + 1 + argument % 2 for argument, room in capacities.arguments.items()}
             capacities = Capacities(arguments, [room + 3 for room in capacities.symbols])
-        is_draft = backend.target().has_drafts and not wanted.tighter and capacities.work(grouping) < capacity.DRAFT
+        patience = capacity.patience(capacities.work(grouping), self.graph.node_count, is_first=not self.programs)
+        patience = math.inf if wanted.tighter else patience
         plan = Plan(
-            grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe, is_draft, self._precision
+            grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe, patience, self._precision
         )
-        program = executables.build(plan)
+        program = loaded.build(plan)
         if self._archive:
             self._archive.add(program)
         return self._keep(program)
 
     def _keep(self, program: Program) -> Program:
-        recent = sorted(self.programs, key=lambda other: -other.last_used)[: MOST_PROGRAMS - 1]
+        """A draft goes if it is spent, or assumes what no longer holds: else it would be optimised one day."""
+        varies = program.plan.grouping.varies
+        kept = (
+            other
+            for other in self.programs
+            if other.runs <= other.plan.patience
+            if not other.plan.is_draft or np.array_equal(other.plan.grouping.varies, varies)
+        )
+        recent = sorted(kept, key=lambda other: -other.last_used)[: MOST_PROGRAMS - 1]
+        self._settled.clear()
         self.programs = sorted([program, *recent], key=lambda other: other.work)
         self._outputs |= program.outputs
         return program
@@ -190,16 +225,15 @@ class Planner:
 
         return Capacities(arguments, [roomiest(i) for i in range(len(rooms))])
 
-    def _tighter(self, numbers: np.ndarray, program: Program, sizes: list[int], counts: list[int]) -> Wanted | None:
+    def _tighter(self, program: Program, sizes: list[int], counts: list[int]) -> Wanted | None:
         """Asks for tighter capacities once the lack of them has wasted about what their compile will cost."""
         grouping, seen = program.plan.grouping, self._numbers
         price = capacity.compile_cost(self.graph.node_count)
-        if debug.mode or seen is None:
+        if debug.mode == "poison" or seen is None:
             return None
-        if program.plan.is_draft and program.runs * program.work * capacity.DRAFT_SLOWDOWN >= price:
-            program.runs = 0
+        if program.runs > program.plan.patience:
             return Wanted("a draft that had run often enough to optimise", None, (grouping, program.plan.capacities))
-        if program.work < 4 * capacity.FREE or not (sizes or counts):
+        if program.work < _WORTH_TIGHTENING or not (sizes or counts):
             return None
         arguments = dict(
             zip(grouping.sized, capacity.for_sizes(sizes, sizes, grouping.sizes(seen.first), capacity.fine))
@@ -209,13 +243,6 @@ class Planner:
             arguments, [max(int(min(capacity.for_count(n, len(counts)), b)), 1) for n, b in zip(counts, bounds)]
         )
         saving = program.work - tight.work(grouping)
-        self._streak = sizes, self._streak[1] + 1 if sizes == self._streak[0] else 1
-        if sizes and self._streak[1] * max(saving, capacity.MASKING * program.work) >= price:
-            self._streak = [], 0
-            seen.observe(numbers)
-            return Wanted(
-                "sizes that stopped changing", None, (seen.with_sizes_fixed(numbers), tight._replace(arguments={}))
-            )
         if saving < max(capacity.FREE, 2 * capacity.FREE_SHARE * program.work):
             return None
         if len(self._waste) > 1024:

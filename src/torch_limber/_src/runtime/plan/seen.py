@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ... import debug
 from ...graph.key import Graph
+from ...graph.pattern import Pattern
 from ...xla.plan import Grouping, Plan
+from . import capacity
 
-#: A count is remembered for between one and two times this many runs.
-_MEMORY = 128
+#: A count is remembered for between one and two times this many runs, at the least and at the most.
+_SHORTEST_MEMORY, _LONGEST_MEMORY = 16, 4096
+#: Rules and XLA have quicker ways for these, and a schedule does not stay on one.
+_ROUND_FLOATS = [0, 0.5, 1, 2, 3, np.inf]
 #: An int this large is the key of a random draw.
 _SURE_TO_CHANGE = 1 << 62
 
@@ -21,9 +27,15 @@ class SeenNumbers:
         self.graph, self.first, self.peak = graph, first, first
         #: The capacity that a size was last given, or 0.
         self.room = np.zeros_like(first)
-        kinds = np.frombuffer(graph.kinds.encode(), "S1")
-        varies = ((kinds == b"s") & (debug.mode == "poison")) | ((kinds == b"q") & (first >= _SURE_TO_CHANGE))
-        self._regroup(first, varies, (kinds == b"d").astype(np.int64))
+        varies = np.where(graph.is_size, debug.mode == "poison", ~graph.is_float & (first >= _SURE_TO_CHANGE))
+        labels = graph.is_float.astype(np.int64)
+        if graph.node_count >= capacity.LARGE:
+            # Its floats are arguments from the start. Equal ones share one only if they play the same part.
+            parts: dict[tuple[Pattern, int], int] = {}
+            late = [parts.setdefault((p, i), len(parts)) for p in graph.patterns for i in range(len(p.late))]
+            labels[graph.first_late :] *= 2 + np.array(late, np.int64)
+            varies |= (labels > 1) & ~np.isin(np.abs(first.view(np.float64)), _ROUND_FLOATS)
+        self._regroup(first, varies, labels)
 
     @classmethod
     def behind(cls, plan: Plan) -> SeenNumbers:
@@ -51,12 +63,6 @@ class SeenNumbers:
         by_label[labels[self.grouping.size_leaders]] = list(arguments.values())
         self.room = by_label[labels]
 
-    def with_sizes_fixed(self, numbers: np.ndarray) -> Grouping:
-        """The grouping in which every size is the constant that it is now."""
-        grouping = self.grouping
-        is_size = np.isin(grouping.labels, grouping.labels[grouping.size_leaders])
-        return Grouping(self.graph, numbers, grouping.varies & ~is_size, grouping.labels)
-
     def surprise(self, numbers: np.ndarray) -> tuple[str, int] | None:
         """What is new about a run, and one number that shows it."""
         grouping = self.grouping
@@ -75,19 +81,26 @@ class SeenNumbers:
 
 
 class SeenCounts:
-    """For each symbol, the largest count of late."""
+    """For each symbol, the largest count of late.
+
+    A short memory lets capacities follow a falling count. It doubles each time that forgetting has led to an overflow,
+    so they do not swing.
+    """
 
     def __init__(self, symbols: int) -> None:
         self.peak = [0] * symbols
         self.unseen = set(range(symbols))
-        self._newer = [0] * symbols
-        self._runs = 0
+        self._newer, self._ever = [0] * symbols, [0] * symbols
+        self._runs, self._memory = 0, _SHORTEST_MEMORY
 
-    def observe(self, counts: dict[int, int]) -> None:
+    def observe(self, counts: dict[int, int], rooms: Sequence[int] | None = None) -> None:
         self.unseen.difference_update(counts)
+        if rooms and any(rooms[index] < count <= self._ever[index] for index, count in counts.items()):
+            self._memory = min(2 * self._memory, _LONGEST_MEMORY)
         for index, count in counts.items():
-            self.peak[index] = max(self.peak[index], count)
-            self._newer[index] = max(self._newer[index], count)
+            if count > self._newer[index]:
+                self._newer[index] = count
+                self.peak[index], self._ever[index] = max(self.peak[index], count), max(self._ever[index], count)
         self._runs += 1
-        if self._runs % _MEMORY == 0:
-            self.peak, self._newer = self._newer, [0] * len(self.peak)
+        if self._runs >= self._memory:
+            self.peak, self._newer, self._runs = self._newer, [0] * len(self.peak), 0

@@ -1,0 +1,86 @@
+"""What a cut has to compute, and what it asks of each way to do that."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeAlias
+
+import jax
+import numpy as np
+
+from ..graph import Failure, Tape, Value
+from ..graph.key import Graph
+from ..graph.tape import Call, source
+from ..graph.trace import Trace
+from ..sites import Site
+
+#: The first check that failed, and each count that was found.
+Outcome: TypeAlias = tuple[Failure | None, list[int]]
+_OUTPUTS = operator.attrgetter("outputs")
+
+
+class Job:
+    """A closed tape in the words of its graph, in which each trace's calls stand in its place."""
+
+    def __init__(
+        self, tape: Tape, calls: Sequence[Call], graph: Graph, slots: Mapping[int, int] | None, precision: str
+    ) -> None:
+        self.tape, self.calls, self.graph, self.precision = tape, calls, graph, precision
+        #: Gives the graph's slot for one of the tape's.
+        self.slot: Callable[[int], int] = int if slots is None else slots.__getitem__
+        self.packed = b"".join(graph.numbers(calls))
+        self.numbers = np.frombuffer(self.packed, np.int64)
+        self.leaves = list(tape.leaves)
+        #: The values that a storage still holds.
+        self.outputs: dict[int, Value] = {}
+        #: The leaves that the tape overwrote and nothing else needs, each with the slot of what replaces it.
+        self.released: dict[int, int] = {}
+
+    def find_outputs(self, in_use: Sequence[Tape]) -> None:
+        """`in_use` are other tapes, whose leaves must survive."""
+        tape, slot = self.tape, self.slot
+        made = itertools.chain.from_iterable(map(_OUTPUTS, self.calls))
+        self.outputs = {slot(v.slot): v for v in made if (storage := v.owner()) and storage.value is v}
+        needed = set().union(*(other.leaves for other in in_use)) if in_use and tape.writes else ()
+        for _, old, _ in tape.writes:
+            if old in tape.leaves and (storage := old.owner()) and storage.value.tape is tape and old not in needed:
+                self.released[~tape.leaves[old]] = slot(storage.value.slot)
+
+    @functools.cached_property
+    def sizes(self) -> frozenset[int]:
+        return frozenset(self.numbers[self.graph.is_size].tolist())
+
+    @functools.cached_property
+    def sites(self) -> list[Site]:
+        """For each of the graph's calls, the line that put it on the tape."""
+        if len(self.calls) == len(self.graph.patterns):
+            return [call.site for call in self.calls]
+        lengths = (len(trace.calls) if isinstance(trace := c.fragment.pattern, Trace) else 1 for c in self.calls)
+        return list(itertools.chain.from_iterable(map(itertools.repeat, (c.site for c in self.calls), lengths)))
+
+    def source(self, position: int) -> tuple[str, Site]:
+        return source(self.calls, position)
+
+
+class Attempt(Protocol):
+    """One try at a job. If a count overflows there is another."""
+
+    #: The capacity of each symbol.
+    rooms: Sequence[int]
+    #: Whether it has neither a check to fail nor a count to overflow.
+    is_sure: bool
+
+    @property
+    def results(self) -> Mapping[int, jax.Array]:
+        """By slot, once it has started."""
+
+    def start(self) -> None:
+        """Does not wait. If it is interrupted, the next call picks up where it was."""
+
+    def wait(self) -> Outcome: ...
+
+    def observe(self, counts: dict[int, int], is_kept: bool) -> None:
+        """Learns the counts that can be believed. One that is not kept leaves the leaves as it found them."""
