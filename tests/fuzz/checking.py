@@ -7,11 +7,13 @@ import dataclasses
 import random
 
 import torch
+from fuzz import ways
+from fuzz.calculating import Calculator
+from fuzz.overwriting import Overwriter
 from fuzz.writing import LENGTHS, Writer, attempt, namespace, variables
 from support import DEV, strides
 
 import torch_limber
-from torch_limber._src import debug
 from torch_limber._src.runtime.run import forget_programs
 
 #: Lines that only the device can find wrong.
@@ -23,10 +25,15 @@ MISTAKES = [
 ]
 
 
+#: How many times a chain of arithmetic is shaken, before an element that stays put counts as wrong.
+SHAKES = 60
+
+
 @dataclasses.dataclass
 class Program:
     seed: int
     exact: bool
+    is_arithmetic: bool
     #: A read comes between the first part and the second. The third comes after the batch's mistake, if it has one.
     parts: list[list[str]]
 
@@ -34,14 +41,14 @@ class Program:
 @dataclasses.dataclass
 class Batch:
     programs: list[Program]
-    mode: str
+    ways: tuple[str, ...]
     reads: bool
     mistake: str | None
     lengths: list[dict[str, int]]
 
     def __str__(self):
         joints = ["# a read" if self.reads else "", self.mistake or "", ""]
-        lines = [f"# LIMBER_DEBUG={self.mode}, lengths {self.lengths}"]
+        lines = [f"# {', '.join(self.ways)}; lengths {self.lengths}"]
         for program in self.programs:
             lines.append(f"# program {program.seed}")
             lines += [line for part, joint in zip(program.parts, joints) for line in (*part, joint) if line]
@@ -51,20 +58,23 @@ class Batch:
 def batch(seed, size):
     """The programs from `seed` on."""
     choice = random.Random(-seed - 1)
-    mistake = choice.choice(MISTAKES) if choice.random() < 0.25 else None
+    mistake = choice.choice(MISTAKES) if choice.random() < 0.15 else None
     lengths = [LENGTHS]
-    if choice.random() < 0.1:  # the second run makes the lengths arguments, and the third reuses that program
+    if choice.random() < 0.05:  # the second run makes the lengths arguments, and the third reuses that program
         lengths += [{name: length + more for name, length in LENGTHS.items()} for more in (6, 2)]
     programs = []
     for number in range(seed, seed + size):
-        writer = Writer(number)
-        first = len(writer.extend(choice.randint(2, 4)))
-        writer.extend(choice.randint(2, 4))
+        writer = choice.choice([Writer, Overwriter, Calculator])(number)
+        first = len(writer.extend(choice.randint(0, 2)))
+        writer.extend(choice.choice([2, 2, 2, 3, 3, 3, 4, 4, 6, 16]))
         writer.backward()
+        if not writer.grad:
+            writer.forget()
         second = len(writer.lines)
-        lines = writer.extend(2, ["write_"]) if mistake else writer.lines
-        programs.append(Program(number, writer.exact, [lines[:first], lines[first:second], lines[second:]]))
-    return Batch(programs, choice.choice(["", "poison"]), choice.random() < 0.4, mistake, lengths)
+        lines = writer.extend(2, ["write_"]) if mistake and type(writer) is not Calculator else writer.lines
+        parts = [lines[:first], lines[first:second], lines[second:]]
+        programs.append(Program(number, writer.exact, type(writer) is Calculator, parts))
+    return Batch(programs, ways.chosen(choice), choice.random() < 0.3, mistake, lengths)
 
 
 def same_error(line, ours, theirs):
@@ -88,6 +98,39 @@ def compare(ours, theirs, exact):
             assert layouts[0] == layouts[1], f"{name} has strides and offset {layouts[0]}, and on the CPU {layouts[1]}"
 
 
+def differs(a, b, tolerance):
+    return ~torch.isclose(
+        a, b, rtol=tolerance * torch.finfo(b.dtype).eps, atol=torch.finfo(b.dtype).tiny, equal_nan=True
+    )
+
+
+def shaken(lines, lengths, seed):
+    """The CPU's results with the last bits of each `near` value changed, and now and then with denormals flushed."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def near(x):
+        shifts = torch.randint(-4, 5, x.shape, generator=generator).to(x.dtype)
+        return torch.where((x == 0) & (shifts < 0), -x, x * (1 + shifts * torch.finfo(x.dtype).eps))
+
+    names = namespace("cpu", lengths, near)
+    torch.set_flush_denormal(seed % 2 == 0)
+    for line in lines:
+        attempt(line, names)
+    torch.set_flush_denormal(False)
+    return names
+
+
+def compare_arithmetic(ours, theirs, lines, lengths):
+    for name, want in variables(theirs).items():
+        got = ours[name].cpu()
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{name} is {got.dtype}{list(got.shape)}"
+        wrong = differs(got, want, 256)
+        for seed in range(SHAKES):
+            if wrong.any():
+                wrong &= ~differs(shaken(lines, lengths, seed)[name], want, 32)
+        assert not wrong.any(), f"{name} has {got[wrong][:4]} at {wrong.nonzero()[0]}, and the CPU {want[wrong][:4]}"
+
+
 def run(batch, lengths):
     # A program was checked for what the CPU leaves undefined only at the lengths that it was written for.
     sides = [(program, namespace(DEV, lengths), namespace("cpu", lengths)) for program in batch.programs]
@@ -106,28 +149,32 @@ def run(batch, lengths):
                     error = raised
         same_error(batch.mistake, error, wanted)
     for program, ours, theirs in sides:
-        compare(ours, theirs, program.exact)
+        if program.is_arithmetic:
+            compare_arithmetic(ours, theirs, program.parts[0] + program.parts[1], lengths)
+        else:
+            compare(ours, theirs, program.exact)
 
 
 def fault(batch):
     """What goes wrong in a batch, or None."""
-    mode, debug.mode = debug.mode, batch.mode
-    try:
-        for lengths in batch.lengths:
-            run(batch, lengths)
-    except Exception as error:
-        return error
-    finally:
-        attempt("sync()", {"sync": torch_limber.sync})
-        forget_programs()
-        debug.mode = mode
+    with ways.running(*batch.ways):
+        try:
+            for lengths in batch.lengths:
+                run(batch, lengths)
+        except Exception as error:
+            return error
+        finally:
+            attempt("sync()", {"sync": torch_limber.sync})
+            forget_programs()
     return None
 
 
 def simpler(batch):
-    for program in batch.programs if len(batch.programs) > 1 else ():
-        yield dataclasses.replace(batch, programs=[program])
-    for change in ({"lengths": batch.lengths[:1]}, {"mistake": None}, {"reads": False}, {"mode": ""}):
+    if half := len(batch.programs) // 2:
+        yield dataclasses.replace(batch, programs=batch.programs[:half])
+        yield dataclasses.replace(batch, programs=batch.programs[half:])
+    plainer = [{"ways": plainer} for plainer in ways.plainer(batch.ways)]
+    for change in ({"lengths": batch.lengths[:1]}, {"mistake": None}, {"reads": False}, *plainer):
         if (changed := dataclasses.replace(batch, **change)) != batch:
             yield changed
     for program in batch.programs if len(batch.programs) == 1 else ():

@@ -1,5 +1,6 @@
 """Writes random programs, a line of Python at a time. Each line is tried on the CPU, so the next knows the shapes."""
 
+import functools
 import math
 import random
 import re
@@ -9,10 +10,10 @@ import torch
 
 #: The lengths that a program is written for. It may then be run with others.
 LENGTHS = {"a": 4, "b": 6, "c": 3}
-MOST_ELEMENTS = 600
+SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 95.0, -120.0, 7e4, 3e19, 1e-25, 3e38, -2e38]
 
 
-def namespace(device, lengths):
+def namespace(device, lengths, near=lambda x: x):
     """What a program's lines may use."""
 
     def new(seed, sizes, dtype):
@@ -28,11 +29,23 @@ def namespace(device, lengths):
     def ramp(like):
         return torch.arange(like.numel(), device=place(like.shape)).view(like.shape).to(device, like.dtype)
 
-    return {"torch": torch, "new": new, "pattern": pattern, "ramp": ramp, "device": device, **lengths}
+    def order(length, shift):
+        return torch.arange(length, device=place([length])).flip(0).roll(shift).to(device)
+
+    def wild(seed, sizes, dtype):
+        generator = torch.Generator().manual_seed(seed)
+        plain = 3 * torch.randn(sizes, generator=generator, dtype=dtype)
+        special = torch.tensor(SPECIAL, dtype=dtype)[torch.randint(len(SPECIAL), sizes, generator=generator)]
+        return torch.where(torch.rand(sizes, generator=generator) < 24 / (plain.numel() + 20), special, plain).to(
+            device
+        )
+
+    helpers = {"new": new, "pattern": pattern, "ramp": ramp, "order": order, "wild": wild, "near": near}
+    return {"torch": torch, "device": device, **helpers, **lengths}
 
 
 def variables(names):
-    return {name: value for name, value in names.items() if re.fullmatch(r"[tn]\d+", name)}
+    return {name: value for name, value in names.items() if name[0] in "tn" and name[1:].isdigit()}
 
 
 def attempt(line, names):
@@ -54,6 +67,11 @@ def shares(x, y):
     return x.untyped_storage() is y.untyped_storage()
 
 
+@functools.cache
+def _methods(writer, kind):
+    return [name for name in dir(writer) if name.startswith(kind)]
+
+
 class Writer:
     """Each method whose name begins with `view_`, `make_` or `write_` gives one kind of line for the tensor `t`.
 
@@ -61,14 +79,20 @@ class Writer:
     either `exact`, and avoids such sizes, or it has them, and avoids all that depends on strides.
     """
 
+    MOST_ELEMENTS, MOST_AXES = 600, 5
+    KINDS = ("view_", "view_", "make_", "write_", "write_")
+
     def __init__(self, seed):
         self.random = random.Random(seed)
+        self.names, self.lines, self.dynamic = namespace("cpu", LENGTHS), [], set()
+        self.begin()
+
+    def begin(self):
         self.exact = self.random.random() < 0.75
         self.grad = self.random.random() < 0.25
         self.dtype = self.pick(
             [torch.float64] if self.grad else [torch.float32] * 2 + [torch.int32] * 2 + [torch.cfloat]
         )
-        self.names, self.lines, self.dynamic = namespace("cpu", LENGTHS), [], set()
         for _ in range(self.pick([1, 1, 2])):
             sizes = [self.pick([*LENGTHS, *LENGTHS, 1, 2, 5]) for _ in range(self.pick([1, 2, 2, 3, 3, 4]))]
             self.add(f"@ = {self.new(sizes)}" + ".requires_grad_()" * self.grad)
@@ -83,6 +107,9 @@ class Writer:
 
     def tensors(self):
         return [name for name in variables(self.names) if name[0] == "t"]
+
+    def counts(self):
+        return [name for name in variables(self.names) if name[0] == "n"]
 
     def new(self, sizes, dtype=None):
         return f"new({self.between(0, 999)}, [{', '.join(map(str, sizes))}], {dtype or self.dtype})"
@@ -99,7 +126,7 @@ class Writer:
             made = self.names[name]
             sizes = [made] if isinstance(made, int) else made.shape
             is_degenerate = is_dynamic and min(sizes, default=2) < 2 and "unsqueeze" not in line
-            if math.prod(sizes) > MOST_ELEMENTS or len(sizes) > 5 or (self.exact and is_degenerate):
+            if math.prod(sizes) > self.MOST_ELEMENTS or len(sizes) > self.MOST_AXES or (self.exact and is_degenerate):
                 del self.names[name]
                 return
             self.dynamic |= {name} if is_dynamic else set()
@@ -107,14 +134,14 @@ class Writer:
             self.dynamic.add(line.partition(".")[0])
         self.lines.append(line)
 
-    def extend(self, count, kinds=("view_", "view_", "make_", "write_", "write_")):
+    def extend(self, count, kinds=None):
         """Adds some lines, and returns those that have not been returned before."""
         end = len(self.lines) + count
         for _ in range(count * 20):
             if len(self.lines) < end and self.tensors():
-                kind, t = self.pick(kinds), self.pick(self.tensors() + self.tensors()[-2:] * 2)
+                kind, t = self.pick(kinds or self.KINDS), self.pick(self.tensors() + self.tensors()[-2:] * 2)
                 x = self.names[t]
-                method = getattr(self, self.pick(name for name in dir(self) if name.startswith(kind)))
+                method = getattr(self, self.pick(_methods(type(self), kind)))
                 if line := method(t, x, self.random.randrange(x.dim()) if x.dim() else None):
                     self.add(line)
         return self.lines
@@ -124,10 +151,15 @@ class Writer:
         if roots:
             self.lines.append(f"({' + '.join(f'{t}.square().sum()' for t in roots)}).backward()")
 
+    def forget(self):
+        """Drops most tensors. XLA fuses far more where it does not have to return every value."""
+        for t in self.tensors()[:-1]:
+            if self.random.random() < 0.75:
+                self.add(f"del {t}")
+
     def bound(self, t, x, d):
-        counts = [name for name in variables(self.names) if name[0] == "n"]
         size = x.shape[d]
-        return self.pick(["", "", self.between(-size - 1, size + 1), 1, f"{t}.shape[{d}] // 2", *counts * 2])
+        return self.pick(["", "", self.between(-size - 1, size + 1), 1, f"{t}.shape[{d}] // 2", *self.counts() * 2])
 
     def view_slice(self, t, x, d):
         if d is not None:

@@ -46,7 +46,8 @@ class Guard(NamedTuple):
 
 def guarded(function: Callable[..., list[Array]], guards: Sequence[Guard]) -> Callable[..., list[Array]]:
     def rewritten(*arguments: Array) -> list[Array]:
-        closed, rewriter = jax.make_jaxpr(function)(*arguments), _Rewriter(guards)
+        # As one call, the program is not traced a second time when it is evaluated.
+        closed, rewriter = jax.make_jaxpr(jax.jit(function))(*arguments), _Rewriter(guards)
         inputs = [Origin(aval, sources=next(rewriter.bits)) for aval in closed.in_avals]
         return core.jaxpr_as_fun(rewriter.rewrite(closed, inputs)[0])(*arguments)
 
