@@ -25,10 +25,12 @@ def stored(x: Array) -> Array:
 
 
 def sealed(x: Array) -> Array:
-    """No pattern matches across this. A real float still fuses, and it compiles to nothing."""
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return stored(x)
-    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    """No pattern matches across this, and YNNPACK stops at it. A real number still fuses, at no cost."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return lax.clamp(x.dtype.type(jnp.iinfo(x.dtype).min), x, x.dtype.type(jnp.iinfo(x.dtype).max))
+    return stored(x)
 
 
 def rounded(x: Array) -> Array:
@@ -131,11 +133,26 @@ def signs_assumed(step: Step) -> Picked:
 
 @guard(rounded, "add", "sub")
 def products_left_unrounded(step: Step) -> Picked:
-    """LLVM fuses a product into a sum in one kernel and rounds it in another, so `y - y.max()` is far from 0 for a huge
-    `y`, and a softmax gives NaN. A large constant is there to round, and must see the product that PyTorch sees.
+    """jax-ml/jax#37234, #38609: one kernel rounds a product, and another makes it part of a fused multiply-add. For a
+    huge `y`, `y - y.max()` is then far from 0, and a softmax gives NaN. A large constant is there to round a product.
     """
     pairs = ((x, step.others(x)[0]) for x in step.operands if x.products and x.number is None)
     return [x for x, other in pairs if x.products & other.sources or abs(other.number or 0) >= 1 << 10]
+
+
+@guard(stored, "atan2")
+def angles_of_nothing(step: Step) -> Picked:
+    """openxla/xla#44705: where it finds out late that both operands are 0, the compiler takes `atan2` to be NaN."""
+    return [x for x in step.operands if x.number is None][:1]
+
+
+@guard(sealed, "conv_general_dilated")
+def crops_undone(step: Step) -> Picked:
+    """openxla/xla#48715: a negative padding cancels a convolution's own, which then reads what was cut off.
+
+    The CPU back end makes a slice of such a padding first, but a back end is free not to.
+    """
+    return [x for x in step.operands if x.may_be("cropped")]
 
 
 @guard(sealed, "mul", "div")
@@ -148,6 +165,13 @@ def biases_left_unscaled(step: Step) -> Picked:
 def starts_swapped(step: Step) -> Picked:
     """openxla/xla#49119: on a GPU, a kernel that writes one slice and then reads another mixes up their starts."""
     return [x for x in step.operands[:1] if x.may_be("dynamic_update_slice")]
+
+
+def top_positions(x: Array, count: int) -> Array:
+    """openxla/xla#48119: on a GPU, the kernel for at most 16 out of at least 1024 elements misplaces a NaN."""
+    if count > 16 or x.shape[-1] < 1024:
+        return lax.top_k(x, count)[1]
+    return stored(lax.top_k(x, 17)[1])[..., :count]
 
 
 @guard(sealed, "reduce_sum", "mul")
@@ -163,6 +187,14 @@ def products_fused_into_a_sum(step: Step) -> Picked:
     return [step.result] if step.result.aval.size >= _LEAST_FOR_YNNPACK else ()
 
 
+@guard(sealed, "add", "sub", "mul", "div", "neg", "abs", "square", "integer_pow", "convert_element_type")
+def bytes_saturated(step: Step) -> Picked:
+    """In YNNPACK an integer of 8 bits stops at its limits, where it should wrap, as in `(x * x).amax()`."""
+    values = (*step.operands, step.result)
+    are_bytes = all(x.aval.dtype in (jnp.int8, jnp.uint8) for x in values)
+    return [x for x in values if x.number is None] if are_bytes else ()
+
+
 @guard(sealed, "max", "min")
 def nans_clamped_away(step: Step) -> Picked:
     """YNNPACK's maximum and minimum drop a NaN, so they must not join a reduction, as in `x.relu().sum()`."""
@@ -170,7 +202,7 @@ def nans_clamped_away(step: Step) -> Picked:
 
 
 def extremes_with_nan(extremes: Array, x: Array, axes: int | Sequence[int] | None) -> Array:
-    """So do its reductions to a maximum or a minimum. A softmax has no need to pay for this, so the rules ask."""
+    """YNNPACK's reductions drop a NaN too. A softmax finds it again in its sum, so only the rules that need to ask."""
     if x.size < _LEAST_FOR_YNNPACK or not jnp.issubdtype(x.dtype, jnp.floating):
         return extremes
     return jnp.where(jnp.isnan(abs(x).sum(axes, keepdims=True)), jnp.nan, extremes)
@@ -189,7 +221,9 @@ EVERYWHERE = (
     quotients_rearranged,
     signs_assumed,
     products_left_unrounded,
+    angles_of_nothing,
+    crops_undone,
     biases_left_unscaled,
     starts_swapped,
 )
-ON_THE_CPU = (sums_of_a_high_rank, products_fused_into_a_sum, nans_clamped_away)
+ON_THE_CPU = (sums_of_a_high_rank, products_fused_into_a_sum, bytes_saturated, nans_clamped_away)

@@ -43,13 +43,14 @@ _SPELLED = {
 class Origin(NamedTuple):
     aval: ShapedArray
     #: The primitives whose result it may be. Beside their names there are `constant`; `offset` and `scaled`, for a sum
-    #: and a product with a constant; `square`; `mask`, for converted booleans; and `biased`, for a `dot` plus a term.
+    #: and a product with a constant; `square`; `mask`, for converted booleans; `biased`, for a `dot` plus a term; and
+    #: `cropped`, for a negative padding.
     kinds: frozenset[str] = frozenset()
     #: A bit for each input and for each product of floats that it depends on.
     sources: int = 0
     #: The bits of the products that it may be.
     products: int = 0
-    #: The value of all of its elements, if that is known.
+    #: The constant that fills it, if one is known to, as it was before any conversion.
     number: complex | None = None
 
     def may_be(self, *kinds: str) -> bool:
@@ -68,10 +69,8 @@ def constant(value: ArrayLike) -> Origin:
 def of_result(equation: core.JaxprEqn, operands: Sequence[Origin], aval: ShapedArray, bit: int) -> Origin:
     """`bit` stands for the result, if that is a product of floats, and is otherwise 0."""
     name, passed = equation.primitive.name, _passed(equation, operands)
-    kinds = frozenset(_own_kinds(name, operands)).union(*(x.kinds for x in passed))
-    is_spread = name in ("broadcast_in_dim", "reshape", "convert_element_type") and (
-        name != "convert_element_type" or operands[0].number in (0, 1) or jnp.issubdtype(aval.dtype, jnp.floating)
-    )
+    kinds = frozenset(_own_kinds(equation, operands)).union(*(x.kinds for x in passed))
+    is_spread = name in ("broadcast_in_dim", "reshape", "convert_element_type")
     sources, products = _union(x.sources for x in operands), _union(x.products for x in passed)
     return Origin(aval, kinds, sources | bit, products | bit, operands[0].number if is_spread else None)
 
@@ -97,7 +96,8 @@ def _passed(equation: core.JaxprEqn, operands: Sequence[Origin]) -> Sequence[Ori
     return operands if name == "integer_pow" and equation.params["y"] == 1 else ()
 
 
-def _own_kinds(name: str, operands: Sequence[Origin]) -> Iterable[str]:
+def _own_kinds(equation: core.JaxprEqn, operands: Sequence[Origin]) -> Iterable[str]:
+    name = equation.primitive.name
     yield name
     yield from _SPELLED.get(name, ())
     constants = [x.may_be("constant") for x in operands]
@@ -113,3 +113,5 @@ def _own_kinds(name: str, operands: Sequence[Origin]) -> Iterable[str]:
         yield "square"
     if name == "convert_element_type" and operands[0].aval.dtype == bool:
         yield "mask"
+    if name == "pad" and any(min(edges) < 0 for edges in equation.params["padding_config"]):
+        yield "cropped"

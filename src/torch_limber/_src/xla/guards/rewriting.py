@@ -118,6 +118,6 @@ def _applied(remedy: Remedy, operand: Atom, result: core.Var) -> core.JaxprEqn:
 
 @functools.lru_cache(maxsize=1 << 10)
 def _traced(remedy: Remedy, aval: ShapedArray) -> core.JaxprEqn:
-    """A remedy as one equation."""
-    equations = jax.make_jaxpr(remedy)(aval).eqns
-    return (equations if len(equations) == 1 else jax.make_jaxpr(jax.jit(remedy))(aval).eqns)[0]
+    """A remedy as one equation with one operand."""
+    first, *others = jax.make_jaxpr(remedy)(aval).eqns
+    return jax.make_jaxpr(jax.jit(remedy))(aval).eqns[0] if others or len(first.invars) > 1 else first

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from ...graph import Form, dense_form
 from ...layout.shapes import Shape, broadcast, require_same
 from ...sizes import maximum, require, require_equal
+from ..backend import target
 from ..dtypes import cast
 from ..padded import Extent, Padded, take
 from ..rule import Array, aten, is_among, out_of_key, rule
@@ -23,7 +24,7 @@ def _differences(a: Padded, b: Padded) -> Array:
 def _lengths(differences: Array, p: float) -> Array:
     gaps = abs(differences)
     if is_among(p, 0, math.inf):
-        return gaps.max(-1) if p else jnp.minimum(jnp.ceil(gaps), 1).sum(-1)
+        return target().extremes(gaps, -1, largest=True).squeeze(-1) if p else jnp.minimum(jnp.ceil(gaps), 1).sum(-1)
     return jnp.sqrt((gaps * gaps).sum(-1)) if is_among(p, 2) else (gaps**p).sum(-1) ** (1 / p)
 
 

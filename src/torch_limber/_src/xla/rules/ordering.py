@@ -9,6 +9,7 @@ from jax import lax
 
 from ..backend import target
 from ..dtypes import cast, highest, is_float, lowest, widened
+from ..guards import top_positions
 from ..padded import Padded
 from ..rule import Array
 
@@ -63,7 +64,7 @@ def first_positions(keys: Array, axis: int, count: int) -> Array:
         return lax.slice_in_dim(sorting_positions(keys, axis), 0, count, axis=axis)
     if count > _MOST_PASSES:  # XLA has a partial sort for float32 alone, and it orders every pattern of bits
         floats = lax.bitcast_convert_type(_unsign(~keys), jnp.float32)
-        return jnp.moveaxis(lax.top_k(jnp.moveaxis(floats, axis, -1), count)[1], -1, axis)
+        return jnp.moveaxis(top_positions(jnp.moveaxis(floats, axis, -1), count), -1, axis)
     packed = _packed(keys, axis)
     found = [jnp.min(packed, axis, keepdims=True)]
     while len(found) < count:

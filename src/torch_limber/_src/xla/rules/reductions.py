@@ -10,6 +10,7 @@ from jax import lax
 from ...graph import Form
 from ...layout.shapes import Shape, wrap_dims
 from ...torch_internals.operators import Op, Packet
+from ..backend import target
 from ..checks import ensure
 from ..dtypes import cast, highest, is_complex, lowest, widened
 from ..padded import Extent, Padded
@@ -111,8 +112,8 @@ _truths(aten.all, jnp.all, True)
 
 
 def extreme(x: Padded, dim: Dims, largest: bool) -> Array:
-    reduce, identity = (jnp.max, lowest) if largest else (jnp.min, highest)
-    return reduce(x.filled(identity(x.dtype), along=dim), dim, keepdims=True)
+    identity = lowest if largest else highest
+    return target().extremes(x.filled(identity(x.dtype), along=dim), dim, largest)
 
 
 def _extremes(name: str, largest: bool) -> None:
