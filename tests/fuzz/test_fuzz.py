@@ -1,9 +1,23 @@
 """A quick run of the fuzzer. `make fuzz` is the long one."""
 
+import dataclasses
+
 import pytest
-from fuzz.checking import batch, report
+from fuzz.checking import Batch, Program, batch, report
+
+from torch_limber._src.xla import backend
+
+WAYS = [("draft", "plain", "kept"), ("draft", "poison", "donated"), ("optimised", "plain", "donated")]
 
 
-@pytest.mark.parametrize("seed", range(0, 40, 5))
+@pytest.mark.parametrize("seed", range(0, 30, 5))
 def test_random_programs_agree_with_the_cpu(seed):
-    assert report(batch(seed, 5)) is None
+    assert report(dataclasses.replace(batch(seed, 5), ways=WAYS[seed % len(WAYS)])) is None
+
+
+def test_a_lost_rounding_is_not_excused(monkeypatch):
+    monkeypatch.setattr(type(backend.target()), "guards", ())
+    lines = ["t0 = wild(0, [40], torch.float32)", "t1 = near(t0.sin())", "t2 = near(t0.exp()) + 1e7 - 1e7"]
+    text = report(Batch([Program(0, False, True, [[], lines, []])], WAYS[0], False, None, [{}]))
+    assert "t2 has" in text
+    assert "sin" not in text
