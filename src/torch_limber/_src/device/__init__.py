@@ -2,8 +2,8 @@
 
 from ..record.naming import NAME
 from ..torch_internals import registration
-from . import autocast, module, parameters, recovery, saving, training
+from . import autocast, module, parameters, recovery, saving, training, updates
 
-__all__ = ["autocast", "module", "parameters", "recovery", "saving", "training"]
+__all__ = ["autocast", "module", "parameters", "recovery", "saving", "training", "updates"]
 
 registration.register_device(NAME, module)

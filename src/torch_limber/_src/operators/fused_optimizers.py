@@ -8,47 +8,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..record.dispatch import call, handles
+from ..record.dispatch import Kwargs, call, handles
 from ..record.recorder import apply, primitive
 from ..record.rows import record_rows
+from ..record.tensor import LimberTensor
 from ..xla import Rule
 from ..xla.rules import optimizers
 from .lists import are_ours
 
 aten = torch.ops.aten
 Tensors = Sequence[Tensor]
+Rows = Sequence[Sequence[LimberTensor | None]]
 
 
-def _step(
-    rule: Rule,
-    lists: Sequence[Tensors],
-    steps: Tensors | None,
-    grad_scale: Tensor | None = None,
-    found_inf: Tensor | None = None,
-    **rest: Any,
-) -> None:
-    """`lists` holds the parameters, the gradients and each kind of state. One that is not used is empty."""
-    used = [tensors for tensors in lists if tensors]
-    if len({len(tensors) for tensors in (*used, *([] if steps is None else [steps]))}) > 1:
-        raise RuntimeError("the lists of a fused optimizer must all have one length")
-    states, options = list(zip(*used)), rest | {"grad_scale": grad_scale, "found_inf": found_inf}
-    # A gradient is written back only once it has been unscaled.
-    written = states if grad_scale is not None else [(param, None, *others) for param, _, *others in states]
-    targets, columns = list(itertools.chain.from_iterable(written)), {} if steps is None else {"step": steps}
-    is_usual = states and all(map(are_ours, used))
-    if is_usual and record_rows(primitive(rule), (states,), columns | options, targets) is not None:
+def _rewrite(rule: Rule, states: Rows, written: Rows, options: Kwargs) -> None:
+    """Applies a rule to each row, and writes its results to that row of `written`. An option may be a list, by row."""
+    targets = list(itertools.chain.from_iterable(written))
+    is_usual = are_ours(itertools.chain.from_iterable(states))
+    if not states or (is_usual and record_rows(primitive(rule), (states,), options, targets) is not None):
         return
     for i, state in enumerate(states):
-        results = apply(rule, state, **{name: column[i] for name, column in columns.items()}, **options)
-        for target, result in zip(written[i], results):
+        own = {name: option[i] if isinstance(option, list) else option for name, option in options.items()}
+        for target, result in zip(written[i], apply(rule, state, **own)):
             if target is not None:
                 call(aten.copy_.default, target, result)
+
+
+def update(rule: Rule, lists: Sequence[Tensors], **options: Any) -> None:
+    """`lists` holds the parameters, the gradients and each kind of state. One that is not used is empty."""
+    used = [tensors for tensors in lists if tensors]
+    if len({len(items) for items in (*used, *options.values()) if isinstance(items, list)}) > 1:
+        raise RuntimeError("the lists of a fused optimizer must all have one length")
+    # A gradient is written back only once it has been unscaled.
+    written = used if options.get("grad_scale") is not None else [*used[:1], itertools.repeat(None), *used[2:]]
+    _rewrite(rule, list(zip(*used)), list(zip(*written)) if used else [], options)
 
 
 def _adam(decay: str, *lists: Tensors, amsgrad: bool, **options: Any) -> None:
     *state, most, steps = lists
     kind = decay if options["weight_decay"] else None
-    _step(optimizers.adam_step, [*state, most if amsgrad else []], steps, decay=kind, **options)
+    update(optimizers.adam_step, [*state, most if amsgrad else []], step=steps, decay=kind, **options)
 
 
 handles(aten._fused_adam_)(functools.partial(_adam, "coupled"))
@@ -57,12 +56,12 @@ handles(aten._fused_adamw_)(functools.partial(_adam, "decoupled"))
 
 @handles(aten._fused_sgd_)
 def _sgd(*lists: Tensors, weight_decay: float, **options: Any) -> None:
-    _step(optimizers.sgd_step, lists, None, weight_decay=weight_decay or None, **options)
+    update(optimizers.sgd_step, lists, weight_decay=weight_decay or None, **options)
 
 
 @handles(aten._fused_adagrad_)
 def _adagrad(*lists: Tensors, weight_decay: float, **options: Any) -> None:
-    _step(optimizers.adagrad_step, lists[:-1], lists[-1], weight_decay=weight_decay or None, **options)
+    update(optimizers.adagrad_step, lists[:-1], step=lists[-1], weight_decay=weight_decay or None, **options)
 
 
 def _require_one(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
@@ -71,13 +70,15 @@ def _require_one(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
 
 
 @handles(aten._amp_foreach_non_finite_check_and_unscale_.default)
-def _unscale(grads: Tensors, found_inf: Tensor, inv_scale: Tensor) -> None:
+def _unscale(grads: Sequence[LimberTensor], found_inf: Tensor, inv_scale: Tensor) -> None:
     _require_one("found_inf", found_inf, torch.float32)
     _require_one("inv_scale", inv_scale, torch.float32)
-    factor = inv_scale.reshape(())
-    for grad in grads:
-        found_inf.masked_fill_((grad * 0).isnan().any(), 1)
-        grad.copy_(grad.to(torch.promote_types(grad.dtype, torch.float32)) * factor)
+    if grads:
+        flags = record_rows(primitive(optimizers.has_overflowed), (grads,), {}) if are_ours(grads) else None
+        flags = flags or [apply(optimizers.has_overflowed, grad) for grad in grads]
+        found_inf.masked_fill_(call(aten.stack.default, flags).any(), 1)
+        rows = list(zip(grads))
+        _rewrite(optimizers.unscaled, rows, rows, {"inv_scale": inv_scale})
 
 
 @handles(aten._amp_update_scale_.default)

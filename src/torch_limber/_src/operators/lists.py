@@ -1,7 +1,7 @@
 """The `_foreach_*` operators: one trip through PyTorch's dispatcher, and one call on the tape, for a whole list."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -67,7 +67,7 @@ def handler(op: Op) -> Handler | None:
     return each
 
 
-def are_ours(tensors: Sequence[torch.Tensor]) -> bool:
+def are_ours(tensors: Iterable[torch.Tensor | None]) -> bool:
     return all(issubclass(kind, LimberTensor) for kind in set(map(type, tensors)))
 
 

@@ -15,7 +15,7 @@ def device() -> torch.device:
 
 def is_ours(place: torch.device | str | int) -> bool:
     """Whether a `device=` argument names this device. An index that it does not have is an error."""
-    place = torch.device(place)
+    place = place if isinstance(place, torch.device) else torch.device(place)
     # Under torchrun a script names its one device by its local rank.
     if place.type == NAME and place.index and place.index != int(os.environ.get("LOCAL_RANK", 0)):
         raise RuntimeError(f"there is no device {place}: a process has one limber device, so start one for each")

@@ -1,4 +1,4 @@
-"""One parameter's step of the fused optimizers.
+"""One parameter's step of the optimizers, and one gradient's share of what `GradScaler` does.
 
 Each step returns the new parameter, gradient and state, in the order in which it takes them. If `found_inf` is 1,
 they are the old ones.
@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax.typing import ArrayLike, DTypeLike
 
-from ...graph import Form, form_of
+from ...graph import Form, dense_form, form_of
 from ...layout.layout import preserved
 from ...layout.shapes import require_same
 from ..dtypes import cast, widened
+from ..padded import Padded
 from ..rule import Array, Scalar, rule
 
 
@@ -43,6 +45,40 @@ def _unless_skipped(found_inf: Array | None, old: Sequence[Array], new: Sequence
     return [jnp.where(found_inf.reshape(()) == 1, before, cast(after, before.dtype)) for before, after in zip(old, new)]
 
 
+def _adam(state: Sequence[Array], slope: Array, scalars: Sequence[ArrayLike], decay: str | None) -> list[Array]:
+    """`scalars` are those of `adam_update`."""
+    param, grad, mean, square, *most = state
+    rate, correction, share1, beta2, share2, factor, eps = (cast(x, param.dtype) for x in scalars)
+    if decay == "decoupled":
+        param = param * factor
+    elif decay:
+        slope = slope + param * factor
+    is_near = share1 < 0.5  # as `lerp`, which starts from the nearer end
+    mean = jnp.where(is_near, mean, slope) + jnp.where(is_near, share1, share1 - 1) * (slope - mean)
+    square = square * beta2 + share2 * slope * slope
+    most = [jnp.maximum(x, square) for x in most]
+    spread = jnp.sqrt([square, *most][-1]) / correction + eps
+    return [param - rate * mean / spread, grad, mean, square, *most]
+
+
+@rule(forms=_like_state)
+def adam_update(
+    state: Sequence[Array],
+    rate: Scalar,
+    correction: Scalar,
+    share1: Scalar,
+    beta2: Scalar,
+    share2: Scalar,
+    factor: Scalar,
+    eps: Scalar,
+    maximize: bool,
+    decay: str | None,
+) -> list[Array]:
+    """For steps that the host counts, and so has put into `rate` and `correction`. A share is 1 less its beta."""
+    slope, wide = _begin(state, None, maximize)
+    return _adam(wide, slope, (rate, correction, share1, beta2, share2, factor, eps), decay)
+
+
 @rule(forms=_like_state)
 def adam_step(
     state: Sequence[Array],
@@ -57,22 +93,11 @@ def adam_step(
     maximize: bool,
     decay: str | None,
 ) -> list[Array]:
-    slope, (param, grad, mean, square, *most) = _begin(state, grad_scale, maximize)
+    slope, wide = _begin(state, grad_scale, maximize)
     lr, step = _number(lr, np.float64), _number(step, np.float64)
-
-    def narrow(x: ArrayLike) -> Array:
-        return cast(x, param.dtype)
-
-    if decay == "decoupled":
-        param = param * narrow(1 - lr * weight_decay)
-    elif decay:
-        slope = slope + param * narrow(weight_decay)
-    mean = mean + narrow(1 - beta1) * (slope - mean)
-    square = square * narrow(beta2) + narrow(1 - beta2) * slope * slope
-    most = [jnp.maximum(x, square) for x in most]
-    spread = jnp.sqrt([square, *most][-1]) / narrow(jnp.sqrt(1 - beta2**step)) + narrow(eps)
-    param = param - narrow(lr / (1 - beta1**step)) * mean / spread
-    return _unless_skipped(found_inf, state, [param, grad, mean, square, *most])
+    factor = 1 - lr * weight_decay if decay == "decoupled" else weight_decay
+    scalars = lr / (1 - beta1**step), jnp.sqrt(1 - beta2**step), 1 - beta1, beta2, 1 - beta2, factor, eps
+    return _unless_skipped(found_inf, state, _adam(wide, slope, scalars, decay))
 
 
 @rule(forms=_like_state)
@@ -117,3 +142,13 @@ def adagrad_step(
     total = total + slope * slope
     param = param - cast(rate, param.dtype) * slope / (jnp.sqrt(total) + cast(eps, param.dtype))
     return _unless_skipped(found_inf, state, [param, grad, total])
+
+
+@rule(forms=lambda: dense_form(torch.bool, []), weight=2)
+def has_overflowed(grad: Padded) -> Array:
+    return ~jnp.isfinite(grad.filled(0)).all()
+
+
+@rule(forms=_like_state)
+def unscaled(state: Sequence[Array], inv_scale: Array) -> list[Array]:
+    return [cast(grad, widened(grad.dtype)) * _number(inv_scale, widened(grad.dtype)) for grad in state]

@@ -1,0 +1,106 @@
+"""The update of Adam, AdamW and SGD as one call, in place of a `foreach` operator for each of its terms.
+
+The optimizer's own `step` still runs, and keeps its state as it always does. Only the arithmetic is replaced, and only
+where the rules give the same answers. An option that is not named here, if it is set, leaves the update to PyTorch.
+"""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..operators.fused_optimizers import update
+from ..record.dispatch import Kwargs, run
+from ..record.tensor import LimberTensor
+from ..torch_internals import autograd
+from ..torch_internals.optimizers import before_foreach, count_step
+from ..xla import Rule
+from ..xla.rules import optimizers
+
+_KIND, _IS_CPU = operator.attrgetter("_form.dtype", "_form.sizes"), operator.attrgetter("is_cpu")
+#: A narrower dtype is rounded after each term.
+_DTYPES = {torch.float32, torch.float64}
+
+
+def _is_usual(lists: Sequence[Sequence[Tensor | None]], numbers: Sequence[float | Tensor]) -> bool:
+    """Whether each parameter has the dtype and the sizes of its gradient and state, and nothing else is watching."""
+    if not all(set(map(type, tensors)) == {LimberTensor} for tensors in lists):
+        return False
+    if torch.is_grad_enabled() or not autograd.is_plain() or not all(isinstance(n, int | float) for n in numbers):
+        return False
+    first, *others = (list(map(_KIND, tensors)) for tensors in lists)
+    return all(map(first.__eq__, others)) and _DTYPES.issuperset(map(operator.itemgetter(0), first))
+
+
+def _record(rule: Rule, lists: Sequence[Sequence[Tensor]], options: Kwargs) -> bool:
+    run(lambda *_: update(rule, lists, **options), (), {})
+    params, _, *state = lists
+    for written in (params, *state):
+        torch.autograd.graph.increment_version(written)
+    return True
+
+
+def _adam(
+    params: list[Tensor],
+    grads: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    most: list[Tensor],
+    steps: list[Tensor],
+    *,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    eps: float,
+    amsgrad: bool,
+    maximize: bool,
+    decoupled_weight_decay: bool,
+    **unusual: Tensor | bool | None,
+) -> bool:
+    lists = [params, grads, means, squares, *[most] * bool(amsgrad)]
+    if _any_set(unusual) or not _is_usual(lists, (lr, beta1, beta2, weight_decay, eps)) or not all(map(_IS_CPU, steps)):
+        return False
+    count_step(steps)
+    counts = list(map(Tensor.item, steps))
+    decay = None if not weight_decay else "decoupled" if decoupled_weight_decay else "coupled"
+    options = {
+        "rate": [float(lr / (1 - beta1**count)) for count in counts],
+        "correction": [float((1 - beta2**count) ** 0.5) for count in counts],
+        "share1": float(1 - beta1),
+        "beta2": float(beta2),
+        "share2": float(1 - beta2),
+        "factor": float(1 - lr * weight_decay if decay == "decoupled" else weight_decay),
+        "eps": float(eps),
+    }
+    return _record(optimizers.adam_update, lists, options | {"maximize": maximize, "decay": decay})
+
+
+def _sgd(
+    params: list[Tensor],
+    grads: list[Tensor],
+    buffers: list[Tensor],
+    *,
+    lr: float,
+    momentum: float,
+    dampening: float,
+    weight_decay: float,
+    nesterov: bool,
+    maximize: bool,
+    **unusual: Tensor | bool | None,
+) -> bool:
+    lists = [params, grads, *[buffers] * bool(momentum != 0)]
+    if _any_set(unusual) or not _is_usual(lists, (lr, momentum, dampening, weight_decay)):
+        return False
+    numbers = {"lr": float(lr), "momentum": float(momentum), "dampening": float(dampening)}
+    flags = {"nesterov": nesterov, "maximize": maximize, "is_first_step": False}
+    return _record(optimizers.sgd_step, lists, numbers | flags | {"weight_decay": float(weight_decay) or None})
+
+
+def _any_set(options: dict[str, Tensor | bool | None]) -> bool:
+    return any(option is not None and option is not False for option in options.values())
+
+
+before_foreach("adam", _adam)
+before_foreach("sgd", _sgd)

@@ -1,0 +1,114 @@
+"""The update of Adam, AdamW and SGD is one call, and the optimizer behaves as it does on the CPU."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from support import DEV, counting, noise, to_host
+from torch import optim
+
+from torch_limber._src.runtime import pending
+
+STOCK = {
+    "adam": (optim.Adam, {"weight_decay": 0.1}),
+    "adamw": (optim.AdamW, {"lr": np.float64(0.1)}),
+    "amsgrad": (optim.Adam, {"amsgrad": True, "maximize": True, "betas": (0.0, 0.6)}),
+    "sgd": (optim.SGD, {"weight_decay": 0.1, "maximize": True}),
+    "momentum": (optim.SGD, {"momentum": 0.9, "dampening": 0.3}),
+    "nesterov": (optim.SGD, {"momentum": 0.9, "nesterov": True}),
+}
+
+
+def _weights(device, dtype=torch.float32):
+    return [x.to(device, dtype).requires_grad_() for x in (noise(3, 4).t(), noise(5, seed=1), noise(seed=2))]
+
+
+def _step(optimizer, seed, absent=None):
+    for i, weight in enumerate(optimizer.param_groups[0]["params"]):
+        weight.grad = None if i == absent else noise(*weight.shape, seed=seed + i).to(weight)
+    optimizer.step()
+
+
+def _outcome(optimizer):
+    weights = optimizer.param_groups[0]["params"]
+    return to_host([weights, [weight.grad for weight in weights], optimizer.state_dict()["state"]])
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_an_update_is_one_call_whichever_gradients_there_are(name):
+    def run(device):
+        kind, options = STOCK[name]
+        optimizer, lengths = kind(_weights(device), **{"lr": 0.1} | options), []
+        optimizer.register_step_post_hook(lambda *_: lengths.append(len(pending.current().tape.calls)))
+        scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for seed, absent in enumerate([None, 1, None, None]):
+            _step(optimizer, seed, absent)
+            scheduler.step()
+        return _outcome(optimizer), lengths[1:]
+
+    got, lengths = run(DEV)
+    assert lengths == [1, 1, 1]
+    torch.testing.assert_close(got, run("cpu")[0])
+
+
+def test_a_changing_rate_and_count_compile_nothing():
+    optimizer = optim.AdamW(_weights(DEV))
+    for seed in range(8):
+        optimizer.param_groups[0]["lr"] = 0.1 / (seed + 1)
+        with counting() as counts:
+            _step(optimizer, seed)
+        assert seed < 3 or counts["compiles"] == 0
+
+
+def test_a_loaded_state_goes_on_from_its_count():
+    on_cpu, on_device = (optim.AdamW(_weights(device), lr=0.1) for device in ("cpu", DEV))
+    _step(on_cpu, 0), _step(on_cpu, 1, absent=0)
+    on_device.load_state_dict(copy.deepcopy(on_cpu.state_dict()))
+    for ours, theirs in zip(*(optimizer.param_groups[0]["params"] for optimizer in (on_device, on_cpu))):
+        ours.data.copy_(theirs)
+    _step(on_cpu, 2), _step(on_device, 2)
+    torch.testing.assert_close(_outcome(on_device), _outcome(on_cpu))
+
+
+def _in_one_buffer(device):
+    return [part.detach().requires_grad_() for part in noise(9).to(device).split(3)]
+
+
+@pytest.mark.parametrize(
+    ("weights", "options"),
+    [
+        (_in_one_buffer, {}),
+        (lambda device: _weights(device, torch.float64), {}),
+        (lambda device: _weights(device, torch.complex64), {}),
+        (lambda device: _weights(device, torch.bfloat16), {}),
+        (lambda device: [*_weights(device), *_weights("cpu")], {"foreach": True}),
+        (_weights, {"lr": torch.tensor(0.1)}),
+    ],
+    ids=["views", "double", "complex", "bfloat16", "two devices", "tensor rate"],
+)
+def test_less_usual_parameters_step_as_on_the_cpu(weights, options):
+    def run(device):
+        optimizer = optim.AdamW(weights(device), **{"lr": 0.1} | options)
+        _step(optimizer, 0)
+        return _outcome(optimizer)
+
+    torch.testing.assert_close(run(DEV), run("cpu"))
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.SGD])
+def test_backward_notices_a_weight_that_a_step_has_changed(kind):
+    optimizer = kind(_weights(DEV))
+    loss = optimizer.param_groups[0]["params"][0].square().sum()
+    _step(optimizer, 0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_dynamo_still_traces_an_update_on_the_cpu():
+    graphs = []
+    compiled, eager = (optim.Adam(_weights("cpu"), foreach=True) for _ in range(2))
+    compiled.step = torch.compile(compiled.step, backend=lambda graph, _: graphs.append(graph) or graph)
+    _step(compiled, 0), _step(eager, 0)
+    assert ["_foreach_addcdiv" in graph.code for graph in graphs] == [True]
+    torch.testing.assert_close(_outcome(compiled), _outcome(eager))
