@@ -15,6 +15,7 @@ _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
     contextlib.__file__,
+    "<eval_with_key>",  # the code that torch.fx writes for a graph
 )
 
 

@@ -15,6 +15,7 @@ import torch
 
 from ..sizes import Expr, Real, Size, Undecided
 from ..sizes.expr import Atom
+from ..sizes.parameters import by_monomial, is_formula, marked
 from .form import Form
 from .pattern import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Pattern, Spec, Term, Variable
 from .trace import Trace
@@ -121,7 +122,7 @@ class Builder:
         if isinstance(value, list | tuple):
             return tuple(map(self._argument, value))
         if kind is Expr or kind is Real:
-            raise Undecided
+            raise Undecided(value)
         return Constant(math.nan if isinstance(value, float) and value != value else value, repr(value))
 
     def _sizes(self, sizes: Sequence[Size], exact: Collection[int] = ()) -> tuple[Term, ...]:
@@ -134,21 +135,23 @@ class Builder:
         return tuple(terms)
 
     def _term(self, number: Size | float | Real, kind: str) -> Term:
-        if isinstance(number, Expr):
-            addends = [self._monomial(atoms, coefficient, kind) for atoms, coefficient in number.terms]
+        if isinstance(number, Expr) and not is_formula(number):
+            addends = [self._monomial(atoms, coefficient, kind) for atoms, coefficient in by_monomial(number)]
             return functools.reduce(lambda a, b: Formula("add", (a, b)), addends)
+        if isinstance(number, Real) and is_formula(number):
+            return self._number(marked(number), kind)
         if isinstance(number, Real):
             return Formula(number.op, tuple([self._term(arg, kind) for arg in number.args]), is_real=True)
         if kind == "s" and number < 2:  # what the planner gives a capacity is at least 2
             return int(number) if number > -2 else Formula("mul", (-1, self._term(-number, kind)))
-        return self._number(number, kind)
+        return self._number(marked(number) if isinstance(number, Expr) else number, kind)
 
     def _number(self, number: Any, kind: str) -> Term:
         self._numbers.append(number)
         self._kinds.append("d" if isinstance(number, float) else kind)
         return Variable("number", len(self._numbers) - 1)
 
-    def _monomial(self, atoms: Sequence[Atom], coefficient: int, kind: str) -> Term:
+    def _monomial(self, atoms: Sequence[Atom], coefficient: Size, kind: str) -> Term:
         factors = [self._atom(atom, kind) for atom in atoms]
         if coefficient != 1 or not atoms:
             factors.append(self._term(coefficient, kind))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .. import sites
 from ..sites import Site
-from ..sizes import Demand, Scope, Size, symbol
+from ..sizes import Demand, Expr, Scope, Size, symbol
 from . import access
 from .failure import Failure, Milestone
 from .form import Form
@@ -99,9 +99,9 @@ class Runner(Protocol):
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def _counting(form: Form, high: float, operator: str) -> Fragment:
+def _counting(form: Form, high: Size | float, operator: str) -> Fragment:
     builder = Builder([form])
-    bound = None if high == math.inf else Number(int(high), is_size=True)
+    bound = None if high == math.inf else Number(high, is_size=True)
     builder.nodes("count", [], {"x": builder.inputs[0], "bound": bound})
     return builder.finish(operator)
 
@@ -152,12 +152,15 @@ class Tape(Scope):
         self.writes.append((len(self.calls), old, new))
         storage.value = new
 
-    def count(self, count: Value, high: float, operator: str) -> Size:
+    def note_upload(self, value: Value) -> None:
+        self.uploaded += value.data.nbytes + 1024
+
+    def count(self, count: Value, high: Size | float, operator: str) -> Size:
         """A new symbol for the size that `count`, an integer scalar, will turn out to be."""
         index, site = len(self.origins), sites.here()
         self.record(_counting(count.form, high, operator), [count], (), site)
         self.origins.append((operator, site))
-        return symbol(index, 0, high)
+        return symbol(index, 0, math.inf if isinstance(high, Expr) else high)
 
     def derivation(self, edge: int, depth: int = 6) -> Hashable:
         """How a value is computed, a few calls deep. Two values with the same derivation are equal."""

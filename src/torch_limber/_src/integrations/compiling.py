@@ -1,36 +1,61 @@
-"""`torch.compile` steps aside for code that uses this device, whose operators are compiled anyway.
+"""`torch.compile` on this device: Dynamo decides whether the Python would do the same again, and a trace replays it.
 
-Code that stays on other devices is compiled as ever.
+The back end and its options are for code that stays on other devices, which is compiled as ever.
 """
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from types import CodeType
 
 import torch
+from torch.fx import GraphModule
 
 from .. import sites
 from ..record.naming import NAME
+from ..record.sizes_as_ints import Mode
 from ..record.tensor import LimberTensor
-from ..torch_internals import dynamo
-
-_PACKAGE = os.path.dirname(sites.__file__) + os.sep
-
-
-def _is_ours(item: Any) -> bool:
-    if isinstance(item, torch.Tensor):
-        return isinstance(item, LimberTensor) or item.device.type == NAME
-    return isinstance(item, torch.device) and item.type == NAME
+from ..runtime import report
+from ..torch_internals import dynamo, symbolic
+from .captured import Captured
 
 
-def _holds_ours(item: Any, depth: int = 3) -> bool:
-    """A quick look, made at each call. What it misses is found by tracing, once."""
-    if isinstance(item, torch.nn.Module):
-        return "_modules" in vars(item) and _is_ours(next(torch.nn.Module.parameters(item), None))
-    if type(item) in (list, tuple, dict):
-        parts = item.values() if type(item) is dict else item
-        return depth > 0 and any(_holds_ours(part, depth - 1) for part, _ in zip(parts, range(16)))
-    return _is_ours(item)
+class _Device:
+    tensor: type = LimberTensor
+    package = __name__.partition(".")[0]
+    folder = os.path.dirname(sites.__file__) + os.sep
+
+    def is_ours(self, value: object) -> bool:
+        if isinstance(value, torch.Tensor):
+            return isinstance(value, LimberTensor) or value.device.type == NAME
+        return isinstance(value, torch.device) and value.type == NAME
+
+    def is_given(self, variables: Mapping[str, object]) -> bool:
+        ours = [found for value in variables.values() for found in self._ours_in(value, 3)]
+        if isinstance(optimizer := variables.get("self"), torch.optim.Optimizer):
+            groups = vars(optimizer).get("param_groups", ())
+            if any(self._ours_in(group["params"], 1) for group in groups):
+                raise dynamo.Declined("")  # its update is a trace as it is
+        if any(isinstance(found, torch.Tensor) and type(found) is not LimberTensor for found in ours):
+            raise dynamo.Declined("it is given a tensor of a subclass, or one whose size only the device knows")
+        if ours and Mode in map(type, symbolic.function_modes()):
+            raise dynamo.Declined("the program holds a size that only the device knows")
+        return bool(ours)
+
+    def _ours_in(self, item: object, depth: int) -> list[object]:
+        if isinstance(item, torch.nn.Module):
+            item = next(torch.nn.Module.parameters(item), None) if "_modules" in vars(item) else None
+        if type(item) is list or type(item) is tuple or type(item) is dict:
+            parts = zip(item.values() if type(item) is dict else item, range(16 * bool(depth)))
+            return [found for part, _ in parts for found in self._ours_in(part, depth - 1)]
+        return [item] if self.is_ours(item) else []
+
+    def compile(self, module: GraphModule) -> dynamo.Compiled:
+        return Captured(module).__call__
+
+    def declined(self, code: CodeType, reason: str) -> None:
+        if reason:
+            report.log.note("untraced", reason, (code, 0))
 
 
 def register() -> None:
-    dynamo.step_aside(_PACKAGE, _holds_ours, _is_ours)
+    dynamo.serve(_Device())

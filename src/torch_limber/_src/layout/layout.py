@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from ..sizes import Expr, SizeNode, exact_quotient, expr, face, unwrapped
+from ..sizes import Expr, SizeNode, equal, exact_quotient, expr, face, provably, unwrapped
+from ..sizes.parameters import is_formula
 
 _CHANNELS_LAST_RANKS = {torch.channels_last: (3, 4), torch.channels_last_3d: (5,)}
 
@@ -38,6 +39,8 @@ def _same_stride(a: Any, b: Any) -> bool:
         # Where one is a multiple of the other, they could meet only if an unread size were 0 or 1.
         if Expr in map(type, pair) and any(x == 0 or exact_quotient(y, x) is not None for x, y in (pair, pair[::-1])):
             return pair[0] == pair[1]
+    elif a != b and (is_formula(a) or is_formula(b)):
+        return provably(equal(a, b))
     return bool(a == b)
 
 

@@ -37,7 +37,7 @@ def broadcast(*shapes: Sequence[Size]) -> Shape:
                 result[dim] = size
             elif size != 1 and size != result[dim]:
                 if isinstance(size, Expr) or isinstance(result[dim], Expr):
-                    raise Undecided  # either may turn out to be 1
+                    raise Undecided(size - result[dim])  # either may turn out to be 1
                 raise RuntimeError(
                     f"The size of tensor a ({result[dim]}) must match the size of tensor b ({size}) "
                     f"at non-singleton dimension {dim}"

@@ -72,7 +72,7 @@ def expand(x: Layout, size: Sequence[Size], implicit: bool = False) -> Layout:
         require(target >= 0, f"The expanded size of the tensor ({target}) isn't allowed at dimension {dim}")
         if sizes[dim] != 1:
             if isinstance(sizes[dim], Expr) or isinstance(target, Expr):
-                raise Undecided
+                raise Undecided(target - sizes[dim])
             raise RuntimeError(
                 f"The expanded size of the tensor ({target}) must match the existing size ({sizes[dim]}) at "
                 f"non-singleton dimension {dim}.  Target sizes: {list(size)}.  Tensor sizes: {list(x.sizes)}"

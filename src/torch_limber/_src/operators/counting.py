@@ -10,7 +10,7 @@ from ..record.dispatch import call, run
 from ..record.recorder import apply
 from ..record.tensor import LimberTensor, forms
 from ..runtime import pending
-from ..sizes import bounds, face, node_of
+from ..sizes import face, node_of, unwrapped
 from ..xla.rules import indexing
 
 aten = torch.ops.aten
@@ -20,12 +20,12 @@ def size_of(count: torch.Tensor, bound: Any, operator: str) -> Any:
     """The size that a 0-dim integer tensor will turn out to hold. `bound` is a size that it cannot pass, or None."""
     if debug.mode == "eager":
         return int(count)
-    high = None if bound is None else bounds(bound)[1]
+    tape = pending.current().tape
+    high = math.inf if bound is None else tape.most(unwrapped(bound))
     if high == 0:
         return 0
     count = count if count._form is count._storage.value.form else count.clone()  # type: ignore[attr-defined]
-    tape = pending.current().tape
-    return face(tape.count(count._storage.value, math.inf if high is None else high, operator), tape)  # type: ignore[attr-defined]
+    return face(tape.count(count._storage.value, high, operator), tape)  # type: ignore[attr-defined]
 
 
 def kept(mask: LimberTensor, operator: str) -> Any:

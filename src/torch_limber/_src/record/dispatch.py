@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from .. import debug
 from ..runtime import pending
-from ..sizes import Undecided, Unproved, symnode
+from ..sizes import Undecided, symnode
 from ..torch_internals import operators, registration, tensors
 from ..torch_internals.operators import Op, Packet
 
@@ -86,7 +86,7 @@ def composite(*ops: Op) -> Callable[[Function], Function]:
 
     def kernel(function: Kernel, default: Kernel | None) -> Kernel:
         def above_autograd(*args: Any, **kwargs: Any) -> Any:
-            result = lazily(function, args, kwargs)
+            result = NotImplemented if tensors.is_faked() else lazily(function, args, kwargs)
             return default(*args, **kwargs) if result is NotImplemented and default else result
 
         return above_autograd
@@ -124,7 +124,7 @@ def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:
                 except Stale:
                     pass
                 except Undecided as question:
-                    _answer(question, current)
+                    current.tape.answer(question)
         finally:
             depth.value = outer
         if not outer:
@@ -136,14 +136,6 @@ def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:
             elif len(tape.calls) >= current.alarm or tape.uploaded >= current.limit.bytes:
                 current.attend()
         return result
-
-
-def _answer(question: Undecided, current: pending.Pending) -> None:
-    tape = current.tape
-    if not tape.origins:
-        raise AssertionError("a question about a size was left open on a tape without symbols") from question
-    if not (isinstance(question, Unproved) and tape.unify(question.difference, question.demand)):
-        tape.read()
 
 
 def call(op: Op, *args: Any, **kwargs: Any) -> Any:

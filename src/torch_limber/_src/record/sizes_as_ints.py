@@ -7,11 +7,12 @@ plain ints, the call is made again with the sizes read.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -142,7 +143,7 @@ def _stand_in(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     return _on_device(function, args, kwargs)
 
 
-class _Sizes(TorchFunctionMode):
+class Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if depth.value or func in _KEEP_SYMBOLIC or not _holds_size((*args, *kwargs.values())):
@@ -157,7 +158,7 @@ class _Sizes(TorchFunctionMode):
         return func(*_mapped(concrete, args), **_mapped(concrete, kwargs))
 
 
-_MODE = _Sizes()
+_MODE = Mode()
 
 
 def _escape(scope: Scope) -> None:
@@ -173,6 +174,17 @@ def _retire() -> None:
     modes = symbolic.function_modes()
     if _MODE in modes and not list(_escaped):
         symbolic.set_function_modes([mode for mode in modes if mode is not _MODE])
+
+
+@contextlib.contextmanager
+def handing_out(scope: Scope) -> Iterator[None]:
+    """For a block in which any code may get hold of a scope's sizes, and after which none has."""
+    _escape(scope)
+    try:
+        yield
+    finally:
+        _escaped.discard(scope)
+        _retire()
 
 
 def handed_out(answer: Answer, scope: Tape | None, caller: FrameType) -> Answer:

@@ -43,8 +43,9 @@ def snapshot(source: torch.Tensor, form: Form) -> Value:
             np.copyto(data, _as_array(source))
         else:
             host.copy_(source)
-    pending.current().tape.uploaded += data.nbytes + 1024
-    return Value(form, sites.here(), data=data)
+    value = Value(form, sites.here(), data=data)
+    pending.current().tape.note_upload(value)
+    return value
 
 
 def from_bytes(data: torch.Tensor, base: Form) -> Value:

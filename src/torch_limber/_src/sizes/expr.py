@@ -27,7 +27,15 @@ memoized = functools.lru_cache(maxsize=1 << 14, typed=True)
 
 
 class Undecided(Exception):
-    """A question about a size that only the device can answer. The dispatcher reads the size and asks again."""
+    """A question about a size, which may be given, that only the device can answer. The dispatcher reads it."""
+
+
+def undecided(condition: Size) -> Size:
+    return condition
+
+
+#: While a trace is recorded, this answers the conditions on its parameters.
+decided: Callable[[Size], Size] = undecided
 
 
 class Atom:
@@ -110,10 +118,12 @@ class Expr:
     def __bool__(self) -> bool:
         if self.low > 0 or self.high < 0:
             return True
-        raise Undecided
+        if decided is not undecided and isinstance(is_zero := _zero(self), int):
+            return not is_zero
+        raise Undecided(self)
 
     def __index__(self) -> int:
-        raise Undecided
+        raise Undecided(self)
 
 
 Size: TypeAlias = int | Expr
@@ -138,7 +148,7 @@ def terms_of(size: Size) -> Terms:
     return (((), int(size)),) if size else ()
 
 
-def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
+def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     merged: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
         merged[monomial] = merged.get(monomial, 0) + coefficient
@@ -152,7 +162,7 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
 
 def _atom(op: str, *args: Any) -> Size:
     atom = _atoms.get((op, args)) or _atoms.setdefault((op, args), Atom(op, args))
-    return int(atom.low) if atom.low == atom.high else _polynomial([((atom,), 1)])
+    return int(atom.low) if atom.low == atom.high else polynomial([((atom,), 1)])
 
 
 @memoized
@@ -167,15 +177,21 @@ def lone_atom(size: Size) -> Atom | None:
     return None
 
 
+def atoms_of(size: Size) -> list[Atom]:
+    """Those inside other atoms too."""
+    outer = [atom for monomial, _ in terms_of(size) for atom in monomial]
+    return outer + [inner for atom in outer if atom.op != "symbol" for arg in atom.args for inner in atoms_of(arg)]
+
+
 @memoized
 def _add(a: Size, b: Size) -> Size:
-    return _polynomial(terms_of(a) + terms_of(b))
+    return polynomial(terms_of(a) + terms_of(b))
 
 
 @memoized
 def _mul(a: Size, b: Size) -> Size:
     pairs = ((m + n, c * d) for m, c in terms_of(a) for n, d in terms_of(b))
-    return _polynomial((tuple(sorted(m, key=lambda atom: atom.name)), c) for m, c in pairs)
+    return polynomial((tuple(sorted(m, key=lambda atom: atom.name)), c) for m, c in pairs)
 
 
 def divide(a: Size, b: Size) -> tuple[Size, Size]:
@@ -196,7 +212,7 @@ def _divide(a: Size, b: Size) -> tuple[Size, Size]:
         rest.subtract(lead)
         times = coefficient // factor if coefficient % factor == 0 or not monomial else 0
         if times and min(rest.values(), default=0) >= 0:
-            step = _polynomial([(tuple(rest.elements()), times)])
+            step = polynomial([(tuple(rest.elements()), times)])
             quotient, remainder = _divide(a - step * b, b)
             return step + quotient, remainder
     return 0, a
@@ -241,6 +257,8 @@ def _extreme(op: str, a: Size, b: Size) -> Size:
     for small, large in ((a, b), (b, a)):
         if provably_nonnegative(large - small):
             return small if op == "min" else large
+    if decided is not undecided and isinstance(is_rising := _nonnegative(b - a), int):
+        return a if is_rising == (op == "min") else b
     for one, other in ((a, b), (b, a)):  # max(max(x, y) + c, z) is max(x + c, z) if z hides y + c
         if isinstance(one, Expr):
             shift = dict(one.terms).get((), 0)
@@ -267,8 +285,8 @@ def _prove(size: Size, depth: int) -> bool:
     alternatives = []
     for monomial, coefficient in terms_of(size):
         for i, atom in enumerate(monomial):
-            factor = _polynomial([(monomial[:i] + monomial[i + 1 :], coefficient)])
-            rest = size - _polynomial([(monomial, coefficient)])
+            factor = polynomial([(monomial[:i] + monomial[i + 1 :], coefficient)])
+            rest = size - polynomial([(monomial, coefficient)])
             positive, negative = interval(factor)[0] >= 0, interval(factor)[1] <= 0
             if atom.op in ("min", "max"):
                 cases = [rest + factor * arg for arg in atom.args]
@@ -285,7 +303,7 @@ def _prove(size: Size, depth: int) -> bool:
 def _nonnegative(size: Size) -> Size:
     if provably_nonnegative(size):
         return 1
-    return 0 if provably_nonnegative(-size - 1) else _atom("nonnegative", size)
+    return 0 if provably_nonnegative(-size - 1) else decided(_atom("nonnegative", size))
 
 
 def equal(a: Size, b: Size) -> Size:
@@ -301,7 +319,7 @@ def _zero(size: Size) -> Size:
         return 0
     common = math.gcd(*(c for m, c in size.terms if m)) * (1 if size.terms[0][1] > 0 else -1)
     reduced = exact_quotient(size, common)
-    return 0 if reduced is None else _atom("zero", reduced)
+    return 0 if reduced is None else decided(_atom("zero", reduced))
 
 
 def both(a: Size, b: Size) -> Size:

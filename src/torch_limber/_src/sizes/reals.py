@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from .expr import Expr, Size, Undecided, substitute
 
-#: Each works on Python numbers and on arrays alike.
+
+def from_bits(bits: int) -> float:
+    return struct.unpack("d", struct.pack("q", bits))[0]
+
+
+#: Each works on Python numbers and on arrays alike, but the last, which makes a float of a trace's parameter.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "mul": operator.mul,
     "sub": operator.sub,
     "truediv": operator.truediv,
     "pow": operator.pow,
+    "from_bits": from_bits,
 }
 _DEEPEST = 16
 
@@ -25,6 +32,10 @@ class Real:
     op: str
     args: tuple[Size | float | Real, ...]
     depth: int
+
+    @property
+    def symbols(self) -> frozenset[int]:
+        return frozenset().union(*[arg.symbols for arg in self.args if isinstance(arg, Expr | Real)])
 
 
 def apply(op: str, *args: Size | float | Real) -> float | Real:

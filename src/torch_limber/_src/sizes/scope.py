@@ -50,6 +50,20 @@ class Scope(abc.ABC):
     def check(self, demand: Demand) -> bool:
         """Has the device check a condition from here on. False if it is too late for that."""
 
+    def answer(self, question: Undecided) -> None:
+        """Settles what an operator has to know, by a check on the device if that will do."""
+        if not self.origins:
+            raise AssertionError("a question about a size was left open in a scope without symbols") from question
+        if not self.unifies(question):
+            self.read()
+
+    def unifies(self, question: Undecided) -> bool:
+        return isinstance(question, Unproved) and self.unify(question.difference, question.demand)
+
+    def most(self, size: Size) -> Size | float:
+        """What a size can never pass."""
+        return interval(size)[1]
+
     def learn(self, found: dict[int, Size], keep: bool = True) -> None:
         """Adds to the facts, or without `keep` replaces them."""
         self.facts = {index: substitute(size, found) for index, size in self.facts.items() if keep} | found
@@ -59,7 +73,7 @@ class Scope(abc.ABC):
         """Takes `difference == 0` as a fact that the device checks, if it can be solved for a symbol."""
         assert isinstance(difference, Expr)
         for monomial, coefficient in reversed(difference.terms):
-            if len(monomial) == 1 and monomial[0].op == "symbol":
+            if len(monomial) == 1 and monomial[0].op == "symbol" and monomial[0].args[0] >= 0:  # no parameter
                 atom = monomial[0]
                 solution = exact_quotient(symbol(*atom.args) * coefficient - difference, coefficient)
                 if solution is None or (isinstance(solution, Expr) and atom.args[0] in solution.symbols):

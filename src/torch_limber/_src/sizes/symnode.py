@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 
 from ..torch_internals import symbolic as torch_symbolic
-from . import reals
+from . import parameters, reals
 from .expr import (
     Atom,
     Expr,
@@ -76,6 +76,8 @@ def _binary(name: str, on_sizes: Callable[..., Size] | None, on_values: Callable
                 return SizeNode(reals.apply(name, a, b), scope, float)
         except Undecided:
             pass
+        if name in _COMPARISONS and (answer := parameters.compared(on_values, a, b)) is not None:
+            return SizeNode(answer, None, bool)
         return _read_and_apply(on_values, self, other)
 
     return method

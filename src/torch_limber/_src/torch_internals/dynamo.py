@@ -1,67 +1,133 @@
-"""Making Dynamo leave some frames, and all that they call, to the interpreter. Nothing here imports it."""
+"""Making Dynamo capture a device's tensors, hand their graphs to that device, and step aside where it cannot.
 
-from collections.abc import Callable
-from typing import Any
+Nothing here imports Dynamo.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from types import CodeType
+from typing import Any, Protocol
 
 import torch
+from torch.fx import GraphModule
 
 from .imports import when_imported
 
+Compiled = Callable[..., object]
+
+
+class Declined(BaseException):
+    """Why a frame is left to the interpreter. Dynamo would turn an `Exception` into a graph break, or into its own."""
+
 
 class _Met(BaseException):
-    """Ends a trace. Dynamo would turn an `Exception` into a graph break, or into an error of its own."""
+    """Ends a capture that has met the device, so that it starts again with the device's settings."""
 
 
-def step_aside(folder: str, holds_ours: Callable[[Any], bool], is_ours: Callable[[Any], bool]) -> None:
-    """Skips code from `folder`, calls with an argument that `holds_ours`, and code whose trace meets one that is."""
-    when_imported("torch._dynamo", lambda: _patch(folder, holds_ours, is_ours))
+class Device(Protocol):
+    #: The class that is captured as a plain tensor.
+    tensor: type
+    #: The package whose code is never captured.
+    package: str
+    folder: str
+
+    def is_ours(self, value: object) -> bool: ...
+    def is_given(self, variables: Mapping[str, object]) -> bool:
+        """A quick look at a frame's variables, which may raise `Declined`. What it misses is found by capturing."""
+
+    def compile(self, module: GraphModule) -> Compiled: ...
+    def declined(self, code: CodeType, reason: str) -> None: ...
 
 
-def _patch(folder: str, holds_ours: Callable[[Any], bool], is_ours: Callable[[Any], bool]) -> None:
-    from torch._dynamo.convert_frame import CatchErrorsWrapper
+def serve(device: Device) -> None:
+    when_imported("torch._dynamo", lambda: _patch(device))
+
+
+def _patch(device: Device) -> None:
+    from torch._dynamo import config, trace_rules
+    from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
     from torch._dynamo.output_graph import OutputGraph
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
     from torch._dynamo.variables.builder import VariableBuilder
 
-    convert, build, compile_graph = (
-        CatchErrorsWrapper.__call__,
-        VariableBuilder.__call__,
-        OutputGraph.call_user_compiler,
-    )
+    convert, wrap, compile_graph = CatchErrorsWrapper.__call__, VariableBuilder._wrap, OutputGraph.call_user_compiler
     # With `fullgraph=True`, PyTorch 2.13 raises after a call in which it counted no compiled frame.
     set_count = getattr(torch._C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", lambda _: -1)
-    met: set[Any] = set()
+    #: Why each code could not be captured, by the devices of its arguments: with others it may well be.
+    failures: weakref.WeakKeyDictionary[CodeType, dict[Hashable, str]] = weakref.WeakKeyDictionary()
+    for_device: list[bool] = []
 
-    def skip(for_good: bool) -> Any:
+    def skip(for_good: bool) -> ConvertFrameReturn:
         if set_count(-1) >= 0:
             set_count(1)
         return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=for_good)
 
-    def convert_frame(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+    def convert_frame(self: CatchErrorsWrapper, frame: Any, *args: Any) -> ConvertFrameReturn:
+        code, variables = frame.f_code, frame.f_locals
         if getattr(self._torchdynamo_orig_backend, "_export", False):
-            return convert(self, frame, *args, **kwargs)
-        code = frame.f_code
-        if code.co_filename.startswith(folder):
+            return convert(self, frame, *args)
+        if code.co_filename.startswith(device.folder):
             return skip(for_good=True)
-        if code in met or any(map(holds_ours, frame.f_locals.values())):
-            return skip(for_good=False)
         try:
-            return convert(self, frame, *args, **kwargs)
-        except _Met:
-            met.add(code)
+            is_given = device.is_given(variables)
+            case = is_given, *[value.device for value in variables.values() if type(value) is torch.Tensor]
+            if reason := failures.get(code, {}).get(case):
+                raise Declined(reason)
+            if not is_given:
+                with contextlib.suppress(_Met):
+                    return convert(self, frame, *args)
+            with compile_lock, config.patch(capture_dynamic_output_shape_ops=True):
+                for_device.append(True)
+                try:
+                    return convert(self, frame, *args)
+                except (Exception, Declined) as error:
+                    reason = str(error) if type(error) is Declined else f"Dynamo raised {type(error).__name__}"
+                    raise Declined(failures.setdefault(code, {}).setdefault(case, reason)) from None
+                finally:
+                    for_device.pop()
+        except Declined as reason:
+            device.declined(code, str(reason))
             return skip(for_good=False)
 
-    def build_variable(self: Any, value: Any) -> Any:
-        if is_ours(value) and not self.tx.output.export:
+    def wrap_value(self: VariableBuilder, value: object) -> object:
+        if self.tx.output.export or not device.is_ours(value):
+            return wrap(self, value)
+        if not for_device:
             raise _Met
-        return build(self, value)
+        if type(value) is device.tensor:
+            return self.wrap_tensor(value)  # type: ignore[arg-type]
+        if isinstance(value, torch.Tensor):
+            raise Declined("it uses a tensor of a subclass, or one whose size only the device knows")
+        return wrap(self, value)
 
-    def call_user_compiler(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        examples = torch.utils._pytree.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-        if any(map(is_ours, examples)) and not self.export:
+    def call_user_compiler(self: OutputGraph, module: GraphModule, *args: Any) -> Compiled:
+        examples = torch.utils._pytree.tree_leaves([example(node) for node in module.graph.nodes])
+        if self.export or not any(map(device.is_ours, examples)):
+            return compile_graph(self, module, *args)
+        if not for_device:
             raise _Met
-        return compile_graph(self, module, *args, **kwargs)
+        # Where two such sizes are broadcast, Dynamo takes them to be equal. One of them may be 1.
+        assumed = [fact.expr for facts in self.shape_env.deferred_runtime_asserts.values() for fact in facts]
+        if any(fact.is_Equality for fact in assumed):
+            raise Declined("Dynamo would assume that sizes which only the device knows are equal")
+        return device.compile(module)
 
-    CatchErrorsWrapper.__call__ = convert_frame  # type: ignore[method-assign]
-    VariableBuilder.__call__ = build_variable  # type: ignore[method-assign]
+    trace_rules.add(device.package)
+    CatchErrorsWrapper.__call__ = convert_frame  # type: ignore[method-assign, assignment]
+    VariableBuilder._wrap = wrap_value  # type: ignore[method-assign, assignment]
     OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign, assignment]
+
+
+def example(node: torch.fx.Node) -> object:
+    return node.meta.get("example_value")
+
+
+def is_operator(target: object) -> bool:
+    """Whether a node's target is one of PyTorch's own, which does nothing but call operators."""
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return target.name() == "autograd_function_apply"
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(target).startswith(("aten.", "prims."))
+    module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
+    return module.partition(".")[0] in ("torch", "_operator", "operator", "math", "builtins", "einops")

@@ -54,6 +54,11 @@ def is_ordinary(tensor: Any) -> bool:
     return isinstance(tensor, torch.Tensor) and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
+def is_faked() -> bool:
+    """Whether tensors only pretend to be on their device, as they do while Dynamo captures a function."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def extend_subclassing(wrapper: type, make: Callable[..., torch.Tensor]) -> None:
     """Has `make(cls, data, requires_grad)` build subclasses over data of the class `wrapper`, which PyTorch cannot."""
     make_subclass, new_parameter = torch.Tensor._make_subclass, torch.nn.Parameter.__new__

@@ -1,0 +1,186 @@
+"""A call's arguments, taken apart: what has to stay the same for a trace to hold, and the numbers that need not."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from ...graph import Form, Tape
+from ...graph.paths import memory_order
+from ...layout import Layout
+from ...sizes import Expr, Size, node_of, product, substitute, symbol
+from ...sizes.expr import atoms_of
+from ...sizes.parameters import bits_of
+from ...torch_internals.ambient import Ambient
+from ..scopes import number_in
+from ..tensor import DynamicTensor, LimberTensor, forms
+
+Argument: TypeAlias = torch.Tensor | torch.SymInt | torch.SymFloat | torch.dtype | torch.device | float | str | None
+
+OURS = {LimberTensor, DynamicTensor}
+_CONSTANTS = (type(None), bool, str, torch.dtype, torch.device, torch.memory_format)
+#: Every float dtype holds a number of this magnitude, so no operator refuses it.
+_SMALL = 65504.0
+_FORM, _STORAGE, _SCOPE, _VALUE, _SYMBOLIC, _REQUIRES_GRAD = map(
+    operator.attrgetter, ("_form", "_storage", "_scope", "value.form", "symbolic", "requires_grad")
+)
+
+
+class Untraceable(Exception):
+    """Why a call has to run the usual way."""
+
+
+class Signature(NamedTuple):
+    """All about a call but the values of its tensors and its floats."""
+
+    ambient: Ambient
+    forms: tuple[Form, ...]
+    bases: tuple[Form, ...]
+    requires_grad: tuple[bool, ...]
+    #: For each tensor the first with its storage, and the first that is the same object. Empty if no two share one.
+    aliases: tuple[tuple[int, int], ...]
+    #: Each argument that is no tensor: its position; and a size, `float`, or a constant's type and the constant.
+    others: tuple[tuple[int, Size | type | tuple[type, Argument]], ...]
+    #: The number of the tape's next symbol.
+    next_symbol: int
+
+
+class Arguments:
+    def __init__(self, args: Sequence[Argument], ambient: Ambient, tape: Tape) -> None:
+        self.tensors: list[LimberTensor] = [arg for arg in args if type(arg) in OURS]  # type: ignore[misc]
+        tensors, floats, others = self.tensors, list[float](), []
+        if len(tensors) < len(args):
+            others = [(i, _token(arg, tape, floats)) for i, arg in enumerate(args) if type(arg) not in OURS]
+        storages = list(map(_STORAGE, tensors))
+        given, bases = tuple(map(_FORM, tensors)), tuple(map(_VALUE, storages))
+        if any(map(_SCOPE, tensors)) or any(map(_SYMBOLIC, bases)):
+            given, bases = zip(*[forms(tensor, tape) for tensor in tensors])
+        aliases = tuple(zip(_firsts(storages), _firsts(map(id, tensors)))) if len(set(storages)) < len(tensors) else ()
+        grads = tuple(map(_REQUIRES_GRAD, tensors))
+        self.signature = Signature(ambient, given, bases, grads, aliases, tuple(others), len(tape.origins))
+        self.floats = bits_of(floats) if floats else ()
+
+
+def _token(arg: Argument, tape: Tape, floats: list[float]) -> Size | type | tuple[type, Argument]:
+    node = node_of(arg)
+    number = number_in(node, tape) if node and node.pytype is not bool else arg
+    if type(number) is float:
+        if not abs(number) < _SMALL:
+            return float, repr(number)
+        floats.append(number)
+        return float
+    if type(number) is int or type(number) is Expr:
+        return number
+    if type(arg) in _CONSTANTS:
+        return type(arg), arg
+    if isinstance(arg, torch.Tensor):
+        raise Untraceable("it is given a tensor of another device, or of a subclass")
+    raise Untraceable(f"it is given a {type(arg).__name__}")
+
+
+def _firsts(items: Iterable[Hashable]) -> list[int]:
+    places: dict[Hashable, int] = {}
+    return [places.setdefault(item, place) for place, item in enumerate(items)]
+
+
+class Outline:
+    """A signature as a `key`, which leaves out each int above 1, and its `numbers`.
+
+    Those are the sizes, strides and offset of each tensor's base and form; then the sizes among the other arguments;
+    and last the bound of each of the tape's symbols that occurs, which here are numbered from 0.
+    """
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        given = list(itertools.chain.from_iterable(zip(signature.bases, signature.forms)))
+        sizes = [token for _, token in signature.others if isinstance(token, int | Expr)]
+        symbolic = [n for form in given if form.symbolic for n in _described(form)[1]] + sizes
+        atoms = list(dict.fromkeys(atom for n in symbolic for atom in atoms_of(n) if atom.op == "symbol"))
+        #: The tape's symbol for each of the trace's.
+        self.symbols = [symbol(*atom.args) for atom in atoms]
+        renamed = {atom.args[0]: symbol(index, 0, math.inf) for index, atom in enumerate(atoms)}
+        described = [_described(form.substituted(renamed) if form.symbolic else form) for form in given]
+        rest = [*(substitute(size, renamed) for size in sizes), *(atom.high for atom in atoms)]
+        self.numbers: tuple[Size, ...] = (*itertools.chain.from_iterable([numbers for _, numbers in described]), *rest)
+        others = [(i, None if isinstance(token, int | Expr) else token) for i, token in signature.others]
+        keys = [key for key, _ in described]
+        self.key = signature.ambient, signature.requires_grad, signature.aliases, *keys, *others, _masked(rest)
+
+    def filled(self, numbers: Sequence[Size]) -> tuple[list[Form], list[Size]]:
+        """Each tensor's base and form, one after the other, with other numbers; and the numbers that are left."""
+        found, start = [], 0
+        for form in itertools.chain.from_iterable(zip(self.signature.bases, self.signature.forms)):
+            middle, end = start + form.ndim, start + 2 * form.ndim
+            found.append(form.with_layout(Layout(numbers[start:middle], numbers[middle:end], numbers[end])))
+            start = end + 1
+        return found, list(numbers[start:])
+
+
+def _masked(numbers: Iterable[Size | float]) -> tuple[Size | float | None, ...]:
+    return tuple([None if type(number) is int and number > 1 else number for number in numbers])
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _described(form: Form) -> tuple[Hashable, tuple[Size, ...]]:
+    numbers = *form.sizes, *form.layout.strides, form.layout.offset
+    order = tuple(memory_order(form.layout)) if form.is_dense else None
+    return (form.dtype, form.conj, form.neg, order, _masked(numbers)), numbers
+
+
+class Guess:
+    """Formulas that give an outline's numbers in each of some calls. It is only a guess, and every use checks it.
+
+    A number that has changed is a multiple of a product of smaller sizes if it can be, and otherwise a parameter.
+    """
+
+    def __init__(self, outline: Outline, samples: Sequence[tuple[tuple[Size, ...], tuple[int, ...]]]) -> None:
+        self._samples = [numbers for numbers, _ in samples]
+        self.formulas = list(outline.numbers)
+        #: For each parameter, which is the symbol `~i`, where its value lies among the numbers.
+        self.places: list[int] = []
+        columns = list(zip(*[floats for _, floats in samples]))
+        #: For each float, None if it has not changed, and otherwise the first that has always been equal to it.
+        self.floats = [first if len(set(columns[first])) > 1 else None for first in _firsts(columns)]
+        self._columns = list(zip(*self._samples))
+        if len(set(self._samples)) > 1:
+            self._generalise(outline)
+
+    @property
+    def is_general(self) -> bool:
+        return bool(self.places) or any(first is not None for first in self.floats)
+
+    def _generalise(self, outline: Outline) -> None:
+        ranks = [form.ndim for pair in zip(outline.signature.bases, outline.signature.forms) for form in pair]
+        starts = list(itertools.accumulate([2 * rank + 1 for rank in ranks], initial=0))
+        changed = {place for place, column in enumerate(self._columns) if len(set(column)) > 1}
+        sizes = {start + axis for start, rank in zip(starts, ranks) for axis in range(rank)}
+        lengths: list[Size] = []
+        for place in sorted(changed & {*sizes, *range(starts[-1], len(self.formulas))}, key=self._columns.__getitem__):
+            pairs = itertools.combinations_with_replacement(lengths[:6], 2)
+            self._explain(place, [*lengths, *map(product, pairs)])
+            lengths += [self.formulas[place]] * (self.formulas[place] not in lengths)
+        for base, first, end in zip(outline.signature.bases, starts[::2], starts[2::2]):
+            # A storage stays dense only if each stride is the very product of the sizes within it.
+            inner = [self.formulas[first + axis] for axis in reversed(memory_order(base.layout))]
+            steps = list(itertools.accumulate(inner, operator.mul))[::-1]
+            for place in sorted(changed.intersection(range(first, end)) - sizes):
+                self._explain(place, [*steps, *lengths])
+
+    def _explain(self, place: int, candidates: Iterable[Size]) -> None:
+        column = self._columns[place]
+        for candidate in candidates:
+            facts = ({~i: sample[at] for i, at in enumerate(self.places)} for sample in self._samples)
+            values = [substitute(candidate, known) for known in facts]
+            if isinstance(values[0], int) and values[0]:
+                factor = column[0] // values[0]
+                if tuple([value * factor for value in values]) == column:
+                    self.formulas[place] = candidate * factor
+                    return
+        self.formulas[place] = symbol(~len(self.places), 2, math.inf)
+        self.places.append(place)

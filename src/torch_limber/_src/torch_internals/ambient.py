@@ -1,0 +1,76 @@
+"""The settings of a thread that change what an operator call does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch.utils._device import DeviceContext
+
+from . import autograd, symbolic
+
+increment_versions = torch._C._increment_version
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_DEVICE_TYPES = ("privateuseone", "cpu")
+
+
+class Ambient(NamedTuple):
+    has_grad: bool
+    is_inferring: bool
+    #: For this device and for the CPU, autocast's dtype if it is on.
+    autocast: tuple[torch.dtype | None, ...]
+    dtype: torch.dtype
+    device: torch.device | None
+
+    @classmethod
+    def now(cls) -> Ambient:
+        casts = [torch.get_autocast_dtype(name) if torch.is_autocast_enabled(name) else None for name in _DEVICE_TYPES]
+        devices = [mode.device for mode in symbolic.function_modes() if type(mode) is DeviceContext]
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return cls(*modes, tuple(casts), torch.get_default_dtype(), devices[-1] if devices else None)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Has these settings hold for a block, and undoes whatever the block does to them."""
+        before = Ambient.now()
+        with torch._C._InferenceMode(self.is_inferring), contextlib.ExitStack() as stack:
+            if self.device != before.device:
+                stack.enter_context(self.device or torch.device("cpu"))
+            stack.callback(before._set)
+            self._set()
+            yield
+
+    def _set(self) -> None:
+        torch._C._set_grad_enabled(self.has_grad)
+        torch.set_default_dtype(self.dtype)
+        for name, dtype in zip(_DEVICE_TYPES, self.autocast):
+            torch.set_autocast_enabled(name, dtype is not None)
+            torch.set_autocast_dtype(name, dtype or torch.get_autocast_dtype(name))
+
+
+def watcher(harmless: type) -> str | None:
+    """What has to see each operator as it is called, if anything does. `harmless` is a function mode that need not."""
+    if not autograd.is_plain():
+        return "a dispatch mode or a transform is on"
+    if any(type(mode) not in (harmless, DeviceContext) for mode in symbolic.function_modes()):
+        return "a function mode is on"
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return "saved tensors have hooks, as under a checkpoint"
+    if torch.is_anomaly_enabled() or torch._C._is_tracing():
+        return "anomaly detection or torch.jit.trace is on"
+    return None
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def is_custom(node: torch.autograd.graph.Node) -> bool:
+    """Whether a node of autograd's graph is that of a `torch.autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)

@@ -1,0 +1,240 @@
+"""A traced function gives what the function gives, and its Python runs only when it is recorded."""
+
+import pytest
+import torch
+from support import DEV, counting, noise, strides, to_host
+from torch.nn import functional
+
+import torch_limber
+from torch_limber._src.record.traces import Traced
+
+
+class Counted(Traced):
+    def __init__(self, function):
+        def counted(*args):
+            self.runs += 1
+            return function(*args)
+
+        super().__init__(counted)
+        self.runs = 0
+
+
+def compare(function, cases, grad=False, between=lambda results: None):
+    """Calls a function with each case's arguments on both devices. Gives how often its Python ran on this one."""
+    traced = Counted(function)
+
+    def run(call, device, case):
+        args = case(device) if callable(case) else [a.clone().to(device) if torch.is_tensor(a) else a for a in case]
+        leaves = [a.requires_grad_() for a in args if grad and torch.is_tensor(a) and a.is_floating_point()]
+        results = list(call(*args))
+        between(results)
+        if grad:
+            loss = sum(r.sin().sum() for r in results if torch.is_tensor(r) and r.requires_grad)
+            results += torch.autograd.grad(loss, leaves, allow_unused=True)
+        return [*results, *args]
+
+    for case in cases:
+        got, want = run(traced, DEV, case), run(function, "cpu", case)
+        torch.testing.assert_close(to_host(got), to_host(want), rtol=1e-4, atol=1e-5)
+        pairs = [(a, b) for a, b in zip(got, want) if torch.is_tensor(b)]
+        assert [(strides(a), a.requires_grad) for a, _ in pairs] == [(strides(b), b.requires_grad) for _, b in pairs]
+    return traced.runs
+
+
+def attend(x, weight, table):
+    x = x + table[: x.shape[1]]
+    heads = functional.linear(x, weight).view(len(x), -1, 2, 2).transpose(1, 2)
+    mixed = functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    return mixed.transpose(1, 2).flatten(2)[:, -1] / x.shape[1] ** 0.5, x.shape[1] + 1
+
+
+@pytest.mark.parametrize(("grad", "runs"), [(False, 2), (True, 4)])
+def test_one_trace_serves_every_length(grad, runs):
+    cases = [(noise(2, n, 4, seed=n), noise(4, 4), noise(20, 4)) for n in (5, 7, 4, 2, 16, 9)]
+    assert compare(attend, cases, grad) == runs
+
+
+def test_lengths_may_meet_and_be_zero_or_one():
+    def function(x, y):
+        scores = (x @ y.t()).softmax(-1)
+        return [scores.sum(0) / (x.shape[0] + 1) if x.shape[0] > 6 else scores.flatten()[::2], scores[1:, :3].squeeze()]
+
+    lengths = [(4, 4), (5, 5), (3, 7), (9, 4), (1, 2), (0, 3), (8, 8), (2, 2), (7, 2), (2, 7)]
+    compare(function, [(noise(n, 4), noise(m, 4, seed=1)) for n, m in lengths])
+
+
+def test_a_size_that_follows_from_another_is_found_out():
+    def function(old, new, mask):
+        return [torch.cat([old, new]) * mask]
+
+    assert compare(function, [(noise(n), noise(1), noise(n + 1)) for n in (3, 4, 5, 8)]) == 2
+    with pytest.raises(RuntimeError, match="must match"):
+        compare(function, [(noise(n), noise(1), noise(m)) for n, m in ((3, 4), (4, 5), (5, 7))])
+
+
+def test_floats_and_ints_that_change_are_parameters():
+    def update(rate, step, weight, gradient):
+        weight.mul_(1 - rate * 0.1).add_(gradient, alpha=-rate / (1 - 0.9**step))
+        return [gradient * step, rate * 2]
+
+    assert compare(update, [(0.1 / i, i, noise(3), noise(3, seed=i)) for i in range(2, 8)]) == 2
+
+
+def test_a_float_that_is_compared_is_guarded():
+    compare(lambda x, gain: [x * gain if gain > 0 else x], [(noise(3), gain) for gain in (1.0, 2.0, -1.0, -0.0, 3.0)])
+
+
+def test_lists_are_traced():
+    def update(rate, *tensors):
+        torch._foreach_add_(list(tensors[:2]), list(tensors[2:]), alpha=rate)
+        return torch._foreach_norm(list(tensors[:2]))
+
+    assert compare(update, [(0.1 * n, noise(n), noise(2, 3), noise(n), noise(2, 3)) for n in range(2, 6)]) == 2
+
+
+def test_writes_reach_aliases_and_results_stay_views():
+    def function(a, b):
+        a.add_(1)
+        both = torch.cat([a, b])
+        return a * b, a[1:].t(), b, both[:2], both[1:], b.detach()
+
+    def case(pick):
+        return lambda device: pick(noise(4, 3).to(device))
+
+    def write(results):
+        for result in results[1:]:
+            result.mul_(2)
+
+    picks = (lambda x: (x[:3], x[:3].clone()), lambda x: (x[:3], x[1:]), lambda x: (x[1:].t(), x[:3]), lambda x: (x, x))
+    assert compare(function, [case(pick) for pick in picks] * 2, between=write) == 4
+
+
+def test_a_write_is_seen_by_autograd():
+    double, x = Traced(lambda x: [x.mul_(2)]), noise(3).to(DEV)
+    loss = (noise(3).to(DEV).requires_grad_() * x).sum()
+    double(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_replays_draw_what_the_function_draws():
+    def function(x):
+        return [functional.dropout(x, 0.5) + torch.rand_like(x)]
+
+    def draws(call):
+        torch.manual_seed(1)
+        leaves = [torch.ones(n, device=DEV, requires_grad=True) for n in (40, 40, 50, 60)]
+        results = [call(x)[0] for x in leaves]
+        slopes = torch.autograd.grad(sum(map(torch.sum, results[:2])), leaves[:2])
+        again = torch.autograd.grad(sum(map(torch.sum, results[2:])), leaves[2:], create_graph=True)
+        return to_host([results, slopes, again, torch.rand(3, device=DEV)])
+
+    torch.testing.assert_close(draws(Traced(function)), draws(function), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_sizes_that_the_device_finds_cross_the_edges_unread(is_cut):
+    def function(x, weight):
+        hidden = x @ weight
+        return [hidden[hidden[:, 0] > 0].tanh()]
+
+    def case(rows, least):
+        def arguments(device):
+            x = noise(rows, 3, seed=rows).to(device)
+            return x[x[:, 1] > least], noise(3, 2).to(device)
+
+        return arguments
+
+    with counting() as counts:
+        cases = [case(20, 0), case(24, -1), case(22, 9), case(21, 0.5), case(23, 0)]
+        runs = compare(function, cases, grad=True, between=lambda _: is_cut and torch_limber.sync())
+    assert runs <= 6 and counts["size_reads"] == 0
+
+
+def test_an_error_names_its_line_and_keeps_the_writes_before_it():
+    def function(ids, table, before, after):
+        before.add_(1)
+        rows = functional.embedding(ids, table)
+        return [after.add_(rows.sum())]
+
+    traced, table = Traced(function), torch.ones(5, 1, device=DEV)
+    before, after = torch.zeros(1, device=DEV), torch.zeros(1, device=DEV)
+    traced(torch.tensor([1]).to(DEV), table, before, after)
+    with pytest.raises(IndexError, match=f"test_traces.py:{function.__code__.co_firstlineno + 2}"):
+        traced(torch.tensor([7]).to(DEV), table, before, after)[0].cpu()
+    assert (before.item(), after.item()) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: [x * x.sum().item()], "a value was read"),
+        (lambda x: [x * len(x[x > 0])], "reads a size"),
+        (lambda x: [x.unsqueeze_(0)], "changes the layout"),
+        (lambda x: [x + 1, torch.ones(2)], "another device"),
+        (lambda x: [x + torch.rand(()) * 0], "random numbers on the CPU"),
+    ],
+)
+def test_what_cannot_be_traced_runs_as_usual_and_explain_says_why(function, reason):
+    torch_limber.reset_metrics()
+    assert compare(function, [[noise(5, seed=seed)] for seed in range(3)]) == 4
+    assert reason in repr(torch_limber.explain())
+
+
+def test_a_tensor_that_is_not_given_is_not_frozen():
+    hidden = torch.zeros(2, device=DEV)
+    traced = Traced(lambda x: [x + hidden.add_(1)])
+    assert [traced(torch.zeros(2, device=DEV))[0].tolist() for _ in range(2)] == [[1, 1], [2, 2]]
+
+
+def test_a_constant_is_new_on_each_call():
+    traced = Traced(lambda: [torch.tensor([1.0, 2.0], device=DEV), torch.empty(2, device=DEV)])
+    assert [traced()[0].add_(1).tolist() for _ in range(3)] == [[2, 3]] * 3
+
+
+class TestBackward:
+    def test_a_result_without_a_gradient_gives_none(self):
+        traced, x, y = Traced(lambda x, y: [x.sin(), y.sqrt()]), *(torch.zeros(2, device=DEV) for _ in range(2))
+        first, second = traced(x.requires_grad_(), y.requires_grad_())
+        first.sum().backward()
+        assert x.grad.tolist() == [1, 1] and y.grad is None
+        second.sum().backward()
+        assert y.grad.isinf().all()
+        with pytest.raises(RuntimeError, match="a second time"):
+            first.sum().backward()
+
+    @pytest.mark.parametrize("written", [0, 1])
+    def test_a_saved_tensor_may_not_be_written_to(self, written):
+        x = noise(3).to(DEV).requires_grad_() * 1
+        [y] = Traced(lambda x: [x.sin().tanh()])(x)
+        (x, y)[written].add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+    def test_a_second_derivative_sees_the_buffers_as_they_were(self):
+        def function(x, scale):
+            scale.add_(1)
+            return [x.pow(3) * scale.clone()]
+
+        def run(call, device):
+            x, scale = noise(3).to(device).requires_grad_(), torch.ones(3, device=device)
+            total = sum(call(x, scale)[0].sum() for _ in range(2))
+            total.item()
+            [slope] = torch.autograd.grad(total, x, create_graph=True)
+            return to_host([torch.autograd.grad(slope.square().sum(), x), scale])
+
+        torch.testing.assert_close(run(Traced(function), DEV), run(function, "cpu"))
+
+    def test_a_custom_gradient_of_a_view_is_kept(self):
+        class Reverse(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.view_as(x))
+            backward = staticmethod(lambda ctx, gradient: -gradient)
+
+        compare(lambda x: [Reverse.apply(x)], [[noise(3)]] * 2, grad=True)
+
+    def test_views_of_one_result_share_their_history(self):
+        def write(results):
+            results[0].mul_(3)
+
+        function = lambda x: ((y := x * 2)[1:], y[:2], x[0])  # noqa: E731
+        assert compare(function, [[noise(n, 2)] for n in (3, 4, 5)], grad=True, between=write) == 4
