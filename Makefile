@@ -9,7 +9,7 @@ OLDEST_TORCH := torch==2.11.*
 NEWEST_TORCH := torch
 QUICK_TESTS := tests/sizes tests/layout tests/record tests/operators tests/device tests/runtime
 
-.PHONY: demo test lint bench fuzz fuzz-programs fuzz-faults opinfo compat compat-oldest compat-newest package clean
+.PHONY: demo test test-long lint bench fuzz fuzz-programs fuzz-faults opinfo compat compat-oldest compat-newest package clean
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/installed
@@ -18,6 +18,9 @@ demo: $(VENV)/installed
 # With two workers, the idle OpenMP threads of one would spin on the core that the other needs.
 test: lint $(VENV)/with-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)
+
+test-long: $(VENV)/with-test
+	LONG_TESTS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)
 
 lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import collections
+import gc
 import os
 import tempfile
 
@@ -7,6 +9,7 @@ os.environ.setdefault("LIMBER_CACHE_DIR", tempfile.mkdtemp(prefix="limber-tests-
 
 import pytest
 from hypothesis import settings
+from support import IS_LONG
 
 import torch_limber
 from torch_limber._src import debug
@@ -15,6 +18,26 @@ from torch_limber._src.runtime.run import forget_programs
 debug.verify = True
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def _digit_sum(number, base):
+    return number and number % base + _digit_sum(number // base, base)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of each n cases in a row, `one_in` keeps one. Which one moves on, so that no parameter is stuck at one value."""
+    seen, kept, left = collections.Counter(), [], []
+    for item in items:
+        name, sample = item.nodeid.partition("[")[0], item.get_closest_marker("one_in")
+        is_long = item.get_closest_marker("long") or (sample and _digit_sum(seen[name], *sample.args) % sample.args[0])
+        (left if is_long and not IS_LONG else kept).append(item)
+        seen[name] += 1
+    config.hook.pytest_deselected(items=left)
+    items[:] = kept
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks PyTorch's operator database and all of Transformers
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +66,7 @@ def poison(debugging):
     debugging("poison")
 
 
-@pytest.fixture(params=["", "poison"], ids=["plain", "poison"])
+@pytest.fixture(params=["poison", ""], ids=["poison", "plain"])
 def plain_and_poison(request, debugging):
     debugging(request.param)
 

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 import torch_limber
 
 DEV = "limber"
+#: Whether this is `make test-long`, which runs every case at its full size.
+IS_LONG = os.environ.get("LONG_TESTS") == "1"
 
 
 def noise(*sizes, seed=0, dtype=torch.float32):

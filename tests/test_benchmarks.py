@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from support import IS_LONG
 
 import torch_limber
 from benchmarks.__main__ import main
@@ -10,19 +11,31 @@ from benchmarks.backends import JaxByHand
 from benchmarks.measure import Failed, Job, Run, check, measure
 from benchmarks.workloads import WORKLOADS
 
+#: The others take longer to compile.
+QUICK = ("filtered_mlp", "ray_march", "masked_lm")
+
+
+def cases(workloads):
+    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.long) for name in workloads]
+
 
 def two_steps(workload, backend):
     return measure(Job(workload, backend, "cpu", steps=2, patience=math.inf))
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("workload", cases(WORKLOADS))
 def test_limber_gives_eagers_results_with_no_read_and_no_fallback(workload):
     with torch_limber.strict():
         run = two_steps(workload, "limber")
     assert run.results == pytest.approx(two_steps(workload, "eager").results, rel=1e-3)
 
 
-@pytest.mark.parametrize("workload", JaxByHand.workloads)
+@pytest.mark.parametrize("workload", [name for name in WORKLOADS if name not in QUICK])
+def test_the_other_workloads_run_in_eager(workload):
+    assert math.isfinite(measure(Job(workload, "eager", "cpu", steps=1, patience=math.inf)).results[0])
+
+
+@pytest.mark.parametrize("workload", cases(JaxByHand.workloads))
 def test_the_versions_by_hand_are_the_same_programs(workload):
     assert two_steps(workload, "jax").results == pytest.approx(two_steps(workload, "eager").results, rel=1e-5)
 
@@ -35,7 +48,8 @@ def test_a_wrong_result_fails_the_run(wrong):
 
 def test_the_command_prints_its_tables_and_draws_the_chart(tmp_path, capsys):
     chart = tmp_path / "chart.svg"
-    assert main(["--workloads", "filtered_mlp", "--backends", "limber", "--steps", "2", "--chart", str(chart)]) == 0
+    options = ["--workloads", "filtered_mlp", "--backends", "limber", "--steps", "2", *["--cold-only"] * (not IS_LONG)]
+    assert main([*options, "--chart", str(chart)]) == 0
     printed = capsys.readouterr().out
     assert printed.count("| filtered_mlp") == 4 and "padding waste" in printed
     assert "filtered_mlp" in chart.read_text()

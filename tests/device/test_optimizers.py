@@ -43,6 +43,7 @@ def test_fused_adam_computes_at_the_cpus_precision(dtype):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("kind", "options"),
     [(optim.AdamW, {"fused": True}), (optim.AdamW, {"foreach": True}), (optim.SGD, {"fused": True, "momentum": 0.9})],

@@ -3,7 +3,7 @@
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEV
+from support import DEV, IS_LONG
 
 from torch_limber._src.graph.paths import memory_order, windows
 from torch_limber._src.layout import Layout
@@ -45,7 +45,7 @@ def numbered(sizes, order):
     return x
 
 
-@settings(max_examples=500)
+@settings(max_examples=500 if IS_LONG else 200)
 @given(chains())
 def test_the_windows_of_a_view_pick_its_elements(chain):
     sizes, order, steps = chain
@@ -62,7 +62,7 @@ def test_the_windows_of_a_view_pick_its_elements(chain):
     assert taken.flatten().tolist() == view.permute(*dims, *set(range(view.dim())) - set(dims)).flatten().tolist()
 
 
-@settings(max_examples=30)
+@settings(max_examples=30 if IS_LONG else 10)
 @given(st.lists(chains(), min_size=1, max_size=3))
 def test_writes_through_chains_of_views_reach_their_storage(several):
     def run(device):

@@ -47,6 +47,7 @@ def start(program):
     return [subprocess.Popen(command, env=variables | {"RANK": rank}, **pipes) for rank in "01"]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("leaver", "how", "message"),
     [(0, "os._exit(1)", "has probably died"), (1, "sys.stdin.read()", "within the timeout of 3 s")],

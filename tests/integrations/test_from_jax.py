@@ -55,6 +55,7 @@ def test_a_dynamic_size_is_read_so_that_the_function_sees_no_padding(poison):
     assert_like_cpu(either(centred, lambda x: x - x.mean(0)), noise(5, 3), dynamic=0, grad=True, reads=1)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("threshold", [0, 9], ids=["some", "none"])
 def test_padded_axes_need_no_read_and_reach_no_gradient(threshold, plain_and_poison):
     assert_like_cpu(lambda x, w: either(padded)(x[x[:, 0] > threshold], w), noise(9, 3), noise(3, 2), grad=True)

@@ -5,6 +5,7 @@ from support import DEV, assert_like_cpu, noise
 from torch.utils.flop_counter import FlopCounterMode
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.usefixtures("plain_and_poison")
 @pytest.mark.parametrize("sizes", [(5,), (3, 5), (2, 3, 5), (0, 5), (2, 0, 5)])
 def test_it_matches_the_cpu_at_any_rank(sizes):

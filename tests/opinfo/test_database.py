@@ -7,10 +7,11 @@ import zlib
 import pytest
 from opinfo import comparing
 from opinfo.gaps import GAPS
+from support import IS_LONG
 
 SEED = int(os.environ.get("OPINFO_SEED", "0"))
 #: One entry in this many is run.
-EVERY = int(os.environ.get("OPINFO_EVERY", "12"))
+EVERY = int(os.environ.get("OPINFO_EVERY", 12 if IS_LONG else 24))
 ASPECTS = ("static", "dynamic", "writing", "dtypes", "errors")
 
 observe = functools.lru_cache(maxsize=len(ASPECTS))(comparing.observe)

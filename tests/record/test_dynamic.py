@@ -150,6 +150,7 @@ def test_a_mask_that_is_written_to_gives_a_new_size():
     assert (len(x[mask]), len(before)) == (6, 5)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("first", "second"), [(4, 4), (4, 1), (1, 4), (0, 1), (1, 1), (4, 3), (0, 2)])
 @pytest.mark.parametrize(
     "meet",

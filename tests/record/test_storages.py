@@ -73,6 +73,7 @@ def allocated(device):
     return tensors, listed.tolist(), storage.device == tensors[0].device
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "program",
     [

@@ -1,8 +1,7 @@
 """An error loses nothing: it arrives once, names the user's line, and leaves tensors as they were before it."""
 
 import concurrent.futures
-import os
-import subprocess
+import runpy
 import sys
 import threading
 
@@ -13,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import torch_limber
+from torch_limber._src import debug
 from torch_limber._src.runtime import run
 from torch_limber._src.runtime.cache import executables
 
@@ -223,12 +223,10 @@ def test_a_forked_child_is_told_and_its_parent_goes_on():
     assert printed.split("\n") == ["True", "True", "True", "0 [2.0, 2.0]", ""]
 
 
-def test_an_unknown_debugging_mode_is_refused_by_name():
-    environment = os.environ | {"LIMBER_DEBUG": "posion"}
-    done = subprocess.run(
-        [sys.executable, "-c", "import torch_limber"], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode != 0 and "LIMBER_DEBUG='posion'" in done.stderr
+def test_an_unknown_debugging_mode_is_refused_by_name(monkeypatch):
+    monkeypatch.setenv("LIMBER_DEBUG", "posion")
+    with pytest.raises(ValueError, match="LIMBER_DEBUG='posion'"):
+        runpy.run_path(debug.__file__)
 
 
 def test_in_eager_mode_a_mistake_is_raised_at_once(debugging):

@@ -1,5 +1,6 @@
 import os
 import stat
+import textwrap
 
 import pytest
 import torch
@@ -91,11 +92,13 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(cache):
     assert len(caught) == 1
 
 
-def test_a_loaded_program_can_call_lapack(cache):
+def test_a_loaded_program_can_call_lapack(cache, capsys):
     program = """
         x = torch.eye(3).add(0.5).to(DEV)
         for _ in range(8):
             x = x * 1.0
         print(round(torch.linalg.det(x).item(), 4), torch_limber.metrics().compiles)
     """
-    assert [in_new_process(program).split() for _ in range(2)] == [["2.5", "1"], ["2.5", "0"]]
+    torch_limber.reset_metrics()
+    exec(textwrap.dedent(program))
+    assert [capsys.readouterr().out.split(), in_new_process(program).split()] == [["2.5", "1"], ["2.5", "0"]]

@@ -8,6 +8,8 @@ from support import assert_like_cpu, noise
 from torch_limber._src.runtime.run import forget_programs
 from torch_limber._src.xla import backend
 
+pytestmark = pytest.mark.one_in(2)
+
 
 @pytest.fixture(autouse=True)
 def elsewhere(monkeypatch, tmp_path, plain_and_poison):

@@ -169,6 +169,7 @@ def test_a_factor_that_leaves_the_size_as_it_was(mode):
     assert_like_cpu(lambda x: F.interpolate(x, scale_factor=1.15, mode=mode), floats(1, 2, 5, 5), grad=True)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("sizes", "kernel", "options"),
     [

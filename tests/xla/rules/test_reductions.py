@@ -68,6 +68,7 @@ def test_sorting_is_stable_and_puts_nan_last(dtype, poison):
     assert_like_cpu(sort, with_ties(dtype))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=str)
 def test_elements_of_a_given_rank(dtype, plain_and_poison):
     def select(x):
@@ -200,6 +201,7 @@ def test_hashes(poison):
     assert_like_cpu(lambda x: (x.hash_tensor(), x.long().hash_tensor(0)), noise(3, 4) * 9)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("dynamic", [None, 0])
 @pytest.mark.parametrize("reach", [5, 2**51, 2**52, 2**53, 2**63 - 1])
 def test_a_long_sort_of_wide_integers_however_far_apart_they_lie(plain_and_poison, reach, dynamic):
