@@ -69,7 +69,7 @@ def require_inside(base: Form, view: Form) -> None:
 
 def check_inside(base: Form, view: Form) -> None:
     """A view is made inside its storage, but the storage may have been shrunk since."""
-    if not (base.symbolic or view.symbolic) and extent(view.layout) * view.dtype.itemsize > base.nbytes:
+    if not (view is base or base.symbolic or view.symbolic) and extent(view.layout) * view.dtype.itemsize > base.nbytes:
         require_inside(base, view)
 
 

@@ -43,7 +43,7 @@ class Key(NamedTuple):
             if isinstance(pattern, Trace):
                 for call in pattern.calls:
                     inner = tuple([inputs[~edge] if edge < 0 else first + edge for edge in call.edges])
-                    calls.append((call.pattern, inner, tuple([symbols[i] for i in call.symbols])))
+                    calls.append((call.pattern, inner, call.symbols and tuple([symbols[i] for i in call.symbols])))
             else:
                 calls.append((pattern, inputs, symbols))
             made = pattern.outputs if isinstance(pattern, Trace) else range(len(pattern.outputs))

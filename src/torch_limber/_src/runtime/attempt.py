@@ -44,7 +44,7 @@ class Job:
         tape, slot = self.tape, self.slot
         made = itertools.chain.from_iterable(map(_OUTPUTS, self.calls))
         self.outputs = {slot(v.slot): v for v in made if (storage := v.owner()) and storage.value is v}
-        needed = set().union(*(other.leaves for other in in_use)) if in_use and tape.writes else ()
+        needed = set().union(*(other.leaves for other in in_use)) if in_use else ()
         for _, old, _ in tape.writes:
             if old in tape.leaves and (storage := old.owner()) and storage.value.tape is tape and old not in needed:
                 self.released[~tape.leaves[old]] = slot(storage.value.slot)

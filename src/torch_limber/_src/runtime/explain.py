@@ -47,8 +47,8 @@ def explain() -> Explanation:
             f"{sum(counts.fallbacks.values())} fallbacks; {times}; {waste:.0%} of the work was padding"
         )
         events = [
-            (what, str(count), why, sites.describe(site))
-            for (what, why, site), count in sorted(log.events.items(), key=lambda item: (item[0][0], -item[1]))
+            (event.what, str(event.times), event.why, sites.describe(event.site))
+            for event in sorted(log.events.values(), key=lambda event: (event.what, -event.times))
         ]
         shown = set(sorted(programs, key=lambda program: -program.last_used)[:_MOST_SHOWN])
         listed = {program: share for program, share in zip(programs, wastes) if program in shown}

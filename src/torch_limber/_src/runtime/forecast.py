@@ -84,6 +84,8 @@ class _Forecast:
 class Forecaster:
     def __init__(self) -> None:
         self._serial = 0
+        #: Whether any program has been long enough to start early.
+        self._is_needed = False
         #: The values that each recent tape has made or uploaded, from the open tape backwards. A key is a slot, or the
         #: complement of an upload's number. A value's `origin` is its tape's serial, its key, and when it was uploaded.
         self._arrivals: collections.deque[dict[int, weakref.ref[Value]]] = collections.deque([{}], _TAPES_REMEMBERED)
@@ -94,7 +96,7 @@ class Forecaster:
 
     def uploaded(self, value: Value, tape: Tape) -> None:
         arrivals = self._arrivals[0]
-        if len(arrivals) < 1024:
+        if self._is_needed and len(arrivals) < 1024:
             value.origin = self._serial, ~len(arrivals), len(tape.calls)
             arrivals[~len(arrivals)] = weakref.ref(value)
 
@@ -103,7 +105,12 @@ class Forecaster:
     ) -> Head | None:
         """Learns from a tape that has just been closed, and hands over the program that was started for it."""
         head, self._head = self._head, None
-        if self._last is not None and planner.programs and planner.programs[-1].is_long:
+        is_long = bool(planner.programs) and planner.programs[-1].is_long
+        self._is_needed |= is_long
+        if not self._is_needed:
+            self._last = planner
+            return None
+        if self._last is not None and is_long:
             self._learn(self._last, planner, numbers, leaves, outputs)
         elif self._last is not None:
             self._after.pop(self._last, None)

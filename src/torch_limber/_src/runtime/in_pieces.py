@@ -131,15 +131,14 @@ class InPieces:
         program = variant.programs.get(donated)
         if program is not None and program.runs <= program.plan.patience:
             return program
-        with report.timed("compiling", "compile") as timer:
-            try:
-                program = variant.build(donated)
-            except Failure as failure:
-                failure.position = self._position(stretch, failure.position)
-                raise
+        try:
+            program, seconds = report.compiling(variant.build, donated)
+        except Failure as failure:
+            failure.position = self._position(stretch, failure.position)
+            raise
         label, site = self._job.source(self._route.order[stretch.start])
         more = f" and {stretch.stop - stretch.start - 1} more" * (stretch.stop - stretch.start > 1)
-        report.made_piece(program, label + more, site, timer.seconds)
+        report.made_piece(program, label + more, site, seconds)
         return program
 
     def _position(self, stretch: Stretch, own: int) -> int:
@@ -147,9 +146,9 @@ class InPieces:
 
     def start(self) -> None:
         if self.results[_DONE] < self._consuming:
-            self._launch(self._consuming)
+            report.timed("waiting", "limber::run", self._launch, self._consuming)
         if self.results[_DONE] < len(self._steps) and (self.is_sure or self._would_stand()):
-            self._launch(len(self._steps))
+            report.timed("waiting", "limber::run", self._launch, len(self._steps))
 
     def _would_stand(self) -> bool:
         failure, found = self._verdict()
@@ -157,17 +156,16 @@ class InPieces:
 
     def _launch(self, end: int) -> None:
         values, first = self.results, self.results[_DONE]
-        with report.timed("waiting", "run"):
-            for done, (stretch, program, numbers) in enumerate(self._steps[first:end], first + 1):
-                arrays = list(map(values.__getitem__, stretch.inputs))
-                if list(map(_SHAPE, arrays)) != program.shapes:
-                    arrays = list(map(self._fitted, stretch.inputs, program.shapes))
-                slots = (*stretch.outputs, self._status(stretch)) if program.has_status else stretch.outputs
-                results = itertools.chain.from_iterable(program.start(numbers + arrays))
-                values.update(zip((*slots, _DONE), itertools.chain(results, (done,))))  # whole, or not at all
-                if not self._keeps_all:
-                    for edge in stretch.dying:
-                        del values[edge]
+        for done, (stretch, program, numbers) in enumerate(self._steps[first:end], first + 1):
+            arrays = list(map(values.__getitem__, stretch.inputs))
+            if list(map(_SHAPE, arrays)) != program.shapes:
+                arrays = list(map(self._fitted, stretch.inputs, program.shapes))
+            slots = (*stretch.outputs, self._status(stretch)) if program.has_status else stretch.outputs
+            results = itertools.chain.from_iterable(program.start(numbers + arrays))
+            values.update(zip((*slots, _DONE), itertools.chain(results, (done,))))  # whole, or not at all
+            if not self._keeps_all:
+                for edge in stretch.dying:
+                    del values[edge]
         report.ran_pieces([step.program for step in self._steps[first:end]])
 
     def _status(self, stretch: Stretch) -> int:
@@ -180,9 +178,8 @@ class InPieces:
         elif array.shape != capacities:
             variant = pieces.refitting(array, capacities)
             if () not in variant.programs:
-                with report.timed("compiling", "compile") as timer:
-                    program = variant.build(())
-                report.made_piece(program, "a change of capacity", self._job.sites[edge >> SLOT_BITS], timer.seconds)
+                program, seconds = report.compiling(variant.build, ())
+                report.made_piece(program, "a change of capacity", self._job.sites[edge >> SLOT_BITS], seconds)
             [[array]] = variant.programs[()].start([array])
             report.ran_pieces([variant.programs[()]])
         return array

@@ -102,8 +102,7 @@ class Pending:
             # With anything more ahead of it, Python is ahead of the device already.
             if len(self._queue) == 1 and (run := self._runs.get(self._queue[0])) and run.is_launched and run.is_sure:
                 self.settle()
-            with report.timed("keying", "forecast"):
-                self._forecaster.start(tape, not self._queue)
+            report.timed("keying", "limber::forecast", self._forecaster.start, tape, not self._queue)
         if (len(tape.calls) >= self.limit.calls or tape.uploaded >= self.limit.bytes) and self.limit.is_due(tape):
             self.cut("too much was pending", wait=False)
         else:
@@ -126,7 +125,8 @@ class Pending:
             except Failure as failure:
                 self._roll_back(tape, failure)
                 continue
-            tape.learn(dict(counts), keep=False)
+            if tape.origins:
+                tape.learn(dict(counts), keep=False)
             for value in run.outputs.values() if run else ():
                 value.form, value.tape = value.form.substituted(counts) if value.form.symbolic else value.form, None
             self._queue = self._queue[1:]
@@ -180,9 +180,9 @@ class Pending:
                 self.finish(tape, "a size from an earlier cut was used")
 
     def _run_of(self, tape: Tape) -> Run:
-        others = [t for work in _everyone for t in (work.tape, *work._queue) if work is not self]
-        with report.timed("keying", "key"):
-            return Run(tape, others)
+        everyone = _everyone if tape.writes and len(_everyone) > 1 else ()
+        others = [t for work in everyone for t in (work.tape, *work._queue) if work is not self]
+        return report.timed("keying", "limber::key", Run, tape, others)
 
     def _roll_back(self, tape: Tape, failure: Failure) -> None:
         """Leaves on `tape` only what came before the failure. That part is then run by itself."""
@@ -229,7 +229,7 @@ def existing() -> Pending | None:
 def finished(storage: Storage, reason: str) -> Value:
     """A storage's value, once all that is pending in this thread, and in the one that wrote it, has run."""
     with lock:
-        own = current()
+        own = local.pending or current()
         own.close(reason)
         own.settle(lambda run: run.is_sure and run.tape is not storage.value.tape)
         if (tape := storage.value.tape) is not None:

@@ -8,13 +8,17 @@ import dataclasses
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar, TypeVarTuple
 
 from .. import debug
 from ..sites import Site, describe
 from ..torch_internals.profiling import span
 from ..xla.program import Program
 from . import memory
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
 
 _MOST_ROWS = 512
 _MOST_PROGRAMS = 1024
@@ -41,12 +45,20 @@ class Use:
     seconds: float = 0.0
 
 
+@dataclasses.dataclass
+class Event:
+    what: str
+    why: str
+    site: Site
+    times: int = 0
+
+
 class Log:
     def __init__(self) -> None:
         self.totals: collections.Counter[str] = collections.Counter()
         self.fallbacks: collections.Counter[str] = collections.Counter()
-        #: How often each thing happened: (what, why, where).
-        self.events: collections.Counter[tuple[str, str, Site]] = collections.Counter()
+        #: Keyed by the `id` of a site's code, whose own hash reads all of it.
+        self.events: dict[tuple[str, str, int, int], Event] = {}
         self.programs: dict[Program, Use] = {}
         self.runs: collections.Counter[Program] = collections.Counter()
         self.seconds = {"keying": 0.0, "compiling": 0.0, "waiting": 0.0}
@@ -58,11 +70,18 @@ class Log:
 
     def note(self, what: str, why: str, site: Site) -> None:
         self.totals[what] += 1
-        if len(self.events) < _MOST_ROWS or (what, why, site) in self.events:
-            self.events[what, why, site] += 1
+        if event := self.events.get(key := (what, why, id(site[0]), site[1])):
+            event.times += 1
+        elif len(self.events) < _MOST_ROWS:
+            self.events[key] = Event(what, why, site, 1)
+
+    def times(self, what: str, why: str, site: Site) -> int:
+        event = self.events.get((what, why, id(site[0]), site[1]))
+        return event.times if event else 0
 
 
 log = Log()
+_booked = 0.0
 _has_warned = False
 _strict_depth = 0
 _strict_lock = threading.Lock()
@@ -100,7 +119,7 @@ def _made(program: Program, why: str, where: str, seconds: float) -> None:
 
 def _warn_if_endless(cut_reason: str, site: Site, reason: str) -> None:
     global _has_warned
-    compiles, cuts = (log.events[what, cut_reason, site] for what in ("compile", "cut"))
+    compiles, cuts = (log.times(what, cut_reason, site) for what in ("compile", "cut"))
     if compiles >= _TOO_MANY_COMPILES and 2 * compiles >= cuts and not (_has_warned or debug.mode):
         _has_warned = True
         warnings.warn(
@@ -127,24 +146,23 @@ def ran_pieces(programs: Sequence[Program]) -> None:
         log.age()
 
 
-class timed:
-    """Books the time of a block, less that of the blocks inside it, and shows it as a span in `torch.profiler`."""
+def timed(what: str, name: str, job: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
+    """Books the time of a job, less that of the jobs inside it, and shows it as a span in `torch.profiler`."""
+    global _booked
+    start, booked = time.perf_counter(), _booked
+    try:
+        with span(name):
+            return job(*args)
+    finally:
+        own = time.perf_counter() - start - (_booked - booked)
+        log.seconds[what] += own
+        _booked += own
 
-    _inner = 0.0
 
-    def __init__(self, what: str, name: str) -> None:
-        self._what, self._span = what, span(f"limber::{name}")
-
-    def __enter__(self) -> timed:
-        self._span.__enter__()
-        self._start, self._outer, timed._inner = time.perf_counter(), timed._inner, 0.0
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.seconds = time.perf_counter() - self._start
-        log.seconds[self._what] += self.seconds - timed._inner
-        timed._inner = self._outer + self.seconds
-        self._span.__exit__(None, None, None)
+def compiling(job: Callable[[*Arguments], Program], *args: *Arguments) -> tuple[Program, float]:
+    """Also gives the seconds that it took."""
+    start = time.perf_counter()
+    return timed("compiling", "limber::compile", job, *args), time.perf_counter() - start
 
 
 def metrics() -> Metrics:

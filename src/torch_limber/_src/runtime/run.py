@@ -47,7 +47,8 @@ def _planner(key: Key, precision: str, is_probe: bool) -> tuple[Planner, dict[in
 def forget_programs() -> None:
     _compiled.clear()
     branches.forget()
-    for cache in (_planner, units.place, pieces.piece, pieces.counts_at):
+    units.forget()
+    for cache in (_planner, pieces.piece, pieces.counts_at):
         cache.cache_clear()
 
 
@@ -73,18 +74,20 @@ class Run(Job):
         if self.is_launched:
             return
         try:
-            with report.timed("keying", "key"):
-                if debug.verify:
-                    verify(self.tape)
-                if debug.mode == "check" and not (self._reference or self.planner.is_probe):
-                    self._reference = self._one_by_one()
-                self._attempt = self._attempt or self._choose()
-                self._attempt.start()
+            report.timed("keying", "limber::key", self._start)
         except Failure:
             raise
         except Exception as error:
             raise self._failed(error) from error
         self.is_launched = True
+
+    def _start(self) -> None:
+        if debug.verify:
+            verify(self.tape)
+        if debug.mode == "check" and not (self._reference or self.planner.is_probe):
+            self._reference = self._one_by_one()
+        self._attempt = self._attempt or self._choose()
+        self._attempt.start()
 
     def follow(self, ahead: Run) -> None:
         """Starts behind a run that has been launched, on the results that it has unless it overflows or fails."""
@@ -95,8 +98,8 @@ class Run(Job):
                 Value(v.form, v.site, v.tape, data=results.get(ahead.slot(v.slot))) if v.tape is ahead.tape else v
                 for v in self.leaves
             ]
-            with report.timed("keying", "forecast"):
-                self.head = Head.of(self.planner, self.numbers, set(self.outputs), leaves)
+            run = self.planner, self.numbers, set(self.outputs), leaves
+            self.head = report.timed("keying", "limber::forecast", Head.of, *run)
 
     @property
     def is_sure(self) -> bool:
@@ -106,12 +109,12 @@ class Run(Job):
     def settle(self) -> dict[int, int]:
         """Waits, and runs again for as long as a count overflows. Gives the outputs their data; returns the counts."""
         while True:
-            self.launch()
+            if not self.is_launched:
+                self.launch()
             attempt = self._attempt
             assert attempt is not None
             try:
-                with report.timed("waiting", "wait"):
-                    failure, found = attempt.wait()
+                failure, found = report.timed("waiting", "limber::wait", attempt.wait)
             except Exception as error:
                 raise self._failed(error) from error
             counts, overflowed = self._believed(found, attempt.rooms, failure)
@@ -173,23 +176,26 @@ class Run(Job):
             if not overflowed:
                 return attempt
 
-    def _build(self, wanted: Wanted) -> Program:
+    def _recall_or_build(self, wanted: Wanted) -> Program:
         planner, numbers, outputs = self.planner, self.numbers, self.outputs.keys()
-        with report.timed("compiling", "compile") as timer:
-            program = planner.recall(numbers, outputs, wanted)
-            if program is None:
-                planner.observe(numbers)
-                if planner.needs_probe(numbers):
-                    last = locate(self.calls, self.graph.counts[-1].position)[0]
-                    planner.counts.observe(Run(self.tape, probe=self.calls[: last + 1]).settle())
-                program = planner.build(numbers, wanted, outputs, self.released)
+        if program := planner.recall(numbers, outputs, wanted):
+            return program
+        planner.observe(numbers)
+        if planner.needs_probe(numbers):
+            last = locate(self.calls, self.graph.counts[-1].position)[0]
+            planner.counts.observe(Run(self.tape, probe=self.calls[: last + 1]).settle())
+        return planner.build(numbers, wanted, outputs, self.released)
+
+    def _build(self, wanted: Wanted) -> Program:
+        planner = self.planner
+        program, seconds = report.compiling(self._recall_or_build, wanted)
         if not planner.is_probe:
             _compiled[self.graph.key, self.precision] = planner
             if len(_compiled) > MOST_KEYS:
                 del _compiled[min(_compiled, key=lambda key: max(p.last_used for p in _compiled[key].programs))]
         blamed = None if wanted.number is None else self.source(self.graph.position_of(wanted.number))
         reason = "counts to find first" if planner.is_probe else wanted.reason
-        report.made(program, reason, blamed, self.tape.cut, timer.seconds)
+        report.made(program, reason, blamed, self.tape.cut, seconds)
         return program
 
     def _failed(self, error: Exception) -> Failure:

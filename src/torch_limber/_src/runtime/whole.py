@@ -38,8 +38,7 @@ class Whole:
         if head:
             self._head = None
             head.was_wrong()
-        with report.timed("waiting", "run"):
-            self._arrays.extend(program.start(arguments))
+        report.timed("waiting", "limber::run", self._arrays.extend, program.start(arguments))
         report.ran(program)
 
     def wait(self) -> Outcome:

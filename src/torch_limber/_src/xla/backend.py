@@ -101,8 +101,8 @@ def receiver(results: Sequence[jax.ShapeDtypeStruct]) -> Callable[[Any], list[ja
 
 def fetch(value: Value) -> np.ndarray:
     """A finished value's elements, without its padding. They may share memory with the device: never write."""
-    real: Any = (*map(slice, value.form.sizes), ...)
-    return np.asarray(value.data)[real]
+    array, sizes = np.asarray(value.data), value.form.sizes
+    return array if array.shape == sizes else array[tuple(map(slice, sizes))]
 
 
 def staged(value: Value, capacities: Sequence[int]) -> jax.Array:

@@ -7,8 +7,6 @@ compiled after all.
 
 from __future__ import annotations
 
-import functools
-
 from ... import debug
 from ...sites import Site
 
@@ -34,7 +32,8 @@ class Recurrence:
 class Place:
     """The cuts that have the same reason, at one line, for work that began at one line."""
 
-    def __init__(self) -> None:
+    def __init__(self, sites: tuple[Site, Site]) -> None:
+        self.sites = sites
         self._cuts, self._allowance, self._regulars = 0, ALLOWANCE, 0
         #: The sizes that every new graph here has had, such as a model's widths.
         self.steady: frozenset[int] = frozenset()
@@ -71,6 +70,14 @@ class Place:
         return "few graphs have come here"
 
 
-@functools.lru_cache(maxsize=_MOST_PLACES)
-def place(_cut: tuple[str, Site], _start: Site) -> Place:
-    return Place()
+#: Keyed by the `id` of each site's code, whose own hash reads all of it.
+_places: dict[tuple[str, int, int, int, int], Place] = {}
+forget = _places.clear
+
+
+def place(cut: tuple[str, Site], start: Site) -> Place:
+    reason, end = cut
+    key = reason, id(end[0]), end[1], id(start[0]), start[1]
+    if key not in _places and len(_places) >= _MOST_PLACES:
+        del _places[next(iter(_places))]
+    return _places.get(key) or _places.setdefault(key, Place((start, end)))
