@@ -13,13 +13,20 @@ from tqdm import tqdm
 from . import report
 from .backends import BACKENDS
 from .measure import Failed, Job, check, launch
-from .workloads import WORKLOADS
+from .workloads import FAMILIES, WORKLOADS
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME", help="of: %(choices)s")
+    add(
+        "--workloads",
+        nargs="+",
+        choices=[*FAMILIES, *WORKLOADS],
+        default=FAMILIES,
+        metavar="NAME",
+        help="of: %(choices)s",
+    )
     add("--backends", nargs="+", choices=BACKENDS, metavar="NAME", help="of: %(choices)s; eager always runs")
     add("--hardware", choices=["cpu", "cuda"], default="cpu")
     add("--steps", type=int, default=100, help="in each run; the second half counts as steady (default %(default)s)")
@@ -32,6 +39,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if min(options.steps, options.rounds, options.patience) <= 0:
         parser.error("--steps, --rounds and --patience must be positive")
+    options.workloads = list(
+        dict.fromkeys(name for given in options.workloads for name in FAMILIES.get(given, [given]))
+    )
     has_xla = options.xla_python or importlib.util.find_spec("torch_xla")
     chosen = options.backends or [name for name in BACKENDS if name != "torch_xla" or has_xla]
     options.backends = [name for name in BACKENDS if name in ("eager", *chosen)]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from .measure import Run
+from .workloads import FAMILIES
 
 _COLOURS = {"eager": "#9a9a9a", "limber": "#1f6fd0", "inductor": "#e08a1e", "torch_xla": "#b0413e", "jax": "#3d9a5b"}
 
@@ -51,12 +52,14 @@ def tables(results: Results, steps: int) -> str:
     def cost(row: dict[str, Result], backend: str) -> str:
         return f"{row[backend].cold.compiles} / {row[backend].cold.peak_bytes / 2**20:.0f}"
 
-    def mean(backend: str) -> str:
-        return f"{statistics.geometric_mean(_speed(row, backend) for row in results.values() if backend in row):.2f}x"
+    def mean(family: str, backend: str) -> str:
+        speeds = [_speed(results[name], backend) for name in FAMILIES[family] if backend in results.get(name, ())]
+        return f"{statistics.geometric_mean(speeds):.2f}x" if speeds else ""
 
-    headers, means = ["workload", *backends], ["geometric mean", *map(mean, backends)]
+    headers, families = ["workload", *backends], [family for family in FAMILIES if FAMILIES[family].keys() & results]
+    means = [[f"geometric mean, {family}", *(mean(family, b) for b in backends)] for family in families]
     parts = [
-        _table("Milliseconds for a steady step, and speed as a multiple of eager's", headers, [*rows(steady), means]),
+        _table("Milliseconds for a steady step, and speed as a multiple of eager's", headers, rows(steady) + means),
         _table(f"Seconds for the first {steps} steps, from a cold cache / from a warm one", headers, rows(start)),
         _table("Compiles from a cold cache / peak memory in MiB", headers, rows(cost)),
     ]

@@ -12,7 +12,7 @@ from benchmarks.measure import Failed, Job, Run, check, measure
 from benchmarks.workloads import WORKLOADS
 
 #: The others take longer to compile.
-QUICK = ("filtered_mlp", "ray_march", "masked_lm")
+QUICK = ("filtered_mlp", "ray_march", "masked_lm", "parse_trees")
 
 
 def cases(workloads):

@@ -3,10 +3,12 @@
 from .base import Workload
 from .geometry import DetectionLoss, GraphNetwork, PointCloud, RayMarch
 from .images import StaticConvnet
+from .irregular import Augmentation, ParseTrees, PowerIteration, StochasticDepth, TeacherForcing
 from .language import Decoding, MaskedLM, StaticGPT, VarlenBert
+from .narrow import DeepBert, DeepConvnet, DeepDecoding
 from .selection import FilteredMLP, MixtureOfExperts, TripletMining
 
-WORKLOADS: dict[str, type[Workload]] = {
+_REGULAR: dict[str, type[Workload]] = {
     "filtered_mlp": FilteredMLP,
     "masked_lm": MaskedLM,
     "moe": MixtureOfExperts,
@@ -20,3 +22,15 @@ WORKLOADS: dict[str, type[Workload]] = {
     "triplet_mining": TripletMining,
     "decoding": Decoding,
 }
+_IRREGULAR: dict[str, type[Workload]] = {
+    "stochastic_depth": StochasticDepth,
+    "teacher_forcing": TeacherForcing,
+    "parse_trees": ParseTrees,
+    "augmentation": Augmentation,
+    "power_iteration": PowerIteration,
+}
+_NARROW: dict[str, type[Workload]] = {"deep_bert": DeepBert, "deep_decoding": DeepDecoding, "deep_convnet": DeepConvnet}
+
+#: Each stresses another part of a back end, and so has a mean of its own.
+FAMILIES = {"regular": _REGULAR, "irregular": _IRREGULAR, "narrow": _NARROW}
+WORKLOADS = _REGULAR | _IRREGULAR | _NARROW

@@ -32,12 +32,15 @@ class StaticConvnet(Workload):
     """A small residual network with batch norm, in the channels-last format."""
 
     learning_rate = 0.002
+    #: Of each block.
+    widths: tuple[int, ...] = (32, 64, 128)
 
     def __init__(self) -> None:
         super().__init__()
-        stem = [*_normalized_convolution(3, 32), nn.ReLU(inplace=True), nn.MaxPool2d(3, stride=2, padding=1)]
-        self.features = nn.Sequential(*stem, _Stage(32, 32), _Stage(32, 64), _Stage(64, 128))
-        self.classify = nn.Linear(128, 10)
+        first = self.widths[0]
+        stem = [*_normalized_convolution(3, first), nn.ReLU(inplace=True), nn.MaxPool2d(3, stride=2, padding=1)]
+        self.features = nn.Sequential(*stem, *map(_Stage, (first, *self.widths), self.widths))
+        self.classify = nn.Linear(self.widths[-1], 10)
         self.to(memory_format=torch.channels_last)
 
     def batch(self) -> tuple[Tensor, ...]:

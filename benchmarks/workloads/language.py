@@ -40,14 +40,16 @@ class VarlenBert(Workload):
     """Hugging Face's BERT as a classifier. Each batch is as long as its longest text, which has 32 to 128 tokens."""
 
     learning_rate = 0.02
+    depth, width = 2, 128
 
     def __init__(self) -> None:
         import transformers  # here, so that its memory is not counted against the other workloads
 
         super().__init__()
-        sizes = {"vocab_size": 2000, "hidden_size": 128, "intermediate_size": 512, "max_position_embeddings": 128}
+        sizes = {"vocab_size": 2000, "hidden_size": self.width, "intermediate_size": 4 * self.width}
+        sizes |= {"num_hidden_layers": self.depth, "num_attention_heads": HEADS, "max_position_embeddings": 128}
         no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-        config = transformers.BertConfig(num_hidden_layers=2, num_attention_heads=HEADS, **sizes, **no_dropout)
+        config = transformers.BertConfig(**sizes, **no_dropout)
         config.num_labels = 4
         self.bert = transformers.BertForSequenceClassification(config)
 
@@ -80,10 +82,10 @@ class _Layer(nn.Module):
 
 
 class _Decoder(nn.Module):
-    def __init__(self, vocabulary: int, width: int) -> None:
+    def __init__(self, vocabulary: int, width: int, depth: int = 3) -> None:
         super().__init__()
         self.words, self.places = nn.Embedding(vocabulary, width), nn.Embedding(128, width)
-        self.layers = nn.ModuleList(_Layer(width) for _ in range(3))
+        self.layers = nn.ModuleList(_Layer(width) for _ in range(depth))
         self.norm, self.guess = nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, tokens: Tensor, cache: list[Memory] | None = None) -> tuple[Tensor, list[Memory]]:
@@ -122,12 +124,14 @@ class StaticGPT(Workload):
 class Decoding(Workload):
     """Greedy generation with a growing cache. A step continues prompts of any length by 16 tokens, reading each."""
 
+    depth, width, vocabulary, most_tokens = 3, 256, 4096, 16
+
     def __init__(self) -> None:
         super().__init__()
-        self.decoder = _Decoder(vocabulary=4096, width=256)
+        self.decoder = _Decoder(self.vocabulary, self.width, self.depth)
 
     def batch(self) -> tuple[Tensor, ...]:
-        return (torch.randint(4096, (4, int(torch.randint(8, 49, ())))),)
+        return (torch.randint(self.vocabulary, (4, int(torch.randint(8, 49, ())))),)
 
     def stepper(self, wrap: Callable[[Step], Step]) -> Step:
         decoder = wrap(self.decoder)
@@ -135,7 +139,7 @@ class Decoding(Workload):
         @torch.no_grad()
         def step(tokens: Tensor) -> Tensor:
             cache, surprise = None, torch.zeros((), device=tokens.device)
-            for _ in range(16):
+            for _ in range(self.most_tokens):
                 scores, cache = decoder(tokens, cache)
                 likelihood, tokens = scores[:, -1].log_softmax(1).max(1, keepdim=True)
                 surprise -= likelihood.mean()

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import json
 
 import pytest
 import torch
@@ -78,6 +79,12 @@ def test_metrics_are_a_frozen_snapshot_and_a_reset_keeps_the_programs():
     torch_limber.reset_metrics()
     assert len(selection()) == 2
     assert (torch_limber.metrics().compiles, torch_limber.metrics().executions) == (0, 1)
+
+
+def test_metrics_become_a_dict_that_can_be_logged():
+    assert len(selection()) == 2
+    logged = json.loads(json.dumps(dataclasses.asdict(torch_limber.metrics())))
+    assert (logged["compiles"], logged["size_reads"], logged["fallbacks"]) == (1, 1, {})
 
 
 def test_an_operator_without_a_rule_is_counted_each_time_and_announced_once():
