@@ -6,12 +6,14 @@ import random
 import re
 import signal
 import sys
+from unittest import mock
 
 import torch
 from faults.training_loops import Loop, Training
 from support import DEV
 
 import torch_limber
+from torch_limber._src import debug
 
 BATCHES = 6
 #: This many seeds in a row have one loop, and so share its programs. Their faults differ.
@@ -35,6 +37,15 @@ def assert_same(got, want):
     torch.testing.assert_close(got, want, rtol=1e-6, atol=1e-8)
 
 
+def in_its_unit(check):
+    def checking(loop, *faults):
+        with mock.patch.object(debug, "unit", loop.unit):
+            check(loop, *faults)
+
+    return checking
+
+
+@in_its_unit
 def check_bad_batches(loop, mistakes):
     """An error must arrive by the next step or read, and say what it cost. All else must be as on the CPU."""
     ours, twin, first_bad = Training(loop, DEV), Training(loop, "cpu"), None
@@ -56,6 +67,7 @@ def check_bad_batches(loop, mistakes):
     assert_same(ours.state(), twin.state())
 
 
+@in_its_unit
 def check_interrupt(loop, place, call):
     """Ctrl-C must arrive as itself. Outside an update it must change no weight, and training must go on from there."""
     ours, twin = Training(loop, DEV), Training(loop, "cpu")

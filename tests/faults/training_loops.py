@@ -96,6 +96,8 @@ class Loop(NamedTuple):
     #: 0 for never.
     reads_every: int = 1
     is_compiled: bool = False
+    #: How each cut runs, or None to leave that to limber.
+    unit: str | None = "program"
 
     @classmethod
     def drawn(cls, choices: random.Random) -> "Loop":
@@ -118,6 +120,7 @@ class Loop(NamedTuple):
             thaws_at=choices.choice([0, 0, 2, 3]),
             reads_every=choices.choice([0, 0, 1, 1, 2, 3]),
             is_compiled=chance(0.2),
+            unit=choices.choice([None, "program", "pieces"]),
         )
 
 

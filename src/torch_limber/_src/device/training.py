@@ -111,11 +111,11 @@ def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         else:
             work.on_failure(start.state.restore)
             work.passed(Milestone.END_OF_SPLIT_STEP)
-        if optimizer in _is_separate:
-            return work.confirm(_FINISHED, is_update=_is_separate[optimizer] and start.position == 0)
-        weights = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
-        _is_separate[optimizer] = bool(weights >= _LEAST_WEIGHTS)
-        work.cut(_FINISHED)  # a first step makes the optimizer's state, for which there may be no room
+        is_update = _is_separate.get(optimizer, False) and start.position == 0
+        if optimizer not in _is_separate:
+            weights = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
+            _is_separate[optimizer] = bool(weights >= _LEAST_WEIGHTS)
+        work.confirm(_FINISHED, is_update)
 
 
 def _recomputing() -> None:

@@ -80,6 +80,9 @@ class Attempt(Protocol):
     def start(self) -> None:
         """Does not wait. If it is interrupted, the next call picks up where it was."""
 
+    def has_passed(self, is_idle: bool) -> bool:
+        """Whether no check can fail any more, if that can be told without waiting for all the work."""
+
     def wait(self) -> Outcome: ...
 
     def observe(self, counts: dict[int, int], is_kept: bool) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 from .. import debug
 from ..graph import Tape, Value
 from ..xla.program import Program
-from . import report
+from . import preflight, report
 from .plan.planner import Planner
 
 #: With fewer calls left to record, there is too little to overlap.
@@ -32,6 +32,7 @@ class Head(NamedTuple):
 
     program: Program
     arguments: list[jax.Array]
+    early_status: jax.Array | None
     results: list[jax.Array]
     forecast: _Forecast | None = None
 
@@ -50,7 +51,9 @@ class Head(NamedTuple):
             return None
         try:
             arguments = program.arguments(numbers, leaves, {})  # type: ignore[arg-type]
-            head = cls(program, arguments, next(program.start(arguments)), forecast)
+            head = cls(
+                program, arguments, preflight.start(program, arguments), next(program.start(arguments)), forecast
+            )
         except jax.errors.JaxRuntimeError:  # if the error is real, the cut will meet it too
             return None
         report.ran(program)

@@ -150,6 +150,9 @@ class InPieces:
         if self.results[_DONE] < len(self._steps) and (self.is_sure or self._would_stand()):
             report.timed("waiting", "limber::run", self._launch, len(self._steps))
 
+    def has_passed(self, is_idle: bool) -> bool:
+        return not self._checked or self._would_stand()
+
     def _would_stand(self) -> bool:
         failure, found = self._verdict()
         return failure is None and all(map(int.__le__, found, self.rooms))

@@ -45,6 +45,8 @@ class Pending:
         self._queue: list[Tape] = []
         self._runs: dict[Tape, Run] = {}
         self._forecaster = Forecaster()
+        #: Whether the thread has waited for a value since it last confirmed its work.
+        self.has_read = False
         #: An error that the owning thread has yet to hear of.
         self._unreported: Failure | None = None
         #: What was taken back for it.
@@ -86,13 +88,13 @@ class Pending:
             self._forget_writes()
 
     def confirm(self, reason: str, is_update: bool = False) -> None:
-        """Cuts, and waits for what has a check to pass. An update, which has none, need not even be launched."""
+        """Cuts, and waits until no check can fail. An update has none, and to launch it would be to wait for more."""
         with lock:
+            is_idle, self.has_read = not self.has_read, False
             ahead = [self._runs.get(tape) for tape in self._queue]
-            is_sure = all(run and run.is_launched and run.is_sure for run in ahead)
             self.close(reason)
-            if not (is_update and ahead and is_sure):  # to launch it would be to wait for the gradients
-                self.settle(lambda run: run.is_sure)
+            if not (is_update and ahead and all(run and run.has_passed(is_idle) for run in ahead)):
+                self.settle(lambda run: run.has_passed(is_idle))
                 self._forget_writes()
 
     def attend(self) -> None:
@@ -123,7 +125,7 @@ class Pending:
                         behind.follow(run)
                     counts = run.settle()
             except Failure as failure:
-                self._roll_back(tape, failure)
+                self._roll_back(tape, failure.with_traceback(None))  # whose frames would keep the batch alive
                 continue
             if tape.origins:
                 tape.learn(dict(counts), keep=False)
@@ -230,6 +232,7 @@ def finished(storage: Storage, reason: str) -> Value:
     """A storage's value, once all that is pending in this thread, and in the one that wrote it, has run."""
     with lock:
         own = local.pending or current()
+        own.has_read = True
         own.close(reason)
         own.settle(lambda run: run.is_sure and run.tape is not storage.value.tape)
         if (tape := storage.value.tape) is not None:

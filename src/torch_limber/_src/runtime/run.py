@@ -5,7 +5,9 @@ A run can be interrupted anywhere, by Ctrl-C, and picks up where it was at the n
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -29,6 +31,7 @@ from .plan.stretches import Route, branches
 from .whole import Whole
 
 MOST_KEYS = 256
+_OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory")
 _PRECISIONS = {"highest": "highest", "high": "tensorfloat32", "medium": "bfloat16"}
 
 #: The graphs that have programs, so that a stream of others, each seen once, does not push them out.
@@ -68,18 +71,19 @@ class Run(Job):
         self._attempt: Attempt | None = None
         #: For `LIMBER_DEBUG=check`: the same calls, run one at a time.
         self._reference: Attempt | None = None
+        #: Set once memory has run out: what to raise if there is no padding to do without.
+        self._shortage: Failure | None = None
 
     def launch(self) -> None:
         """Starts the work, if it has not been started, and does not wait for it."""
-        if self.is_launched:
-            return
-        try:
-            report.timed("keying", "limber::key", self._start)
-        except Failure:
-            raise
-        except Exception as error:
-            raise self._failed(error) from error
-        self.is_launched = True
+        while not self.is_launched:
+            try:
+                report.timed("keying", "limber::key", self._start)
+                self.is_launched = True
+            except Failure:
+                raise
+            except Exception as error:
+                self._give_up_or_retry(error)
 
     def _start(self) -> None:
         if debug.verify:
@@ -106,6 +110,18 @@ class Run(Job):
         """Whether what was launched has neither a check to fail nor a count to overflow."""
         return self._attempt is not None and self._attempt.is_sure
 
+    def has_passed(self, is_idle: bool) -> bool:
+        """Whether no check can fail any more. If not, the caller will wait, and with `is_idle` for nothing else."""
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # `settle` raises it
+            if (
+                self._attempt
+                and self.is_launched
+                and report.timed("waiting", "limber::wait", self._attempt.has_passed, is_idle)
+            ):
+                return True
+        report.log.note("wait", "an optimizer's step had checks ahead of it", self.tape.cut[1])
+        return False
+
     def settle(self) -> dict[int, int]:
         """Waits, and runs again for as long as a count overflows. Gives the outputs their data; returns the counts."""
         while True:
@@ -116,7 +132,8 @@ class Run(Job):
             try:
                 failure, found = report.timed("waiting", "limber::wait", attempt.wait)
             except Exception as error:
-                raise self._failed(error) from error
+                self._give_up_or_retry(error)
+                continue
             counts, overflowed = self._believed(found, attempt.rooms, failure)
             if self.planner.is_probe and len(counts) == len(found):
                 return counts  # a probe needs room only for the counts that others depend on
@@ -143,6 +160,8 @@ class Run(Job):
 
     def _choose(self) -> Attempt:
         planner, head, self.head = self.planner, self.head, None
+        if self._shortage:
+            return Whole(self, planner, self._without_padding(self._shortage), None)
         found = planner.choose(self.packed, self.numbers, self.outputs.keys())
         if planner.is_probe:
             return Whole(self, planner, self._build(found) if isinstance(found, Wanted) else found, None)
@@ -182,8 +201,7 @@ class Run(Job):
             return program
         planner.observe(numbers)
         if planner.needs_probe(numbers):
-            last = locate(self.calls, self.graph.counts[-1].position)[0]
-            planner.counts.observe(Run(self.tape, probe=self.calls[: last + 1]).settle())
+            self._probe()
         return planner.build(numbers, wanted, outputs, self.released)
 
     def _build(self, wanted: Wanted) -> Program:
@@ -192,22 +210,47 @@ class Run(Job):
         if not planner.is_probe:
             _compiled[self.graph.key, self.precision] = planner
             if len(_compiled) > MOST_KEYS:
-                del _compiled[min(_compiled, key=lambda key: max(p.last_used for p in _compiled[key].programs))]
+                del _compiled[min(_compiled, key=lambda key: _compiled[key].last_used)]
         blamed = None if wanted.number is None else self.source(self.graph.position_of(wanted.number))
         reason = "counts to find first" if planner.is_probe else wanted.reason
         report.made(program, reason, blamed, self.tape.cut, seconds)
         return program
 
-    def _failed(self, error: Exception) -> Failure:
-        self.is_launched, self._attempt = False, None
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+    def _probe(self) -> None:
+        last = locate(self.calls, self.graph.counts[-1].position)[0]
+        self.planner.counts.observe(Run(self.tape, probe=self.calls[: last + 1]).settle())
+
+    def _without_padding(self, shortage: Failure) -> Program:
+        planner = self.planner
+        planner.observe(self.numbers)
+        if planner.counts.unseen and not planner.is_probe:
+            self._probe()
+        wanted = planner.without_padding(self.numbers)
+        if wanted is None:
+            raise shortage
+        return self._build(wanted)
+
+    def _give_up_or_retry(self, error: Exception) -> None:
+        """Raises, unless memory has run out for the first time and the leaves are whole."""
+        attempt, self.is_launched, self._attempt = self._attempt, False, None
+        is_memory = isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
+        if is_memory:
             failed = self._out_of_memory()
+            if attempt is not None:  # pieces say nothing of what a program needs
+                self.planner.latest_work = attempt.program.work if isinstance(attempt, Whole) else math.inf
+            self.planner.ran_out_of_memory()
+            pieces.counts_at.cache_clear()
         else:
             failed = Failure(0, RuntimeError, f"limber took back its pending work, which failed with {error!r}", False)
-        for leaf in self.leaves:
-            if isinstance(leaf.data, jax.Array) and leaf.data.is_deleted():
-                leaf.data, leaf.error = None, Failure(0, failed.kind, failed.message)
-        return failed
+        lost = [leaf for leaf in self.leaves if isinstance(leaf.data, jax.Array) and leaf.data.is_deleted()]
+        for leaf in lost:
+            leaf.data, leaf.error = None, Failure(0, failed.kind, failed.message)
+        if lost:
+            lines = sorted({f"  {leaf.form} at {sites.describe(leaf.site)}" for leaf in lost})
+            failed.message += "\n".join(["\nThese tensors were being written in place, and are lost:", *lines[:8]])
+        if lost or self._shortage or not is_memory:
+            raise failed from error
+        self._shortage = failed
 
     def _out_of_memory(self) -> Failure:
         counts = dict(enumerate(self.planner.counts.peak))

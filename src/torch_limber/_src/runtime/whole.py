@@ -9,7 +9,7 @@ import numpy as np
 
 from ..graph import Failure
 from ..xla.program import Program
-from . import report
+from . import preflight, report
 from .attempt import Job, Outcome
 from .forecast import Head
 from .plan.planner import Planner
@@ -23,6 +23,7 @@ class Whole:
         self.rooms = program.plan.capacities.symbols
         self.is_sure = not (program.interface.checks or self.rooms)
         self._arrays: list[list[jax.Array]] = []
+        self._early_status: jax.Array | None = None
 
     @property
     def results(self) -> dict[int, jax.Array]:
@@ -34,12 +35,26 @@ class Whole:
         job, program, head = self._job, self.program, self._head
         arguments = program.arguments(job.numbers, job.leaves, job.released)
         if head and head.is_for(program, arguments):
+            self._early_status = head.early_status
             return self._arrays.append(head.results)
         if head:
             self._head = None
             head.was_wrong()
+        self._early_status = preflight.start(program, arguments)
         report.timed("waiting", "limber::run", self._arrays.extend, program.start(arguments))
         report.ran(program)
+
+    def has_passed(self, is_idle: bool) -> bool:
+        if self.program.runs <= 1:  # it may not fit in memory, and beside its compile one wait is nothing
+            return False
+        if self._early_status is not None:
+            failed, *found = np.asarray(self._early_status).tolist()
+            return failed < 0 and all(map(int.__le__, found, self.rooms))
+        if not self.program.interface.checks:
+            return True
+        if is_idle and not (self._head and self._head.forecast):  # a program that was forecast has had its overlap
+            preflight.note_wait(self.program, self._job.tape.cut)
+        return False
 
     def wait(self) -> Outcome:
         last = self._arrays[0][-1]

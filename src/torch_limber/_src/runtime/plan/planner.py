@@ -59,6 +59,8 @@ class Planner:
         self._settled: dict[bytes, Program] = {}
         self._outputs: set[int] = set()
         self._most_work = 0
+        #: The work of the program that was last planned or tried, and of the least that did not fit in memory.
+        self.latest_work = self._ceiling = math.inf
         self._waste: collections.Counter[tuple[int, ...]] = collections.Counter()
 
     @functools.cached_property
@@ -70,6 +72,46 @@ class Planner:
         """All that is known to vary."""
         assert self._numbers is not None
         return self._numbers.grouping
+
+    @property
+    def last_used(self) -> int:
+        return max((program.last_used for program in self.programs), default=-1)
+
+    def ran_out_of_memory(self) -> None:
+        """Forgets how large sizes and counts have been, and plans nothing as large as the latest program."""
+        self._ceiling = min(self._ceiling, self.latest_work)
+        self.programs = [program for program in self.programs if program.work < self._ceiling]
+        self.counts, self._settled, self._most_work = SeenCounts(len(self.graph.counts)), {}, 0
+        if self._numbers is not None:
+            self._numbers.forget_sizes()
+
+    def without_padding(self, numbers: np.ndarray) -> Wanted | None:
+        """None if that is what has just not fitted."""
+        exact = self._exact(self.grouping, numbers)
+        if exact.work(self.grouping) >= self._ceiling:
+            return None
+        return Wanted("padding that did not fit in memory", None, (self.grouping, exact))
+
+    def _exact(self, grouping: Grouping, numbers: np.ndarray) -> Capacities:
+        sizes, counts = self._needs(grouping, numbers) or ([], [])
+        return Capacities(dict(zip(grouping.sized, sizes)), [max(count, 1) for count in counts])
+
+    def _tight(self, grouping: Grouping, sizes: list[int], counts: Sequence[int]) -> Capacities:
+        assert self._numbers is not None
+        rooms = capacity.for_sizes(sizes, sizes, grouping.sizes(self._numbers.first), capacity.fine)
+        arguments = dict(zip(grouping.sized, rooms))
+        bounds = grouping.bounds(arguments)
+        return Capacities(
+            arguments, [max(int(min(capacity.for_count(n, len(counts)), b)), 1) for n, b in zip(counts, bounds)]
+        )
+
+    def _under_the_ceiling(self, grouping: Grouping, numbers: np.ndarray, roomy: Capacities) -> Capacities:
+        exact = self._exact(grouping, numbers)
+        choices = (roomy, self._tight(grouping, grouping.sizes(numbers), exact.symbols), exact)
+        if exact.work(grouping) >= self._ceiling:  # the program asks for it all the same, so memory may have been freed
+            self._ceiling = math.inf
+            return exact
+        return next(choice for choice in choices if choice.work(grouping) < self._ceiling)
 
     def fitting(self, numbers: np.ndarray, outputs: Set[int]) -> Fit | None:
         """The cheapest program whose assumptions all hold."""
@@ -118,7 +160,11 @@ class Planner:
                 continue
             need = self._needs(plan.grouping, numbers)
             holds = need and outputs <= set(plan.outputs) and plan.holds(*need)
-            if holds and (program := loaded.recall(plan, interface)):
+            if (
+                holds
+                and plan.capacities.work(plan.grouping) < self._ceiling
+                and (program := loaded.recall(plan, interface))
+            ):
                 if self._numbers is None or len(plan.grouping.leaders) > len(self._numbers.grouping.leaders):
                     self._numbers = SeenNumbers.behind(plan)
                 return self._keep(program)
@@ -145,6 +191,9 @@ class Planner:
         self._outputs |= outputs
         grouping = self.grouping
         grouping, capacities = wanted.tighter or (grouping, self._for_symbols(grouping, self._for_arguments(numbers)))
+        if self._ceiling < math.inf:
+            capacities = self._under_the_ceiling(grouping, numbers, capacities)
+        self.latest_work = capacities.work(grouping)
         if debug.mode == "poison":
             arguments = {argument: room + 1 + argument % 2 for argument, room in capacities.arguments.items()}
             capacities = Capacities(arguments, [room + 3 for room in capacities.symbols])
@@ -235,19 +284,13 @@ class Planner:
             return Wanted("a draft that had run often enough to optimise", None, (grouping, program.plan.capacities))
         if program.work < _WORTH_TIGHTENING or not (sizes or counts):
             return None
-        arguments = dict(
-            zip(grouping.sized, capacity.for_sizes(sizes, sizes, grouping.sizes(seen.first), capacity.fine))
-        )
-        bounds = grouping.bounds(arguments)
-        tight = Capacities(
-            arguments, [max(int(min(capacity.for_count(n, len(counts)), b)), 1) for n, b in zip(counts, bounds)]
-        )
+        tight = self._tight(grouping, sizes, counts)
         saving = program.work - tight.work(grouping)
         if saving < max(capacity.FREE, 2 * capacity.FREE_SHARE * program.work):
             return None
         if len(self._waste) > 1024:
             self._waste.clear()
-        bucket = tuple(arguments.values())
+        bucket = tuple(tight.arguments.values())
         self._waste[bucket] += saving
         if self._waste[bucket] < price:
             return None

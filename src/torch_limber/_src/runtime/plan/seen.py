@@ -63,6 +63,9 @@ class SeenNumbers:
         by_label[labels[self.grouping.size_leaders]] = list(arguments.values())
         self.room = by_label[labels]
 
+    def forget_sizes(self) -> None:
+        self.peak, self.room = np.zeros_like(self.peak), np.zeros_like(self.room)
+
     def surprise(self, numbers: np.ndarray) -> tuple[str, int] | None:
         """What is new about a run, and one number that shows it."""
         grouping = self.grouping
