@@ -19,7 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_limber
-from torch_limber._src.graph import Failure
 from torch_limber._src.graph.key import Key
 from torch_limber._src.runtime import pending
 
@@ -99,7 +98,7 @@ def _thrown_away():
     try:
         yield current
     finally:
-        current.tape.roll_back(-1, Failure(0, RuntimeError, "it was never meant to run"))
+        current.tape.close()
         pending.local.pending = None
 
 
