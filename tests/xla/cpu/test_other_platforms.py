@@ -18,7 +18,7 @@ def elsewhere(monkeypatch, tmp_path, plain_and_poison):
     forget_programs()
 
 
-@pytest.mark.parametrize("threshold", [-9, 0, 9])
+@pytest.mark.parametrize("threshold", [0, -9, 9])
 def test_masks(threshold):
     assert_like_cpu(lambda x: (x[x > threshold], (x > threshold).nonzero()), noise(40, 7), grad=True)
 
