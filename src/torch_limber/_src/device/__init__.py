@@ -1,9 +1,21 @@
 """`torch.limber`, and all else that makes PyTorch take limber for a device. Importing this registers it."""
 
+import warnings
+
+import torch
+
 from ..record.naming import NAME
 from ..torch_internals import registration
+from ..xla import startup
 from . import autocast, module, parameters, recovery, saving, training, updates
 
 __all__ = ["autocast", "module", "parameters", "recovery", "saving", "training", "updates"]
 
 registration.register_device(NAME, module)
+startup.allocate_on_demand()
+if torch.cuda.is_available():
+    warnings.warn(
+        "With limber imported, PyTorch cannot run backward on torch.cuda tensors in this process (pytorch#161129). "
+        "Their forward pass is not affected. Train CUDA models in a process that does not import torch_limber.",
+        stacklevel=1,
+    )

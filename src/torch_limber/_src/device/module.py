@@ -12,7 +12,7 @@ from ..record.naming import NAME, is_ours
 from ..record.random_state import get_rng_state, initial_seed, manual_seed, manual_seed_all, seed, set_rng_state
 from ..runtime import memory
 from ..runtime.pending import sync
-from ..xla import backend
+from ..xla import backend, startup
 from .streams import Event, Stream, current_stream, default_stream, set_stream, stream
 
 __all__ = [
@@ -91,7 +91,19 @@ def current_device() -> int:
 
 
 def set_device(device: Device) -> None:
-    """Only checks its argument, as there is nothing to choose between."""
+    """Before the first use, picks one of the host's accelerators. The index 0 always names this process's own."""
+    place = torch.device(NAME, max(device, 0)) if isinstance(device, int) else torch.device(device or NAME)
+    if place.type == NAME and place.index and place.index != startup.index() and not backend.is_started():
+        startup.chosen = place.index
+        try:
+            backend.device()
+        except RuntimeError:
+            startup.chosen = None
+            raise
+    _check(device)
+
+
+def _check(device: Device) -> None:
     if isinstance(device, int):
         device = torch.device(NAME, max(device, 0))
     if device is not None and not is_ours(device):
@@ -100,17 +112,17 @@ def set_device(device: Device) -> None:
 
 @contextlib.contextmanager
 def device(device: Device) -> Iterator[None]:
-    set_device(device)
+    _check(device)
     yield
 
 
 def synchronize(device: Device = None) -> None:
-    set_device(device)
+    _check(device)
     sync()
 
 
 def get_device_properties(device: Device = None) -> Properties:
-    set_device(device)
+    _check(device)
     return Properties(backend.device().device_kind, backend.device().platform, memory.total())
 
 
@@ -119,7 +131,7 @@ def get_device_name(device: Device = None) -> str:
 
 
 def get_device_capability(device: Device = None) -> dict[str, set[torch.dtype]]:
-    set_device(device)
+    _check(device)
     return {"supported_dtypes": set(DTYPES)}
 
 
@@ -137,7 +149,7 @@ def get_rng_state_all() -> list[torch.Tensor]:
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
     for index, state in enumerate(new_states):
-        set_device(index)
+        _check(index)
         set_rng_state(state)
 
 
@@ -145,7 +157,7 @@ seed_all = seed
 
 
 def memory_stats(device: Device = None) -> dict[str, int]:
-    set_device(device)
+    _check(device)
     amounts = {"current": memory.allocated(), "peak": memory.peak()}
     return {f"{kind}_bytes.all.{when}": n for kind in ("allocated", "reserved") for when, n in amounts.items()}
 
@@ -173,9 +185,9 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    set_device(device)
+    _check(device)
     memory.reset_peak()
 
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
-    set_device(device)
+    _check(device)

@@ -31,6 +31,18 @@ def memory_order(base: Layout) -> list[int]:
     return [axis for axis in reversed(innermost_first(base)) if base.sizes[axis] != 1]
 
 
+def box_around(base: Layout, view: Layout) -> list[range]:
+    """For each axis of a storage's value, the positions that a view may touch. Both are static, and neither empty."""
+    box, carry = [range(1)] * len(base.sizes), 0
+    for axis in reversed(memory_order(base)):
+        length, unit = int(base.sizes[axis]), int(base.strides[axis])
+        first = int(view.offset) // unit % length
+        reach = sum((int(size) - 1) * (int(stride) // unit % length) for size, stride in zip(view.sizes, view.strides))
+        carry, last = divmod(first + reach + carry, length)
+        box[axis] = range(length) if carry else range(first, last + 1)
+    return box
+
+
 @functools.lru_cache(maxsize=1 << 12)
 def windows(base: Layout, view: Layout) -> tuple[Window, ...] | None:
     """Reshape the storage, in memory order, to the windows' lengths and take each window: that is the view.

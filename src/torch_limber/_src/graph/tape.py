@@ -26,6 +26,8 @@ class Value:
 
     #: A NumPy array that is still to be uploaded, or a device array that may be padded.
     data: Any = None
+    #: JAX keeps the host's copy of an array that it has downloaded.
+    is_downloaded = False
     error: Failure | None = None
     #: For a mask, the number of elements that each view of it keeps.
     counts: dict[Any, Any] | None = None

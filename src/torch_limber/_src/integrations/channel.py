@@ -11,7 +11,7 @@ import torch.distributed as dist
 from .. import sites
 from ..graph import Storage, Value, dense_form
 from ..record.tensor import LimberTensor, final_form, wrap
-from ..runtime import pending
+from ..runtime import pending, refitting
 from ..runtime.distributed import collectives
 from ..xla import backend
 from ..xla.dtypes import JAX_DTYPE
@@ -41,7 +41,7 @@ class Channel:
         Padding would hide a difference from XLA. Every rank sees the same headers, so all raise or none does.
         """
         header = np.array([[zlib.crc32(what.encode()), *sends, *expects]], np.int64)
-        headers = np.asarray(self._run(what, collectives.all_gather, "", header))
+        headers = backend.get(self._run(what, collectives.all_gather, "", header))
         names, sent, expected = headers[:, 0], headers[:, 1 : 1 + self.size], headers[:, 1 + self.size :].T
         if others := np.flatnonzero(names != header[0, 0]).tolist():
             raise RuntimeError(
@@ -116,11 +116,11 @@ def _array(message: torch.Tensor) -> jax.Array | np.ndarray:
     """The cut is what takes the message past its checks and overflows, so that the collective runs just once."""
     if not isinstance(message, LimberTensor):
         return message.view(torch.uint8).numpy().view(JAX_DTYPE[message.dtype])
-    return backend.staged(pending.finished(message._storage, _REASON), tuple(message.shape))
+    return refitting.staged(pending.finished(message._storage, _REASON), tuple(message.shape))
 
 
 def _tensor(array: jax.Array | np.ndarray, like: torch.Tensor) -> torch.Tensor:
     if not isinstance(like, LimberTensor):
-        return torch.from_numpy(np.array(array).view(np.uint8)).view(like.dtype)
+        return torch.from_numpy(np.array(backend.get(array, sites.here())).view(np.uint8)).view(like.dtype)
     form = dense_form(like.dtype, array.shape)
     return wrap(form, Storage(Value(form, sites.here(), data=array)))

@@ -1,9 +1,10 @@
 """The device's name."""
 
 import functools
-import os
 
 import torch
+
+from ..xla import startup
 
 NAME = "limber"
 
@@ -16,7 +17,7 @@ def device() -> torch.device:
 def is_ours(place: torch.device | str | int) -> bool:
     """Whether a `device=` argument names this device. An index that it does not have is an error."""
     place = place if isinstance(place, torch.device) else torch.device(place)
-    # Under torchrun a script names its one device by its local rank.
-    if place.type == NAME and place.index and place.index != int(os.environ.get("LOCAL_RANK", 0)):
+    # Under torchrun a script names its one device by its local rank, and after `set_device` by that index.
+    if place.type == NAME and place.index and place.index != startup.index():
         raise RuntimeError(f"there is no device {place}: a process has one limber device, so start one for each")
     return place.type == NAME

@@ -1,4 +1,4 @@
-"""Copies between the host and the device. Neither direction compiles anything."""
+"""Copies between the host and the device."""
 
 import types
 
@@ -7,9 +7,9 @@ import torch
 
 from .. import sites
 from ..graph import Form, Storage, Value, form_of
-from ..graph.paths import memory_order
+from ..graph.paths import box_around, memory_order
 from ..layout import Layout
-from ..runtime import pending
+from ..runtime import pending, refitting
 from ..torch_internals import tensors
 from ..xla import backend
 from ..xla.dtypes import JAX_DTYPE
@@ -53,14 +53,24 @@ def from_bytes(data: torch.Tensor, base: Form) -> Value:
     return snapshot(over(data, base), base)
 
 
-def storage_bytes(storage: Storage, reason: str) -> torch.Tensor:
-    """A storage's contents as a CPU tensor of bytes. It may share memory with the device: never write to it."""
+def storage_bytes(storage: Storage, reason: str, view: Form | None = None) -> torch.Tensor:
+    """A storage's contents as a CPU tensor of bytes. It may share memory with the device: never write to it.
+
+    Given a `view`, the bytes outside that may be garbage.
+    """
     value = pending.finished(storage, reason)
     base = value.form
     if value.data is None or base.numel == 0:
         return torch.zeros(base.nbytes, dtype=torch.uint8, device="cpu")  # type: ignore[arg-type]
     order = memory_order(base.layout)
-    array = backend.fetch(value).transpose([axis for axis in range(base.ndim) if axis not in order] + order)
+    order = [axis for axis in range(base.ndim) if axis not in order] + order
+    is_view = view is not None and view.numel and view.dtype.itemsize == base.dtype.itemsize
+    box = box_around(base.layout, view.layout) if view and is_view else [range(int(size)) for size in base.sizes]
+    if view and (corner := refitting.corner(value, box)) is not None:
+        array = np.empty([int(base.sizes[axis]) for axis in order], corner.dtype)  # pages that nobody touches are free
+        array[tuple([slice(box[axis].start, box[axis].stop) for axis in order])] = corner.transpose(order)
+    else:
+        array = backend.fetch(value, sites.here()).transpose(order)
     array = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     # PyTorch has no read-only tensors, and warns when it is given a read-only array.
     interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}

@@ -25,10 +25,8 @@ _OUTPUTS = operator.attrgetter("outputs")
 class Job:
     """A closed tape in the words of its graph, in which each trace's calls stand in its place."""
 
-    def __init__(
-        self, tape: Tape, calls: Sequence[Call], graph: Graph, slots: Mapping[int, int] | None, precision: str
-    ) -> None:
-        self.tape, self.calls, self.graph, self.precision = tape, calls, graph, precision
+    def __init__(self, tape: Tape, calls: Sequence[Call], graph: Graph, slots: Mapping[int, int] | None) -> None:
+        self.tape, self.calls, self.graph = tape, calls, graph
         #: Gives the graph's slot for one of the tape's.
         self.slot: Callable[[int], int] = int if slots is None else slots.__getitem__
         self.packed = b"".join(graph.numbers(calls))

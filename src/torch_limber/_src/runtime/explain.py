@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from .. import sites
+from ..xla import traffic
 from ..xla.program import Program
 from . import pending, report
 
@@ -44,7 +45,9 @@ def explain() -> Explanation:
         times = ", ".join(f"{seconds:.3f} s {what}" for what, seconds in log.seconds.items())
         summary = (
             f"{counts.compiles} compiles, {counts.executions} executions, {counts.size_reads} size reads, "
-            f"{sum(counts.fallbacks.values())} fallbacks; {times}; {waste:.0%} of the work was padding"
+            f"{sum(counts.fallbacks.values())} fallbacks, {counts.value_reads} value reads; "
+            f"{counts.uploaded_bytes:,} bytes uploaded, {counts.downloaded_bytes:,} downloaded; "
+            f"{times}; {waste:.0%} of the work was padding"
         )
         events = [
             (event.what, str(event.times), event.why, sites.describe(event.site))
@@ -58,10 +61,20 @@ def explain() -> Explanation:
         ]
         tables = (
             _table(("event", "times", "why", "where"), events),
+            _table(("transfer", "times", "bytes", "where"), [*_transfers()]),
             _table(("program", "runs", "nodes", "seconds", "memory", "padding", "capacities", "why"), rows),
         )
         text = "\n\n".join(filter(None, (summary, *tables)))
         return Explanation(types.MappingProxyType(dict(log.seconds)), waste, text, tuple(listed))
+
+
+def _transfers() -> Iterator[tuple[str, ...]]:
+    """An upload is laid to the line that made the tensor, and a download to the line that read it."""
+    for name, direction in (("upload", traffic.uploads), ("download", traffic.downloads)):
+        lines = sorted(direction.lines.values(), key=lambda line: -line.nbytes)[:_MOST_SHOWN]
+        yield from ((name, str(line.times), f"{line.nbytes:,}", sites.describe(line.site)) for line in lines)
+        if rest := direction.nbytes - sum(line.nbytes for line in lines):
+            yield name, "", f"{rest:,}", "sizes, scalars, checks and all else"
 
 
 def _row(program: Program, use: report.Use, waste: float) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ import numpy as np
 from .. import debug
 from ..graph import Tape, Value
 from ..xla.program import Program
-from . import preflight, report
+from . import preflight, refitting, report
 from .plan.planner import Planner
 
 #: With fewer calls left to record, there is too little to overlap.
@@ -50,7 +50,7 @@ class Head(NamedTuple):
         if fit is None or (program := fit.program).interface.donations or not program.accepts(leaves):
             return None
         try:
-            arguments = program.arguments(numbers, leaves, {})  # type: ignore[arg-type]
+            arguments = program.arguments(numbers, leaves, {}, refitting.fit)  # type: ignore[arg-type]
             head = cls(
                 program, arguments, preflight.start(program, arguments), next(program.start(arguments)), forecast
             )

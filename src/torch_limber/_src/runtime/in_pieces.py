@@ -18,7 +18,7 @@ from ..graph.pattern import Variable
 from ..graph.trace import SLOT_BITS
 from ..xla import backend
 from ..xla.program import Program
-from . import report
+from . import refitting, report
 from .attempt import Job, Outcome
 from .plan import capacity, pieces
 from .plan.pieces import Variant
@@ -101,7 +101,7 @@ class InPieces:
         while spans:
             start, stop = spans.pop()
             stretch = route.stretch(start, stop)
-            piece = pieces.piece(stretch.key, stretch.returns, job.precision)
+            piece = pieces.piece(stretch.key, stretch.returns)
             own = slice(8 * offsets[start], 8 * offsets[stop])
             key = rooms[own], stretch.symbols and tuple(map(self.rooms.__getitem__, stretch.symbols))
             variant = piece.variants.get(key) or piece.variant(*key)
@@ -177,25 +177,20 @@ class InPieces:
     def _fitted(self, edge: int, capacities: tuple[int, ...]) -> jax.Array:
         array = self.results[edge]
         if edge < 0 and array.shape != capacities:
-            array = self.results[edge] = backend.staged(self._job.leaves[~edge], capacities)
+            array = self.results[edge] = refitting.staged(self._job.leaves[~edge], capacities)
         elif array.shape != capacities:
-            variant = pieces.refitting(array, capacities)
-            if () not in variant.programs:
-                program, seconds = report.compiling(variant.build, ())
-                report.made_piece(program, "a change of capacity", self._job.sites[edge >> SLOT_BITS], seconds)
-            [[array]] = variant.programs[()].start([array])
-            report.ran_pieces([variant.programs[()]])
+            [array] = refitting.refitted([array], [capacities])
         return array
 
     def _verdict(self) -> Outcome:
         failures = []
         for stretch, program, _ in self._checked:
-            if (failed := int(np.asarray(self.results[self._status(stretch)])[0])) >= 0:
+            if (failed := int(backend.get(self.results[self._status(stretch)])[0])) >= 0:
                 check = program.interface.checks[failed]
                 failures.append(Failure(self._position(stretch, check.position), check.kind, check.message))
         graph, leaves = self._route.graph, self._job.leaves
         edges = [graph.edges[count.position][0] for count in graph.counts[: len(self.rooms)]]
-        found = [int(np.asarray(leaves[~edge].data if edge < 0 else self.results[edge]).item()) for edge in edges]
+        found = [int(backend.get(leaves[~edge].data if edge < 0 else self.results[edge]).item()) for edge in edges]
         return min(failures, key=lambda failure: failure.position, default=None), found
 
     def wait(self) -> Outcome:

@@ -14,6 +14,7 @@ from typing import TypeVar, TypeVarTuple
 from .. import debug
 from ..sites import Site, describe
 from ..torch_internals.profiling import span
+from ..xla import traffic
 from ..xla.program import Program
 from . import memory
 
@@ -35,6 +36,11 @@ class Metrics:
     size_reads: int
     #: How often each operator ran on the CPU.
     fallbacks: Mapping[str, int]
+    #: How often the program waited for a tensor's values.
+    value_reads: int
+    #: All that crossed between the host and the device, whatever the cause.
+    uploaded_bytes: int
+    downloaded_bytes: int
 
 
 @dataclasses.dataclass
@@ -89,6 +95,10 @@ _strict_lock = threading.Lock()
 
 def size_read(origin: str, site: Site) -> None:
     log.note("size read", f"made by {origin}", site)
+
+
+def value_read(site: Site) -> None:
+    log.note("value read", "", site)
 
 
 def fell_back(operator: str, site: Site) -> None:
@@ -168,13 +178,16 @@ def compiling(job: Callable[[*Arguments], Program], *args: *Arguments) -> tuple[
 def metrics() -> Metrics:
     """A snapshot of the counters. It runs nothing."""
     totals = log.totals
-    return Metrics(totals["compile"], totals["run"], totals["size read"], dict(log.fallbacks))
+    crossed = totals["value read"], traffic.uploads.nbytes, traffic.downloads.nbytes
+    return Metrics(totals["compile"], totals["run"], totals["size read"], dict(log.fallbacks), *crossed)
 
 
 def reset_metrics() -> None:
     """Sets the counters to zero, and empties what `explain` reports. Compiled programs are kept."""
     global log
     log = Log()
+    traffic.uploads.clear()
+    traffic.downloads.clear()
 
 
 def is_strict() -> bool:

@@ -32,35 +32,34 @@ from .whole import Whole
 
 MOST_KEYS = 256
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory")
-_PRECISIONS = {"highest": "highest", "high": "tensorfloat32", "medium": "bfloat16"}
 
 #: The graphs that have programs, so that a stream of others, each seen once, does not push them out.
-_compiled: dict[tuple[Key, str], Planner] = {}
+_compiled: dict[Key, Planner] = {}
 
 
 @functools.lru_cache(maxsize=MOST_KEYS)
-def _planner(key: Key, precision: str, is_probe: bool) -> tuple[Planner, dict[int, int] | None]:
+def _planner(key: Key, is_probe: bool) -> tuple[Planner, dict[int, int] | None]:
     """Also gives each value's slot in the planner's graph, where traces have moved them."""
     expanded, slots = key.expanded()
     if slots is not None:
-        return _planner(expanded, precision, is_probe)[0], slots
-    return (not is_probe and _compiled.get((key, precision))) or Planner(Graph(key), precision, is_probe), None
+        return _planner(expanded, is_probe)[0], slots
+    return (not is_probe and _compiled.get(key)) or Planner(Graph(key), is_probe), None
 
 
 def forget_programs() -> None:
     _compiled.clear()
     branches.forget()
     units.forget()
-    for cache in (_planner, pieces.piece, pieces.counts_at):
+    for cache in (_planner, pieces.piece, pieces.refitting, pieces.corner, pieces.counts_at):
         cache.cache_clear()
 
 
 class Run(Job):
     def __init__(self, tape: Tape, in_use: Sequence[Tape] = (), probe: Sequence[Call] = ()) -> None:
         """`in_use` are other tapes, whose leaves must survive. A `probe` is calls to run for their counts alone."""
-        calls, precision = probe or tape.calls, _PRECISIONS[torch.get_float32_matmul_precision()]
-        self.planner, slots = _planner(Key.of(calls), precision, bool(probe))
-        super().__init__(tape, calls, self.planner.graph, slots, precision)
+        calls = probe or tape.calls
+        self.planner, slots = _planner(Key.of(calls), bool(probe))
+        super().__init__(tape, calls, self.planner.graph, slots)
         self._place = units.place(tape.cut, calls[0].site)
         if not probe:
             self.find_outputs(in_use)
@@ -208,7 +207,7 @@ class Run(Job):
         planner = self.planner
         program, seconds = report.compiling(self._recall_or_build, wanted)
         if not planner.is_probe:
-            _compiled[self.graph.key, self.precision] = planner
+            _compiled[self.graph.key] = planner
             if len(_compiled) > MOST_KEYS:
                 del _compiled[min(_compiled, key=lambda key: _compiled[key].last_used)]
         blamed = None if wanted.number is None else self.source(self.graph.position_of(wanted.number))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import weakref
 
 import jax
-import numpy as np
 
 from ..graph import Failure
+from ..xla import backend
 from ..xla.program import Program
-from . import preflight, report
+from . import preflight, refitting, report
 from .attempt import Job, Outcome
 from .forecast import Head
 from .plan.planner import Planner
@@ -33,7 +33,7 @@ class Whole:
         if self._arrays:
             return
         job, program, head = self._job, self.program, self._head
-        arguments = program.arguments(job.numbers, job.leaves, job.released)
+        arguments = program.arguments(job.numbers, job.leaves, job.released, refitting.fit)
         if head and head.is_for(program, arguments):
             self._early_status = head.early_status
             return self._arrays.append(head.results)
@@ -48,7 +48,7 @@ class Whole:
         if self.program.runs <= 1:  # it may not fit in memory, and beside its compile one wait is nothing
             return False
         if self._early_status is not None:
-            failed, *found = np.asarray(self._early_status).tolist()
+            failed, *found = backend.get(self._early_status).tolist()
             return failed < 0 and all(map(int.__le__, found, self.rooms))
         if not self.program.interface.checks:
             return True
@@ -61,7 +61,7 @@ class Whole:
         if self.is_sure:
             last.block_until_ready()
             return None, []
-        failed, *found = np.asarray(last).tolist()
+        failed, *found = backend.get(last).tolist()
         check = self.program.interface.checks[failed] if failed >= 0 else None
         return check and Failure(check.position, check.kind, check.message), found
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.utils._device import DeviceContext
 
-from . import autograd, symbolic
+from . import autograd, precision, symbolic
 
 increment_versions = torch._C._increment_version
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -23,13 +23,16 @@ class Ambient(NamedTuple):
     autocast: tuple[torch.dtype | None, ...]
     dtype: torch.dtype
     device: torch.device | None
+    precisions: tuple[str, ...]
 
     @classmethod
     def now(cls) -> Ambient:
         casts = [torch.get_autocast_dtype(name) if torch.is_autocast_enabled(name) else None for name in _DEVICE_TYPES]
         devices = [mode.device for mode in symbolic.function_modes() if type(mode) is DeviceContext]
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        return cls(*modes, tuple(casts), torch.get_default_dtype(), devices[-1] if devices else None)
+        return cls(
+            *modes, tuple(casts), torch.get_default_dtype(), devices[-1] if devices else None, precision.switches()
+        )
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -45,6 +48,7 @@ class Ambient(NamedTuple):
     def _set(self) -> None:
         torch._C._set_grad_enabled(self.has_grad)
         torch.set_default_dtype(self.dtype)
+        precision.set_switches(self.precisions)
         for name, dtype in zip(_DEVICE_TYPES, self.autocast):
             torch.set_autocast_enabled(name, dtype is not None)
             torch.set_autocast_dtype(name, dtype or torch.get_autocast_dtype(name))

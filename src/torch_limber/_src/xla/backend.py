@@ -17,6 +17,8 @@ from jaxlib import xla_client
 
 from .. import debug
 from ..graph import Value
+from ..sites import Site
+from . import startup, traffic
 from .cpu.target import Cpu
 from .target import Target
 
@@ -39,8 +41,7 @@ def is_in_bad_fork() -> bool:
 @functools.cache
 def device() -> Any:
     global _started_in
-    _started_in = os.getpid()
-    first = jax.local_devices()[0]
+    first, _started_in = startup.start(), os.getpid()
     if debug.tunes_process:
         _collect_less_often()
         _TARGETS.get(first.platform, _ACCELERATOR).tune_process()
@@ -85,12 +86,26 @@ def _described(shape: tuple[int, ...], dtype: np.dtype, place: Any) -> tuple[Any
         return jax.core.ShapedArray(shape, dtype), jax.sharding.make_single_device_sharding(place)
 
 
-def put(array: np.ndarray) -> jax.Array:
+def put(array: np.ndarray, site: Site | None = None) -> jax.Array:
     """As `jax.device_put` does, in a fifteenth of the time."""
     place = device()
+    traffic.uploads.note(array.nbytes, site)
     return xla_client.batched_device_put(
         *_described(array.shape, array.dtype, place), [array], [place], enable_x64=True
     )
+
+
+def get(array: jax.Array | np.ndarray, site: Site | None = None) -> np.ndarray:
+    """Waits for an array, and downloads it."""
+    host = np.asarray(array)
+    if host is not array:
+        traffic.downloads.note(host.nbytes, site)
+    return host
+
+
+def copied(array: jax.Array) -> jax.Array:
+    with jax.enable_x64(True):
+        return jax.device_put(array, array.sharding, may_alias=False)
 
 
 def receiver(results: Sequence[jax.ShapeDtypeStruct]) -> Callable[[Any], list[jax.Array]]:
@@ -99,19 +114,21 @@ def receiver(results: Sequence[jax.ShapeDtypeStruct]) -> Callable[[Any], list[ja
     return operator.methodcaller("consume_with_handlers", handlers)
 
 
-def fetch(value: Value) -> np.ndarray:
+def fetch(value: Value, site: Site | None = None) -> np.ndarray:
     """A finished value's elements, without its padding. They may share memory with the device: never write."""
-    array, sizes = np.asarray(value.data), value.form.sizes
+    array = np.asarray(value.data) if value.is_downloaded else get(value.data, site)
+    sizes, value.is_downloaded = value.form.sizes, array is not value.data
     return array if array.shape == sizes else array[tuple(map(slice, sizes))]
 
 
 def staged(value: Value, capacities: Sequence[int]) -> jax.Array:
-    """A finished value as a device array of the given capacities. The host does any refitting, so nothing compiles."""
+    """A finished value as a device array of the given capacities. The host does any refitting that is still to do."""
     data = value.data
     if data.shape != capacities:
-        real = fetch(value)
+        real = fetch(value, value.site)
         data = np.zeros(capacities, real.dtype)
         data[tuple(map(slice, real.shape))] = real
     if isinstance(data, np.ndarray):
-        data = value.data = put(data)
+        data = value.data = put(data, value.site)
+        value.is_downloaded = False
     return data

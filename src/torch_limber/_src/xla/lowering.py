@@ -17,6 +17,7 @@ from ..graph import Failure
 from ..graph.pattern import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Spec, Term, Variable
 from ..graph.trace import SLOT_BITS
 from ..sizes import reals
+from ..torch_internals.precision import FULL
 from . import backend, checks, fusion, guards
 from .dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
 from .padded import Extent, Padded, Summed, Unmerged, refit
@@ -76,7 +77,8 @@ class Lowering:
             if leaves[leaf].size * leaves[leaf].dtype.itemsize >= LEAST_DONATION
         }
 
-    def lower(self) -> jax.stages.Lowered:
+    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
+        """For the device, or for a `platform` that need not be there."""
         count = len(self.grouping.leaders)
         numbers = [jax.ShapeDtypeStruct((count,), dtype) for dtype in self.grouping.dtypes]
         donated = [len(numbers) + i for i, leaf in enumerate(self.leaves) if leaf in self.donations]
@@ -87,8 +89,9 @@ class Lowering:
         rules = {node.rule for pattern in set(self.graph.patterns) for node in pattern.nodes}
         function = backend.target().rewritten(program, rules) if all(map(is_built_in, rules)) else program
         function = guards.guarded(function, backend.target().guards)
-        with jax.default_matmul_precision(self.plan.precision):
-            return jax.jit(function, donate_argnums=donated, keep_unused=True).lower(*numbers, *self.leaves.values())
+        with jax.default_matmul_precision(FULL):
+            traced = jax.jit(function, donate_argnums=donated, keep_unused=True).trace(*numbers, *self.leaves.values())
+            return traced.lower(lowering_platforms=(platform,) if platform else None)
 
     def _trace(self, numbers: Sequence[jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
         self._numbers = dict(zip(self.grouping.dtypes, numbers))
@@ -132,7 +135,7 @@ class Lowering:
             return []
         outs = [self._extent(spec, position) for spec in node.results]
         arguments.update({name: outs if name == "outs" else outs[0] for name in rule.wants})
-        with checks.collecting() as found:
+        with checks.collecting() as found, jax.default_matmul_precision(arguments.pop("precision", FULL)):
             results = rule.lower(**arguments)
         for check in found if not self.plan.is_probe else ():
             self._passed.append(check.holds)

@@ -128,8 +128,6 @@ class Plan(NamedTuple):
     is_probe: bool = False
     #: A draft is not optimised, and is replaced once it has run more often than this.
     patience: float = math.inf
-    #: Of matrix products, in JAX's words.
-    precision: str = "highest"
 
     @property
     def is_draft(self) -> bool:

@@ -21,6 +21,8 @@ from .plan import Capacities, Plan
 LONG = 8_000_000
 _MOST_STAGED = 64
 Executable: TypeAlias = xla_client.LoadedExecutable
+#: Gives values on the device the capacities that they come with.
+Fit: TypeAlias = Callable[[Sequence[tuple[Value, tuple[int, ...]]]], None]
 _clock = itertools.count()
 
 
@@ -72,15 +74,20 @@ class Program:
         """Frees the executable until it is next needed."""
         del self.executable
 
-    def arguments(self, numbers: np.ndarray, leaves: Sequence[Value], released: dict[int, int]) -> list[jax.Array]:
+    def arguments(
+        self, numbers: np.ndarray, leaves: Sequence[Value], released: dict[int, int], fit: Fit
+    ) -> list[jax.Array]:
         """A buffer that the program will consume is copied first, unless it is among the `released`."""
         donations = self.interface.donations
         arrays = [*self._numbers(numbers)] if self.plan.grouping.dtypes else []
         for leaf, shape in self.interface.leaves:
             array = leaves[leaf].data
-            if type(array) is np.ndarray or array.shape != shape:
+            if type(array) is np.ndarray:
                 array = backend.staged(leaves[leaf], shape)
-            arrays.append(backend.put(np.array(array)) if leaf in donations and leaf not in released else array)
+            elif array.shape != shape:
+                fit([(leaves[other], wanted) for other, wanted in self.interface.leaves])
+                array = backend.staged(leaves[leaf], shape)
+            arrays.append(backend.copied(array) if leaf in donations and leaf not in released else array)
         return arrays
 
     def start(self, arguments: list[jax.Array]) -> Iterator[list[jax.Array]]:

@@ -33,6 +33,7 @@ from jax.typing import ArrayLike
 from ..graph import Form, Number
 from ..torch_internals import operators
 from ..torch_internals.operators import Op, Packet
+from ..torch_internals.precision import Family
 from .padded import Integer, Padded
 
 aten = torch.ops.aten
@@ -78,6 +79,7 @@ class Hooks(TypedDict, total=False):
     memory_format: Callable[..., torch.memory_format]
     constants: ConstantsHook
     exact: ExactHook | bool
+    precision: Family
     weight: int
     sample: int
 
@@ -107,6 +109,8 @@ class Rule:
     #: The axes that cannot be padded, by parameter; True for all axes of all inputs and results. Their sizes go into
     #: the key, and are read if only the device knows them.
     exact: ExactHook | bool = False
+    #: Which of PyTorch's switches its products follow, as it stands when a call is recorded. With none they are exact.
+    precision: Family | None = None
     #: The cost of touching one element, where an elementwise rule's is 1. It steers the choice of capacities.
     weight: int = 1
     #: What the miniature's tensors are filled with.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .dtypes import cast, widened
@@ -19,7 +20,7 @@ def dot(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:
 
 
 class Target:
-    """A subclass may change how fast a method is, and never what it gives."""
+    """A subclass may change how fast a method is, and never what it gives, but for rounding."""
 
     #: Whether a program can be compiled as a draft: much sooner, and to slower code.
     has_drafts: ClassVar[bool] = False
@@ -58,6 +59,10 @@ class Target:
         """The maxima or minima along axes, which stay with the size 1. A NaN wins."""
         return (jnp.max if largest else jnp.min)(x, axes, keepdims=True)
 
+    def convolution_dtype(self, dtype: np.dtype) -> np.dtype:
+        """An accelerator adds up in float32 in any case. Asked for a wider result, XLA would widen the operands."""
+        return dtype
+
     def bands(self, batch: int, rows: int, span: int) -> int:
         """Into how many bands of rows each image is cut for a convolution's weight gradient."""
         return 1
@@ -67,6 +72,10 @@ class Target:
         dtype = index_dtype(len(mask))
         ranks = jnp.where(mask, jnp.cumsum(mask, dtype=dtype) - 1, capacity)
         return jnp.zeros(capacity, dtype).at[ranks].set(lax.iota(dtype, len(mask)), mode="drop")
+
+    def top_positions(self, keys: Array, count: int) -> Array:
+        """Of the largest int32 keys along the last axis. As floats, a GPU would misplace some (openxla/xla#48119)."""
+        return lax.top_k(keys, count)[1]
 
     def sorted(self, keys: Array, axis: int) -> Array:
         return lax.sort(keys, axis, is_stable=False)

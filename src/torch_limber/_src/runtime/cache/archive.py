@@ -46,12 +46,12 @@ def _text(pattern: Pattern) -> str | None:
 
 
 class Archive:
-    def __init__(self, graph: Graph, precision: str) -> None:
-        self._graph, self._precision = graph, precision
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         texts = [_text(pattern) for pattern in graph.patterns] if graph.node_count >= LEAST_NODES else [None]
         self._name = None
         if None not in texts:
-            setting = executables.environment(), repr((debug.mode, precision, graph.key[1:]))
+            setting = executables.environment(), repr((debug.mode, graph.key[1:]))
             self._name = disk.digest(_source(), *setting, *filter(None, texts))
 
     def _entries(self) -> list[dict[str, Any]]:
@@ -66,9 +66,7 @@ class Archive:
             donations = dict(entry["donations"])
             checks = [Failure(position, _ERRORS[kind], message) for position, kind, message in entry["checks"]]
             leaves = [(leaf, tuple(shape)) for leaf, shape in entry["leaves"]]
-            plan = Plan(
-                grouping, capacities, tuple(entry["outputs"]), donations, False, entry["patience"], self._precision
-            )
+            plan = Plan(grouping, capacities, tuple(entry["outputs"]), donations, False, entry["patience"])
             yield plan, Interface(entry["name"], leaves, donations, checks)
 
     def add(self, program: Program) -> None:

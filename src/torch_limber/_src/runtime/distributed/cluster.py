@@ -66,8 +66,6 @@ def join(invitation: str, host: str, index: int, size: int, seconds: float) -> N
             lambda: xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, **place)),
             fail_quietly=False,
         )
-        if "LOCAL_RANK" in os.environ and "," in os.environ.get("CUDA_VISIBLE_DEVICES", ","):
-            jax.config.update("jax_cuda_visible_devices", os.environ["LOCAL_RANK"])
         backend.device()
 
 
@@ -77,7 +75,7 @@ def _stop_backend() -> None:
         return
     pending.sync()
     for value in memory.values():
-        value.data = np.array(value.data)
+        value.data = np.array(backend.get(value.data))
     forget_programs()
     backend.device.cache_clear()
     executables.environment.cache_clear()

@@ -94,8 +94,9 @@ class Clique:
         self._lost = "it was interrupted"
         shape = (self._size * rows.shape[0], rows.shape[1])
         program = _program(self._sharding, collective, how, shape, rows.dtype)
+        own = backend.put(rows) if isinstance(rows, np.ndarray) else rows
         with jax.enable_x64(True):
-            whole = jax.make_array_from_single_device_arrays(shape, self._sharding, [backend.put(rows)])
+            whole = jax.make_array_from_single_device_arrays(shape, self._sharding, [own])
         report.log.totals["run"] += 1
         try:
             result = self._in_background(functools.partial(_execute, program, whole)).result(seconds)

@@ -15,7 +15,8 @@ import numpy as np
 
 from ... import debug
 from ...graph.key import Graph, Key
-from ...graph.pattern import Node, Operand, Pattern, Spec
+from ...graph.pattern import Computed, Node, Operand, Pattern, Spec, Variable
+from ...graph.trace import SLOT_BITS
 from ...sites import Site
 from ...xla import backend
 from ...xla.dtypes import JAX_DTYPE
@@ -31,6 +32,7 @@ _MOST_PIECES, _MOST_VARIANTS, _MOST_ARGUMENTS = 1 << 12, 64, 64
 LEAST_USES, LEAST_PAID = 8, 1 / 160
 #: ...and this share of all launches in that time. A rarer one never is, so a loop stops compiling.
 _LEAST_SHARE = 1 / 50
+_DTYPE = {theirs: ours for ours, theirs in JAX_DTYPE.items()}
 
 
 def room(size: float) -> int:
@@ -79,7 +81,7 @@ class Variant:
         grouping = Grouping(piece.graph, np.maximum(-rooms, 0), rooms >= 0, np.arange(len(rooms)))
         capacities = Capacities(dict(zip(grouping.sized, grouping.sizes(rooms))), self._symbols)
         patience = capacity.patience(capacities.work(grouping), piece.graph.node_count)
-        return Plan(grouping, capacities, piece.returns, {}, patience=patience, precision=piece.precision)
+        return Plan(grouping, capacities, piece.returns, {}, patience=patience)
 
     @functools.cached_property
     def reusable(self) -> dict[int, int]:
@@ -113,8 +115,8 @@ class Variant:
 class Piece:
     """One call, or a stretch of calls, with the results that are needed from it."""
 
-    def __init__(self, key: Key, returns: tuple[int, ...], precision: str) -> None:
-        self.graph, self.returns, self.precision = Graph(key), returns, precision
+    def __init__(self, key: Key, returns: tuple[int, ...]) -> None:
+        self.graph, self.returns = Graph(key), returns
         self.length = sum(not pattern.is_count for pattern in self.graph.patterns)
         self.price = capacity.compile_cost(self.graph.node_count)
         self.variants: dict[tuple[bytes, tuple[int, ...]], Variant] = {}
@@ -135,10 +137,27 @@ class Piece:
 piece = functools.lru_cache(maxsize=_MOST_PIECES)(Piece)
 
 
-def refitting(array: jax.Array, capacities: Sequence[int]) -> Variant:
-    """The piece that gives an array other capacities."""
-    dtype = next(ours for ours, theirs in JAX_DTYPE.items() if theirs == array.dtype)
-    old, new = (Spec(dtype, tuple(shape)) for shape in (array.shape, capacities))
-    pattern = Pattern.of((old,), (Node("extend", (("x", Operand(0, old.sizes)),), (new,)),), (1,), "", "")
-    found = piece(Key((pattern,), ((-1,),), ((),)), (0,), "highest")
-    return found.variants.get((b"", ())) or found.variant(b"", ())
+def _of_nodes(calls: Sequence[tuple[Spec, Node]], numbers: int = 0) -> Variant:
+    """The piece that applies each node to a leaf of its own. Only its `numbers` are left to run time."""
+    patterns = tuple([Pattern.of((leaf,), (node,), (1,), "q" * numbers, "") for leaf, node in calls])
+    places = range(len(calls))
+    key = Key(patterns, tuple([(~i,) for i in places]), ((),) * len(calls))
+    return Piece(key, tuple([i << SLOT_BITS for i in places])).variant(bytes(8 * numbers), ())
+
+
+@functools.lru_cache(maxsize=_MOST_PIECES)
+def refitting(changes: Sequence[tuple[np.dtype, tuple[int, ...], tuple[int, ...]]]) -> Variant:
+    """The piece that takes arrays from one shape to another."""
+    calls = [
+        (Spec(_DTYPE[dtype], old), Node("extend", (("x", Operand(0, old)),), (Spec(_DTYPE[dtype], new),)))
+        for dtype, old, new in changes
+    ]
+    return _of_nodes(calls)
+
+
+@functools.lru_cache(maxsize=_MOST_PIECES)
+def corner(dtype: np.dtype, shape: tuple[int, ...], capacities: tuple[int, ...]) -> Variant:
+    """The piece that cuts a box out of an array. Its numbers are the box's starts."""
+    starts = tuple([Computed(Variable("number", axis)) for axis in range(len(shape))])
+    node = Node("corner", (("x", Operand(0, shape)), ("starts", starts)), (Spec(_DTYPE[dtype], capacities),))
+    return _of_nodes([(Spec(_DTYPE[dtype], shape), node)], len(shape))

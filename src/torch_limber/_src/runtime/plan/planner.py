@@ -46,8 +46,8 @@ class Fit(NamedTuple):
 
 
 class Planner:
-    def __init__(self, graph: Graph, precision: str, is_probe: bool) -> None:
-        self.graph, self._precision, self.is_probe = graph, precision, is_probe
+    def __init__(self, graph: Graph, is_probe: bool) -> None:
+        self.graph, self.is_probe = graph, is_probe
         #: From the cheapest to the dearest.
         self.programs: list[Program] = []
         self.counts = SeenCounts(len(graph.counts))
@@ -65,7 +65,7 @@ class Planner:
 
     @functools.cached_property
     def _archive(self) -> Archive | None:
-        return None if self.is_probe else Archive(self.graph, self._precision)
+        return None if self.is_probe else Archive(self.graph)
 
     @property
     def grouping(self) -> Grouping:
@@ -199,9 +199,7 @@ class Planner:
             capacities = Capacities(arguments, [room + 3 for room in capacities.symbols])
         patience = capacity.patience(capacities.work(grouping), self.graph.node_count, is_first=not self.programs)
         patience = math.inf if wanted.tighter else patience
-        plan = Plan(
-            grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe, patience, self._precision
-        )
+        plan = Plan(grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe, patience)
         program = loaded.build(plan)
         if self._archive:
             self._archive.add(program)

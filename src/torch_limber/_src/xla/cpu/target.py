@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ... import debug
@@ -72,6 +73,9 @@ class Cpu(Target):
     def extremes(self, x: Array, axes: int | Sequence[int] | None, largest: bool) -> Array:
         return extremes_with_nan(super().extremes(x, axes, largest), x, axes)
 
+    def convolution_dtype(self, dtype: np.dtype) -> np.dtype:
+        return widened(dtype)
+
     def bands(self, batch: int, rows: int, span: int) -> int:
         bands = _LANES // math.gcd(batch, _LANES)
         return bands if batch < _LANES <= rows // span and rows % bands == 0 else 1
@@ -89,6 +93,11 @@ class Cpu(Target):
 
         start = cast(0, dtype), cast(0, dtype), jnp.zeros(capacity + 1, dtype)
         return lax.while_loop(lambda state: state[0] < len(mask), visit, start)[2][:capacity]
+
+    def top_positions(self, keys: Array, count: int) -> Array:
+        """There is a partial sort for float32 alone, and it orders every pattern of bits."""
+        bits = jnp.where(keys < 0, keys ^ highest(keys.dtype), keys)
+        return lax.top_k(lax.bitcast_convert_type(bits, jnp.float32), count)[1]
 
     def sorted(self, keys: Array, axis: int) -> Array:
         return lax.sort(keys, axis, is_stable=True)  # here the stable sort is the quicker

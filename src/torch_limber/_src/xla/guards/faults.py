@@ -167,13 +167,6 @@ def starts_swapped(step: Step) -> Picked:
     return [x for x in step.operands[:1] if x.may_be("dynamic_update_slice")]
 
 
-def top_positions(x: Array, count: int) -> Array:
-    """openxla/xla#48119: on a GPU, the kernel for at most 16 out of at least 1024 elements misplaces a NaN."""
-    if count > 16 or x.shape[-1] < 1024:
-        return lax.top_k(x, count)[1]
-    return stored(lax.top_k(x, 17)[1])[..., :count]
-
-
 @guard(sealed, "reduce_sum", "mul")
 def sums_of_a_high_rank(step: Step) -> Picked:
     """jax-ml/jax#39257, #40412: YNNPACK adds two axes to a sum of products, and crashes if that makes more than 8."""

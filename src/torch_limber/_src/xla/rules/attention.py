@@ -1,14 +1,12 @@
 """Scaled dot-product attention and its gradient, on tensors of sizes [batch, heads, length, width]."""
 
 import functools
-import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 import torch
-from jax import lax
 
-from ...graph import Form, form_of
+from ...graph import Form, dense_form, form_of
 from ...layout.layout import packed, preserved
 from ...layout.shapes import require_same
 from ...layout.views import expand
@@ -17,6 +15,7 @@ from ..dtypes import cast, widened
 from ..padded import Extent, Padded
 from ..rule import Array, Axis, Scalar, aten, rule
 from .products import CONTRACTION
+from .scores import MOST_PAIRS, Blockwise, Dropout, masked, product, scale_for
 
 #: The order of the strides of the CPU's gradients, innermost first.
 _LENGTH_MAJOR = (3, 1, 2, 0)
@@ -57,34 +56,23 @@ def _exact(query: Form, key: Form, attn_mask: Form | None) -> dict[str, Collecti
     if query.sizes[1] == key.sizes[1]:
         return {}
     heads: dict[str, Collection[int]] = {name: [1] for name in ("query", "key", "value", "grad", "result")}
-    return heads | {"attn_mask": [-3] if attn_mask and attn_mask.ndim > 2 else []}
-
-
-def _product(formula: str, a: Array, b: Array, heads: int) -> Array:
-    """A product for each of `heads` key heads. The query heads that share one are treated as a single longer one."""
-    a, b = (x.reshape(len(x), heads, -1, x.shape[-1]) for x in (cast(a, b.dtype), b))
-    return jnp.einsum(formula, a, b, preferred_element_type=widened(b.dtype))
-
-
-def _scale(query: Padded, scale: Scalar | None) -> Scalar:
-    width = query.sizes[3]
-    if scale is not None:
-        return scale
-    return 1 / math.sqrt(max(width, 1)) if isinstance(width, int) else lax.rsqrt(cast(width, widened(query.dtype)))
+    return heads | dict.fromkeys(("attn_mask", "attn_bias"), [-3] if attn_mask and attn_mask.ndim > 2 else [])
 
 
 def _weights(
     query: Padded, key: Padded, attn_mask: Array | None, is_causal: bool, scale: Scalar | None
 ) -> tuple[Array, Array]:
     """The gradient computes these in just the same way, so within one program XLA does it once."""
-    scores = _product("bhqd,bhkd->bhqk", query.filled(0, along=3), key.filled(0, along=3), key.capacities[1])
-    scores = scores.reshape(*query.capacities[:3], -1) * _scale(query, scale)
-    if attn_mask is not None:
-        scores += cast(jnp.where(attn_mask, 0, -jnp.inf) if attn_mask.dtype == bool else attn_mask, scores.dtype)
+    scores = product("bhqd,bhkd->bhqk", query.filled(0, along=3), key.filled(0, along=3), key.capacities[1])
+    scores = masked(scores.reshape(*query.capacities[:3], -1) * scale_for(query, scale), attn_mask)
     keys = key.positions(2).ravel()
     if is_causal:
         scores = jnp.where(keys <= query.positions(2), scores, -jnp.inf)
     return _softmax_or_zero(jnp.where(keys < key.sizes[2], scores, -jnp.inf) if key.is_padded(2) else scores, 3)
+
+
+def _is_long(query: Padded, key: Padded) -> bool:
+    return query.capacities[2] * key.capacities[2] > MOST_PAIRS
 
 
 def _result_forms(query: Form) -> list[Form]:
@@ -92,15 +80,17 @@ def _result_forms(query: Form) -> list[Form]:
     return [form_of(query.dtype, preserved(query.layout)), sums]
 
 
-_attention_rule = functools.partial(rule, check=_check, exact=_exact, weight=4 * CONTRACTION)
+_attention_rule = functools.partial(rule, check=_check, exact=_exact, precision="matmul", weight=4 * CONTRACTION)
 
 
 @_attention_rule(aten._scaled_dot_product_flash_attention_for_cpu, forms=_result_forms, unused=["dropout_p"])
 def attention(
     query: Padded, key: Padded, value: Padded, is_causal: bool, attn_mask: Array | None, scale: Scalar | None
 ) -> tuple[Array, Array]:
+    if _is_long(query, key):
+        return Blockwise(query, key, value, attn_mask, is_causal, scale).result()
     weights, log_total = _weights(query, key, attn_mask, is_causal, scale)
-    mixed = _product("bhqk,bhkd->bhqd", weights, value.filled(0, along=2), key.capacities[1])
+    mixed = product("bhqk,bhkd->bhqd", weights, value.filled(0, along=2), key.capacities[1])
     return mixed.reshape(query.capacities), log_total[..., 0]
 
 
@@ -124,14 +114,78 @@ def attention_backward(
     attn_mask: Array | None,
     scale: Scalar | None,
 ) -> list[Array]:
+    if _is_long(query, key):
+        return Blockwise(query, key, value, attn_mask, is_causal, scale).gradients(grad, result)
     heads, g = key.capacities[1], grad.filled(0, along=(2, 3))
     weights = query.where_real(_weights(query, key, attn_mask, is_causal, scale)[0], 0, along=2)
-    slopes = _product("bhqd,bhkd->bhqk", g, value.filled(0, along=(2, 3)), heads).reshape(weights.shape)
+    slopes = product("bhqd,bhkd->bhqk", g, value.filled(0, along=(2, 3)), heads).reshape(weights.shape)
     expected = jnp.sum(grad.where_real(cast(g, weights.dtype) * result, 0, along=(2, 3)), 3, keepdims=True)
-    slopes = weights * (slopes - expected) * _scale(query, scale)
+    slopes = weights * (slopes - expected) * scale_for(query, scale)
     return [
-        _product("bhqk,bhkd->bhqd", slopes, key.filled(0, along=2), heads).reshape(query.capacities),
+        product("bhqk,bhkd->bhqd", slopes, key.filled(0, along=2), heads).reshape(query.capacities),
         # With the large operand second, XLA transposes the small result and not the weights.
-        _product("bhqd,bhqk->bhdk", query.filled(0, along=2), cast(slopes, g.dtype), heads).mT,
-        _product("bhqd,bhqk->bhdk", g, cast(weights, g.dtype), heads).mT,
+        product("bhqd,bhqk->bhdk", query.filled(0, along=2), cast(slopes, g.dtype), heads).mT,
+        product("bhqd,bhqk->bhdk", g, cast(weights, g.dtype), heads).mT,
     ]
+
+
+def _general_forms(query: Form, value: Form) -> list[Form]:
+    sums = dense_form(torch.promote_types(query.dtype, torch.float32), query.sizes[:3])
+    return [dense_form(query.dtype, (*query.sizes[:3], value.sizes[3])), sums, dense_form(torch.int64, ())]
+
+
+_general_rule = functools.partial(
+    rule,
+    exact=lambda query, key, attn_bias: _exact(query, key, attn_bias),
+    constants=lambda dropout_p: {"has_dropout": dropout_p > 0},
+    precision="matmul",
+    weight=4 * CONTRACTION,
+)
+
+
+@_general_rule(forms=_general_forms)
+def general_attention(
+    seed: Scalar,
+    query: Padded,
+    key: Padded,
+    value: Padded,
+    attn_bias: Array | None,
+    dropout_p: Scalar,
+    is_causal: bool,
+    scale: Scalar | None,
+    has_dropout: bool = False,
+) -> tuple[Array, Array, Array]:
+    """With dropout, a mask that learns, or values of another width. It hands its seed on to the gradient."""
+    dropout = Dropout(seed, dropout_p) if has_dropout else None
+    return *Blockwise(query, key, value, attn_bias, is_causal, scale, dropout).result(), cast(seed, jnp.int64)
+
+
+def _general_gradient_forms(
+    query: Form, key: Form, value: Form, attn_bias: Form | None, grad_input_mask: Sequence[bool]
+) -> list[Form | None]:
+    inputs = query, key, value, attn_bias if grad_input_mask[3] else None
+    return [x and dense_form(x.dtype, x.sizes) for x in inputs]
+
+
+@_general_rule(
+    aten._scaled_dot_product_efficient_attention_backward,
+    forms=_general_gradient_forms,
+    unused=["logsumexp", "philox_offset"],
+)
+def general_attention_backward(
+    grad: Padded,
+    query: Padded,
+    key: Padded,
+    value: Padded,
+    attn_bias: Array | None,
+    result: Array,
+    philox_seed: Array,
+    dropout_p: Scalar,
+    grad_input_mask: Sequence[bool],
+    is_causal: bool,
+    scale: Scalar | None,
+    has_dropout: bool = False,
+) -> list[Array]:
+    dropout = Dropout(philox_seed, dropout_p) if has_dropout else None
+    blockwise = Blockwise(query, key, value, attn_bias, is_causal, scale, dropout)
+    return blockwise.gradients(grad, result, of_mask=grad_input_mask[3])

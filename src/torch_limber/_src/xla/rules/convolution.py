@@ -41,7 +41,7 @@ class Geometry:
 
     def _convolve(self, x: Array, kernel: Array, orders: tuple[str, str, str], *args: Any, **kwargs: Any) -> Array:
         numbers: Any = tuple(order.replace("*", "012"[: x.ndim - 2]) for order in orders)
-        kwargs |= {"dimension_numbers": numbers, "preferred_element_type": widened(x.dtype)}
+        kwargs |= {"dimension_numbers": numbers, "preferred_element_type": target().convolution_dtype(x.dtype)}
         return lax.conv_general_dilated(x, kernel, *args, **kwargs)
 
     def correlate(self, x: Array, weight: Array) -> Array:
@@ -168,7 +168,15 @@ def _channels_last(x: Padded, keep_batch: bool = False) -> Array:
     return jnp.moveaxis(x.filled(0, along=range(keep_batch, x.ndim)), 1, -1)
 
 
-@rule(aten.convolution, forms=_output_form, constants=_geometry, exact=_exact, unused=_GEOMETRY, weight=_WEIGHT)
+@rule(
+    aten.convolution,
+    forms=_output_form,
+    constants=_geometry,
+    exact=_exact,
+    unused=_GEOMETRY,
+    precision="conv",
+    weight=_WEIGHT,
+)
 def convolution(
     x: Padded, weight: Padded, bias: Array | None, transposed: bool, geometry: Geometry, *, out: Extent
 ) -> Array:
@@ -197,6 +205,7 @@ def _gradient_forms(
     constants=_geometry,
     exact=_exact,
     unused=[*_GEOMETRY, "bias_sizes"],
+    precision="conv",
     weight=2 * _WEIGHT,
 )
 def convolution_backward(

@@ -134,7 +134,7 @@ def primitive(arity: int) -> Rule:
     """It is not among the built-in rules, so a graph that uses it is never taken from the disk by its key alone."""
     kinds = {"user": Kind.CONSTANT} | {f"x{i}": Kind.PADDED for i in range(arity)}
     name = f"{USERS}{arity}"
-    return RULES.setdefault(name, Rule(name, _lower, kinds, forms=_forms, exact=_exact))
+    return RULES.setdefault(name, Rule(name, _lower, kinds, forms=_forms, exact=_exact, precision="matmul"))
 
 
 def _of(

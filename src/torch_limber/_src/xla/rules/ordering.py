@@ -9,7 +9,6 @@ from jax import lax
 
 from ..backend import target
 from ..dtypes import cast, highest, is_float, lowest, widened
-from ..guards import top_positions
 from ..padded import Padded
 from ..rule import Array
 
@@ -62,9 +61,8 @@ def first_positions(keys: Array, axis: int, count: int) -> Array:
         if count == 1:
             return jnp.expand_dims(lax.argmin(keys, axis, jnp.int32), axis)
         return lax.slice_in_dim(sorting_positions(keys, axis), 0, count, axis=axis)
-    if count > _MOST_PASSES:  # XLA has a partial sort for float32 alone, and it orders every pattern of bits
-        floats = lax.bitcast_convert_type(_unsign(~keys), jnp.float32)
-        return jnp.moveaxis(top_positions(jnp.moveaxis(floats, axis, -1), count), -1, axis)
+    if count > _MOST_PASSES:
+        return jnp.moveaxis(target().top_positions(jnp.moveaxis(~keys, axis, -1), count), -1, axis)
     packed = _packed(keys, axis)
     found = [jnp.min(packed, axis, keepdims=True)]
     while len(found) < count:

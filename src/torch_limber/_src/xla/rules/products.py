@@ -58,12 +58,12 @@ def _over_rows(parts: Padded, b: Padded) -> Array:
     return matmul(rows, b).reshape(*parts.capacities[:-1], -1)
 
 
-@rule(aten.mm.default, aten.bmm.default, sizes=_product_sizes, weight=CONTRACTION)
+@rule(aten.mm.default, aten.bmm.default, sizes=_product_sizes, precision="matmul", weight=CONTRACTION)
 def mm(a: Padded, b: Padded, *, out: Extent) -> Array | Padded:
     return _product(a, b, out, lambda product: product)
 
 
-@rule(aten.addmm.default, aten.baddbmm.default, sizes=_product_sizes, weight=CONTRACTION)
+@rule(aten.addmm.default, aten.baddbmm.default, sizes=_product_sizes, precision="matmul", weight=CONTRACTION)
 def addmm(x: Padded, a: Padded, b: Padded, beta: Scalar, alpha: Scalar, *, out: Extent) -> Array | Padded:
     return _product(a, b, out, lambda product: plus_scaled(x.array, beta, product, alpha), x.ndim < 2 or x.is_one(0))
 
@@ -76,7 +76,7 @@ def _linear_form(input: Form, weight: Form, bias: Form | None) -> Form:
     return dense_form(input.dtype, (*input.sizes[:-1], weight.sizes[0]))
 
 
-@rule(forms=_linear_form, weight=CONTRACTION)
+@rule(forms=_linear_form, precision="matmul", weight=CONTRACTION)
 def linear(input: Padded, weight: Padded, bias: Array | None) -> Array:
     y = target().times_weight(_rows(input), weight.filled(0, along=1))
     return (y if bias is None else y + bias).reshape(*input.capacities[:-1], -1)
@@ -92,7 +92,7 @@ def _linear_gradient_forms(input: Form, weight: Form, output_mask: Sequence[bool
     return [dense_form(input.dtype, shape) if wanted else None for shape, wanted in zip(sizes, output_mask)]
 
 
-@rule(aten.linear_backward.default, forms=_linear_gradient_forms, weight=CONTRACTION)
+@rule(aten.linear_backward.default, forms=_linear_gradient_forms, precision="matmul", weight=CONTRACTION)
 def linear_backward(input: Padded, grad_output: Padded, weight: Padded, output_mask: Sequence[bool]) -> list[Array]:
     grad = _rows(grad_output)
     gradients = (

@@ -69,7 +69,7 @@ def _forms(tensors: Sequence[Form], names: Sequence[str], counts: Sequence[int])
     ]
 
 
-@rule(forms=_forms, weight=4 * CONTRACTION)
+@rule(forms=_forms, precision="rnn", weight=4 * CONTRACTION)
 def recurrence(
     tensors: Sequence[Padded],
     lengths: Array | None,

@@ -32,12 +32,14 @@ def _mixed(z: Array) -> Array:
     return z ^ (z >> 31)
 
 
+def _hashed(key: Scalar, index: Array, lane: Integer = 0) -> Array:
+    start = _mixed(cast(key, np.uint64) + cast(lane, np.uint64) * np.uint64(_INCREMENT))
+    return _mixed(start + cast(index, np.uint64) * np.uint64(_INCREMENT))
+
+
 def _bits(key: Scalar, out: Extent, lane: Integer = 0) -> Array:
     """64 bits for each element. A sampler that needs more takes other lanes."""
-    start = _mixed(cast(key, np.uint64) + cast(lane, np.uint64) * np.uint64(_INCREMENT))
-    return jnp.broadcast_to(
-        _mixed(start + cast(out.flat_positions(), np.uint64) * np.uint64(_INCREMENT)), out.capacities
-    )
+    return jnp.broadcast_to(_hashed(key, out.flat_positions(), lane), out.capacities)
 
 
 def _unit(key: Scalar, out: Extent, dtype: DTypeLike, lane: Integer = 0) -> Array:
@@ -113,9 +115,13 @@ def integers(key: Scalar, first: Scalar, last: Scalar, *, out: Extent) -> Array:
     return (start + lax.rem(_bits(key, out), end - start + np.uint64(1))).astype(np.int64)
 
 
+def is_kept(key: Scalar, index: Array, p: Scalar) -> Array:
+    """For the elements at these logical indices: true with probability `p`, to 53 bits."""
+    return (_hashed(key, index) >> 11).astype(np.int64) < (cast(p, np.float64) * 2.0**53).astype(np.int64)
+
+
 def _below(key: Scalar, out: Extent, p: Scalar) -> Array:
-    """True with probability `p`, to 53 bits."""
-    return (_bits(key, out) >> 11).astype(np.int64) < (cast(p, np.float64) * 2.0**53).astype(np.int64)
+    return jnp.broadcast_to(is_kept(key, out.flat_positions(), p), out.capacities)
 
 
 @_sampler

@@ -59,6 +59,11 @@ def window(x: Array, starts: Lengths, steps: Lengths, *, out: Extent) -> Array:
     return x
 
 
+@rule(weight=0)
+def corner(x: Array, starts: Lengths, *, out: Extent) -> Array:
+    return lax.dynamic_slice(x, starts, out.capacities, allow_negative_indices=False)
+
+
 @rule()
 def update_window(x: Padded, new: Padded, starts: Lengths, steps: Lengths) -> Array:
     moved = [axis for axis, start in enumerate(starts) if start is not None]

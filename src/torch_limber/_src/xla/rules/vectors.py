@@ -43,7 +43,7 @@ def _summed_product_sizes(x: Form, a: Form, b: Form) -> Shape:
     return expand(x.layout, (a.sizes[1], b.sizes[2])).sizes
 
 
-@rule(aten.addbmm.default, sizes=_summed_product_sizes, weight=CONTRACTION)
+@rule(aten.addbmm.default, sizes=_summed_product_sizes, precision="matmul", weight=CONTRACTION)
 def addbmm(x: Array, a: Padded, b: Padded, beta: Scalar, alpha: Scalar) -> Array:
     operands = a.filled(0, along=(0, 2)), b.filled(0, along=(0, 1))
     return plus_scaled(x, beta, jnp.einsum("bik,bkj->ij", *operands, preferred_element_type=widened(a.dtype)), alpha)

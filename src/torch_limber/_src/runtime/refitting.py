@@ -1,0 +1,71 @@
+"""Small programs that pad or crop arrays where they are, so that no more of them crosses to the host than is read."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+from .. import sites
+from ..graph import Value
+from ..xla import backend
+from . import report
+from .plan import pieces
+from .plan.pieces import Variant
+
+Shape: TypeAlias = tuple[int, ...]
+
+#: So few bytes go through the host sooner than a program for them is compiled.
+_MOST_THROUGH_HOST = 1 << 14
+#: A corner is cut out on the device if that spares this many bytes, and three quarters of the array.
+_LEAST_SPARED = 1 << 16
+
+
+def fit(wanted: Iterable[tuple[Value, Shape]]) -> None:
+    """Gives finished values other capacities, all in one program. Those on the host are left for `backend.staged`."""
+    misfits = [(v, shape) for v, shape in wanted if type(v.data) is not np.ndarray and v.data.shape != shape]
+    if sum(value.data.nbytes for value, _ in misfits) > _MOST_THROUGH_HOST:
+        values, shapes = zip(*misfits)
+        for value, array in zip(values, refitted([value.data for value in values], shapes)):
+            value.data, value.is_downloaded = array, False
+
+
+def staged(value: Value, capacities: Shape) -> jax.Array:
+    fit([(value, capacities)])
+    return backend.staged(value, capacities)
+
+
+def refitted(arrays: Sequence[jax.Array], shapes: Sequence[Shape]) -> list[jax.Array]:
+    changes = tuple([(array.dtype, array.shape, shape) for array, shape in zip(arrays, shapes)])
+    return _run(pieces.refitting(changes), "a change of capacity", list(arrays))
+
+
+def corner(value: Value, box: Sequence[range]) -> np.ndarray | None:
+    """Downloads a box of a finished value's elements. None if it is better to have them all."""
+    array = value.data
+    if type(array) is np.ndarray or value.is_downloaded or array.nbytes < _LEAST_SPARED:
+        return None
+    capacities = tuple([min(_rung(len(span)), length) for span, length in zip(box, array.shape)])
+    nbytes = int(np.prod(capacities)) * array.dtype.itemsize
+    if array.nbytes - nbytes < max(_LEAST_SPARED, 3 * nbytes):
+        return None
+    starts = [min(span.start, length - room) for span, length, room in zip(box, array.shape, capacities)]
+    variant, packed = pieces.corner(array.dtype, array.shape, capacities), np.array(starts, np.int64).tobytes()
+    [part] = _run(variant, "a corner to download", [*(variant.arguments.get(packed) or variant.staged(packed)), array])
+    inside = [slice(span.start - start, span.stop - start) for span, start in zip(box, starts)]
+    return backend.get(part, sites.here())[tuple(inside)]
+
+
+def _rung(size: int) -> int:
+    """The next power of four."""
+    return 1 << ((size - 1).bit_length() + 1) // 2 * 2
+
+
+def _run(variant: Variant, what: str, arguments: list[jax.Array]) -> list[jax.Array]:
+    program = variant.programs.get(())
+    if program is None or program.runs > program.plan.patience:
+        program, seconds = report.compiling(variant.build, ())
+        report.made_piece(program, what, sites.here(), seconds)
+    [results] = program.start(arguments)
+    report.ran(program)
+    return results

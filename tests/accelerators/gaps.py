@@ -1,0 +1,3 @@
+"""The entries of the operator database that do not lower for a platform. docs/accelerators.md gives the causes."""
+
+UNLOWERED = {"cuda": set(), "tpu": set()}
