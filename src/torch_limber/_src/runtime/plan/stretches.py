@@ -18,7 +18,7 @@ from ...graph.pattern import Constant, Node, Pattern
 from ...graph.trace import SLOT_BITS
 
 LONGEST = 64
-_CONTEXT = 3
+_CONTEXT = 5
 _MOST_CONTEXTS = 1 << 15
 
 

@@ -7,6 +7,8 @@ compiled after all.
 
 from __future__ import annotations
 
+import collections
+
 from ... import debug
 from ...sites import Site
 
@@ -14,6 +16,10 @@ from ...sites import Site
 ALLOWANCE = 4
 #: A graph is regular once it has come back at the same interval this many times in a row.
 BEATS = 3
+#: A graph is frequent once it has come this often, and in one of every so many cuts. Few at one place can be.
+_FREQUENT = 8
+#: From this length on, a list has too many variations to compile each.
+LONG_LIST = 4
 _MOST_PLACES = 1 << 10
 
 
@@ -24,6 +30,8 @@ class Recurrence:
         self.place: Place | None = None
         #: In cuts at that place: when it last came, the interval before that, and how many were the same.
         self.last, self.interval, self.beats = 0, 0, 0
+        #: Likewise when it first came; and how often it has since.
+        self.first, self.runs = 0, 0
         self.is_trusted, self.is_regular = False, False
         #: The work that its runs in pieces have cost, beyond what one program would have.
         self.lost = 0
@@ -34,7 +42,9 @@ class Place:
 
     def __init__(self, sites: tuple[Site, Site]) -> None:
         self.sites = sites
-        self._cuts, self._allowance, self._regulars = 0, ALLOWANCE, 0
+        self._cuts, self._allowance = 0, ALLOWANCE
+        #: How many graphs have turned out regular here, or frequent; and how many have been sent to pieces of late.
+        self._regulars, self._frequents, self._refused = 0, 0, 0
         #: The sizes that every new graph here has had, such as a model's widths.
         self.steady: frozenset[int] = frozenset()
         self._has_sizes = False
@@ -45,12 +55,13 @@ class Place:
             return
         interval = self._cuts - graph.last if graph.place is self else 0
         graph.beats = graph.beats + 1 if interval == graph.interval else 1
+        graph.first, graph.runs = (graph.first, graph.runs + 1) if interval else (self._cuts, 1)
         graph.place, graph.last, graph.interval = self, self._cuts, interval
-        # A loop whose graphs each stay for a few steps and then go must not compile for ever, so the bar rises.
-        if interval and graph.beats >= BEATS + self._regulars // 4:
-            graph.is_regular = True
-            self._regulars += 1
-            self._allowance = ALLOWANCE if interval == 1 else self._allowance
+        # The bar rises where a few beats can be chance, and where graphs stay for a few steps and then go.
+        if interval and graph.beats >= BEATS + min(max(self._refused - 1, 0), BEATS) + self._regulars // 4:
+            graph.is_regular, self._regulars = True, self._regulars + 1
+            if interval == 1:
+                self._allowance, self._refused = ALLOWANCE, 0
 
     def note_sizes(self, sizes: frozenset[int]) -> None:
         self.steady, self._has_sizes = self.steady & sizes if self._has_sizes else sizes, True
@@ -59,20 +70,34 @@ class Place:
         """Asked when the graph that was last noted has no program that will do. None sends it to pieces."""
         if debug.unit is not None:
             return "a test asked for that" if debug.unit == "program" else None
+        is_frequent = graph.runs >= _FREQUENT + self._frequents and graph.runs * _FREQUENT > graph.last - graph.first
+        if is_frequent and not graph.is_regular:
+            graph.is_regular, self._frequents = True, self._frequents + 1
         if graph.is_regular:
-            return "it comes at regular intervals"
+            return "it keeps coming back"
         if graph.lost >= price:
             return "its pieces had cost what a compile does"
         if self._allowance and not graph.is_trusted:
             self._allowance, graph.is_trusted = self._allowance - 1, True
         elif not (graph.is_trusted and (self._allowance or graph.interval == 1)):
+            self._refused += not graph.lost
             return None
         return "few graphs have come here"
 
 
 #: Keyed by the `id` of each site's code, whose own hash reads all of it.
 _places: dict[tuple[str, int, int, int, int], Place] = {}
-forget = _places.clear
+#: For each line that passes a long list to one operator, how many pieces that has needed.
+changing_lists: collections.Counter[Site] = collections.Counter()
+
+
+def forget() -> None:
+    _places.clear()
+    changing_lists.clear()
+
+
+def has_changing_list(site: Site) -> bool:
+    return changing_lists[site] >= ALLOWANCE
 
 
 def place(cut: tuple[str, Site], start: Site) -> Place:
