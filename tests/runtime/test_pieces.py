@@ -152,7 +152,10 @@ def test_lists_of_any_length_share_their_pieces(unit, join):
     unit("pieces")
 
     def joined(length):
-        parts = [noise(2, 1 + i % 2 * (join is torch.cat), seed=i).to(torch.float64 if i else torch.int8) for i in range(length)]
+        parts = [
+            noise(2, 1 + i % 2 * (join is torch.cat), seed=i).to(torch.float64 if i else torch.int8)
+            for i in range(length)
+        ]
         assert_like_cpu(lambda *parts: join(parts, 1), *parts)
 
     for length in (4, 5, 6, 7, 17, 18):

@@ -20,7 +20,7 @@ from ..xla import backend
 from ..xla.program import Program
 from . import refitting, report
 from .attempt import Job, Outcome
-from .plan import capacity, pieces
+from .plan import capacity, pieces, units
 from .plan.pieces import Variant
 from .plan.stretches import Route, Stretch
 
@@ -32,7 +32,7 @@ _SHAPE = operator.attrgetter("shape")
 _ON_THE_HOST = types.SimpleNamespace(shape=None)
 _DONE = 1 << 62
 
-#: How many calls have run in pieces.
+#: How many pieces have been launched.
 _clock = 0
 
 
@@ -93,7 +93,6 @@ class InPieces:
             }
             steady |= {n for shape in shapes for n in shape if isinstance(n, int) and n != pieces.room(n)}
         numbers, rooms = ordered.tobytes(), pieces.rooms(ordered, route.is_size, job.sizes, steady).tobytes()
-        _clock += len(route.order)
         # A roll-back needs the leaves, so only steps after the last check and the last count may consume one.
         sure_from = route.order.index(route.graph.counts[-1].position) if self.rooms else 0
         steps: list[_Step] = []
@@ -118,7 +117,7 @@ class InPieces:
             arguments = variant.arguments.get(numbers[own])
             arguments = variant.staged(numbers[own]) if arguments is None else arguments
             steps.append(tuple.__new__(_Step, (stretch, program, arguments)))
-        self._consuming = len(steps) - consuming
+        self._consuming, _clock = len(steps) - consuming, _clock + len(steps)
         return steps[::-1]
 
     def _donated(self, variant: Variant, stretch: Stretch, is_sure: bool) -> tuple[int, ...]:
@@ -136,7 +135,9 @@ class InPieces:
         except Failure as failure:
             failure.position = self._position(stretch, failure.position)
             raise
-        label, site = self._job.source(self._route.order[stretch.start])
+        label, site = self._job.source(position := self._route.order[stretch.start])
+        if stretch.stop - stretch.start == 1 and len(self._route.graph.edges[position]) >= units.LONG_LIST:
+            units.changing_lists[site] += label.startswith(("aten.cat", "aten.stack"))
         more = f" and {stretch.stop - stretch.start - 1} more" * (stretch.stop - stretch.start > 1)
         report.made_piece(program, label + more, site, seconds)
         return program

@@ -179,6 +179,8 @@ class Run(Job):
         if route is None or route.outputs != self.outputs.keys():
             route = Route(self.graph, self.sites, self.outputs)
             planner.route = route if planner.recurrence.lost else None
+        if planner.recurrence.lost:  # so that its first program, if it earns one, knows which numbers vary
+            planner.observe(self.numbers)
         attempt = InPieces(self, route, self._place.steady)
         planner.recurrence.lost += attempt.overhead
         return attempt

@@ -31,7 +31,7 @@ _MOST_PIECES, _MOST_VARIANTS, _MOST_ARGUMENTS = 1 << 12, 64, 64
 #: A stretch is compiled once it has come this often, and would have saved this share of its compile's cost...
 LEAST_USES, LEAST_PAID = 8, 1 / 160
 #: ...and this share of all launches in that time. A rarer one never is, so a loop stops compiling.
-_LEAST_SHARE = 1 / 50
+_LEAST_SHARE = 1 / 25
 _DTYPE = {theirs: ours for ours, theirs in JAX_DTYPE.items()}
 
 
@@ -66,7 +66,7 @@ class Variant:
         self._uses, self._since = 0, 0
 
     def earn(self, clock: int) -> bool:
-        """Notes a use, at a time that is counted in calls."""
+        """Notes a use, at a time that is counted in launches."""
         saved = self._uses * (self._piece.length - 1)
         if not self._uses or (self._uses >= LEAST_USES and saved < _LEAST_SHARE * (clock - self._since)):
             self._uses, self._since, saved = 0, clock, 0
