@@ -17,6 +17,8 @@ def test_it_matches_the_cpu_at_any_rank(sizes):
     [
         lambda x, w: F.linear(x.t(), w),
         lambda x, w: F.linear(x, w.t()),
+        lambda x, w: F.linear(x[::2], w),
+        lambda x, w: F.linear(x[:, 1], w, w[0]),
         lambda x, w: F.linear(x, w, w[:1]),
         lambda x, w: F.linear(x[x[:, 0] > 0], w, w[0]),
         lambda x, w: F.linear(x.expand(2, 5, 5).transpose(0, 1), w),
@@ -26,9 +28,10 @@ def test_unusual_arguments_keep_the_cpus_strides(function):
     assert_like_cpu(lambda x, w: function(x, w).sum(0), noise(5, 5), noise(5, 5, seed=1), grad=True)
 
 
-def test_it_has_second_and_forward_derivatives():
+@pytest.mark.parametrize("sizes", [(5,), (2, 3, 5)])
+def test_it_has_second_and_forward_derivatives(sizes):
     def run(device):
-        x, w = noise(2, 3, 5).to(device).requires_grad_(), noise(4, 5).to(device).requires_grad_()
+        x, w = noise(*sizes).to(device).requires_grad_(), noise(4, 5).to(device).requires_grad_()
         (slope,) = torch.autograd.grad(F.linear(x, w, w[:, 0]).tanh().sum(), x, create_graph=True)
         tangent = torch.func.jvp(F.linear, (x, w), (x, w))[1]
         return [t.cpu() for t in (*torch.autograd.grad(slope.square().sum(), (x, w)), tangent)]

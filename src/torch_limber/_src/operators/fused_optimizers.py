@@ -15,6 +15,7 @@ from ..record.tensor import LimberTensor
 from ..xla import Rule
 from ..xla.rules import optimizers
 from .lists import are_ours
+from .writes import hand_over
 
 aten = torch.ops.aten
 Tensors = Sequence[Tensor]
@@ -31,7 +32,7 @@ def _rewrite(rule: Rule, states: Rows, written: Rows, options: Kwargs) -> None:
         own = {name: option[i] if isinstance(option, list) else option for name, option in options.items()}
         for target, result in zip(written[i], apply(rule, state, **own)):
             if target is not None:
-                call(aten.copy_.default, target, result)
+                hand_over(result, target)
 
 
 def update(rule: Rule, lists: Sequence[Tensors], **options: Any) -> None:

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..record.dispatch import HANDLERS, Args, Kwargs
+from ..record.dispatch import HANDLERS, NO_KEYWORDS, Args, Kwargs, run
 from ..record.recorder import Recorder
 from ..record.tensor import DynamicTensor, LimberTensor
 from ..torch_internals import autograd, operators, registration, tensors
 from ..xla.rules import products
+from .shortcut import is_unwatched
 
 _LINEAR = torch.ops.aten.linear.default
 _in_parts: Any = operators.implicit_kernel(_LINEAR)
@@ -27,7 +28,8 @@ def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     fits = bias is None or (
         type(bias) is LimberTensor and bias._form.dtype == dtype and bias._form.sizes == matrix.sizes[:1]
     )
-    return fits and (given.ndim > 2 or (given.ndim == 2 and given.is_contiguous))
+    # A column-major matrix gets a column-major gradient.
+    return fits and given.ndim > 0 and (given.ndim != 2 or given.is_contiguous or given.layout.strides[0] != 1)
 
 
 def _below_autograd(args: Args, kwargs: Kwargs) -> Tensor:
@@ -38,7 +40,11 @@ def _below_autograd(args: Args, kwargs: Kwargs) -> Tensor:
 
 
 def _above_autograd(keys: torch.DispatchKeySet, *args: Tensor) -> Tensor:
-    return _differentiated(keys, *args) if _is_usual(*args) and autograd.is_plain() else _in_parts(*args)
+    if not _is_usual(*args):
+        return _in_parts(*args)
+    if is_unwatched(*args):
+        return run(_record, args, NO_KEYWORDS)
+    return _differentiated(keys, *args) if autograd.is_plain() else _in_parts(*args)
 
 
 HANDLERS[_LINEAR] = _below_autograd

@@ -12,7 +12,7 @@ from ..record import overlap
 from ..record.dispatch import Args, Handler, Kwargs, call, run
 from ..record.recorder import Recorder
 from ..record.results import Forms, enlarged
-from ..record.tensor import forms
+from ..record.tensor import LimberTensor, forms
 from ..runtime import pending
 from ..sizes import Undecided, equal
 from ..torch_internals import operators, tensors
@@ -132,6 +132,19 @@ def _write(args: Args, _: Kwargs) -> None:
     overlap.check_target(op, forms(target, tape)[0], new)
     overlap.refuse_partial(target, inputs, tape, op)
     run(_overwrite, (target, result), {})
+
+
+def hand_over(result: LimberTensor, target: torch.Tensor | None) -> None:
+    """`target.copy_(result)`, for a result that has just been recorded and is not used again. It may take no call."""
+    value = result._storage.value
+    if (
+        isinstance(target, LimberTensor)
+        and target._form is target._storage.value.form is value.form
+        and not target._scope
+    ):
+        pending.current().tape.write(target._storage, value)
+    else:
+        call(aten.copy_.default, target, result)
 
 
 #: `copy_`, under a name that may write where elements share their memory: `_write` has made the right checks.

@@ -17,7 +17,7 @@ import torch
 from torch.nn import Parameter
 
 from ..graph import Form, Storage, Tape, access, form_of
-from ..layout.layout import preserved
+from ..layout.layout import Layout, preserved
 from ..runtime import pending
 from ..sizes import face
 from ..torch_internals import tensors
@@ -171,10 +171,7 @@ def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch
         assert tape is not None
         tensor = _make_wrapper(*tape.memo.get(form) or tape.memo.setdefault(form, _dynamic_arguments(form, tape)))
     else:
-        layout = form.layout
-        tensor = _make_wrapper(
-            LimberTensor, layout.sizes, layout.strides, layout.offset, None, form.dtype, _STRIDED, device()
-        )
+        tensor = _make_wrapper(*_static_arguments(form))
     if alias_of is not None:
         tensors.share_storage(tensor, alias_of)
     if form.conj or form.neg:
@@ -183,6 +180,15 @@ def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch
     if tape is not None:
         tensor._scope, tensor._born = tape, len(tape.calls)
     return tensor
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _static_arguments(form: Form) -> Args:
+    """PyTorch is quicker to work out a fresh tensor's strides than to parse them."""
+    layout = form.layout
+    is_fresh = form.numel != 0 and layout == Layout.dense(layout.sizes)
+    strides, offset = (None, None) if is_fresh else (layout.strides, layout.offset)
+    return LimberTensor, layout.sizes, strides, offset, None, form.dtype, _STRIDED, device()
 
 
 def _dynamic_arguments(form: Form, tape: Tape) -> Args:

@@ -313,7 +313,7 @@ def node_of(number: Any) -> SizeNode | None:
 
 def unwrapped(number: Any) -> Any:
     """The plain number or the expression behind `number`, whichever scope it is from."""
-    return node.expr if (node := node_of(number)) else number
+    return node.expr if type(number) is not int and (node := node_of(number)) else number
 
 
 def concrete(number: Any) -> Any:

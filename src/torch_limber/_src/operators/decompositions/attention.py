@@ -1,12 +1,16 @@
 """The choice between the one attention operator and PyTorch's formula, made as the CPU makes it."""
 
+import functools
+
 import torch
 
-from ...record.dispatch import composite
+from ...record.dispatch import call, composite
 from ...sizes import unwrapped
+from ..shortcut import is_unwatched
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
+_FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 def _fits_one_operator(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
@@ -37,5 +41,5 @@ def scaled_dot_product_attention(
     is_allowed = dropout_p == 0 and torch.backends.cuda.flash_sdp_enabled()  # `sdpa_kernel` sets this for all devices
     if not (is_allowed and _fits_one_operator(query, key, value, attn_mask, enable_gqa)):
         return NotImplemented
-    operator = aten._scaled_dot_product_flash_attention_for_cpu.default
+    operator = functools.partial(call, _FLASH) if is_unwatched(query, key, value, attn_mask) else _FLASH
     return operator(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]

@@ -6,10 +6,11 @@ from typing import TypeGuard
 import torch
 
 from ...record.dispatch import call, decomposes, run
-from ...record.recorder import Recorder
+from ...record.recorder import Recorder, apply
 from ...record.tensor import LimberTensor, upload
 from ...torch_internals.symbolic import check
 from ...xla import BINDINGS
+from ...xla.rules import indexing
 from ..counting import coordinates, kept
 
 aten = torch.ops.aten
@@ -19,9 +20,8 @@ _index, _index_put = (Recorder(op, *BINDINGS[op]) for op in (aten.index.Tensor, 
 
 @decomposes(aten.nonzero)
 def nonzero(x: LimberTensor) -> Tensor:
-    if x.dim() == 0:
-        return x.new_empty((kept(x, "nonzero"), 0), dtype=torch.int64)
-    return call(aten.t.default, call(aten.stack.default, coordinates(x, "nonzero")))  # column-major, as on the CPU
+    count = kept(x, "nonzero")
+    return apply(indexing.nonzero, x, count) if x.dim() else x.new_empty((count, 0), dtype=torch.int64)
 
 
 @decomposes(aten.masked_select)

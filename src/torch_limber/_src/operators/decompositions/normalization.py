@@ -14,6 +14,7 @@ from ...sizes import unwrapped
 from ...torch_internals.symbolic import check
 from ...xla import BINDINGS
 from ...xla.rules import normalization
+from ..writes import hand_over
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -44,7 +45,7 @@ def native_batch_norm(
     results = run(_batch_norm, (x, weight, bias, mean, variance, training, momentum, eps), {})
     if training and mean is not None:
         for kept, new in zip((mean, variance), apply(normalization.running_statistics, x, mean, variance, momentum)):
-            call(aten.copy_.default, kept, new)
+            hand_over(new, kept)
     return results
 
 

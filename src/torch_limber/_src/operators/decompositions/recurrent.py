@@ -5,6 +5,7 @@ of a layer is one loop, and packing is one gather at positions that the host wor
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,13 @@ import torch.nn.functional as F
 
 from ...record.dispatch import composite
 from ...record.recorder import apply
+from ...record.tensor import DynamicTensor, LimberTensor
 from ...sizes import unwrapped
-from ...torch_internals.autograd import is_reverse_only
+from ...torch_internals.autograd import is_plain, is_reverse_only
 from ...torch_internals.symbolic import check
+from ...xla.rules.cells import cell_step
 from ...xla.rules.recurrence import GATES, recurrence
+from ..shortcut import is_unwatched
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -134,6 +138,61 @@ def unpack(
     is_present = _is_present(F.pad(batch_sizes, (0, max(total_length - len(batch_sizes), 0))))
     padded = _unpacked(data, is_present, value)
     return padded.transpose(0, 1) if batch_first else padded, is_present.sum(0)
+
+
+class _Step(torch.autograd.Function):
+    """Takes the gates from the input, those from h, and the state."""
+
+    @staticmethod
+    def forward(ctx: Any, cell: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.cell = cell
+        ctx.save_for_backward(*tensors)
+        return apply(cell_step, tensors, cell, [])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        if is_unwatched(*saved, *grads):
+            return None, *apply(cell_step, saved, ctx.cell, grads)
+        # Term by term, the gradient can be batched, and differentiated again.
+        is_recorded, needed = torch.is_grad_enabled(), ctx.needs_input_grad[1:]
+        with torch.enable_grad():
+            inputs, hidden, *state = parts = [x.view_as(x) for x in saved]  # so that none depends on another
+            *results, _ = (gru_cell if ctx.cell == "gru" else lstm_cell)(inputs, hidden, state[-1])
+        wanted = list(itertools.compress(parts, needed))
+        found = iter(torch.autograd.grad(results, wanted, grads, create_graph=is_recorded, allow_unused=True))
+        return None, *[next(found) if is_needed else None for is_needed in needed]
+
+
+def _whole_cell(
+    cell: str,
+    x: Tensor,
+    state: Sequence[Tensor],
+    input_weight: Tensor,
+    weight: Tensor,
+    input_bias: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, ...] | None:
+    """Three operators, where PyTorch's way takes twenty and twice as many for the gradient. None leaves it that way."""
+    if not is_plain() or torch.is_autocast_enabled(x.device.type) or not x.dtype.is_floating_point:
+        return None
+    for part in (x, *state):
+        if type(part) is not LimberTensor and type(part) is not DynamicTensor:
+            return None
+        if not (part._form.ndim == 2 and part._form.dtype == x.dtype and (part is x or part._form.is_contiguous)):
+            return None
+    gates = F.linear(x, input_weight, input_bias), F.linear(state[0], weight, bias)
+    return _Step.apply(cell, *gates, *state)
+
+
+@composite(aten.lstm_cell.default)
+def whole_lstm_cell(x: Tensor, state: Sequence[Tensor], *weights: Tensor) -> tuple[Tensor, ...]:
+    return (len(state) == 2 and _whole_cell("lstm", x, state, *weights)) or NotImplemented
+
+
+@composite(aten.gru_cell.default)
+def whole_gru_cell(x: Tensor, h: Tensor, *weights: Tensor) -> Tensor:
+    return (_whole_cell("gru", x, [h], *weights) or [NotImplemented])[0]
 
 
 def _biased(gates: Tensor, bias: Tensor | None, count: int) -> tuple[Tensor, ...]:

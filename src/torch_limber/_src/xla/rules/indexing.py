@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ...graph import Form, dense_form
+from ...graph import Form, dense_form, form_of
+from ...layout import Layout, views
 from ...layout.shapes import Shape, broadcast
 from ...sizes import Size
 from ..backend import target
@@ -26,12 +27,26 @@ def _coordinate_forms(x: Form, count: Size) -> list[Form]:
 @rule(forms=_coordinate_forms, weight=8)
 def coordinates(x: Padded, count: Length, *, outs: Sequence[Extent]) -> list[Array]:
     """For each axis, the coordinates of the `count` elements that are not zero."""
-    flat = target().kept_positions(x.astype(bool).filled(False).ravel(), outs[0].capacities[0])
+    return _coordinates(x, outs[0].capacities[0])
+
+
+def _coordinates(x: Padded, room: int) -> list[Array]:
+    flat = target().kept_positions(x.astype(bool).filled(False).ravel(), room)
     found = []
     for capacity in reversed(x.capacities[1:]):
         found.append(lax.rem(flat, cast(capacity, flat.dtype)))
         flat = lax.div(flat, cast(capacity, flat.dtype))
     return [flat, *reversed(found)]
+
+
+def _nonzero_form(x: Form, count: Size) -> Form:
+    """Column-major, as on the CPU."""
+    return form_of(torch.int64, views.t(Layout.dense([x.ndim, count])))
+
+
+@rule(forms=_nonzero_form, weight=8)
+def nonzero(x: Padded, count: Length, *, out: Extent) -> Array:
+    return jnp.stack(_coordinates(x, out.capacities[0]), axis=1)
 
 
 def _first_result_axis(indices: Sequence[Form | None]) -> int:
