@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from fuzz.ways import running
 from support import DEV, assert_like_cpu, noise, to_host
 
-from torch_limber._src.runtime.run import forget_programs
 from torch_limber._src.xla import backend
 from torch_limber._src.xla.cpu import target as cpu
 from torch_limber._src.xla.guards import faults
+from torch_limber._src.xla.target import Target
 
 WILD = torch.tensor([math.nan, math.inf, -0.0, 0.3, 1.7, -2.2, 95.0, -120.0, 7e4, 3e19, 1e-25, 3e38])
 LARGE = noise(64, 80).index_put((torch.tensor(3), torch.tensor(5)), torch.tensor(math.nan))
@@ -36,7 +36,7 @@ CASES = {
     faults.zeros_not_added: (lambda x: (x + 0.0).signbit(), WILD[1:]),
     faults.constants_multiplied_out: (lambda x: (x * 1e30 * 1e-30, (x * 1e20)[None] * 1e20), WILD),
     faults.factors_taken_out: (lambda x, y: x * 0.5 + y * 0.5, WILD, WILD.clone()),
-    faults.masks_that_select: (lambda x: x * (x < 1), WILD),
+    faults.masks_that_select: (lambda x: (x * (x < 1), x[:, None] @ (x < 1).float()[None]), WILD),
     faults.inverses_cancelled: (lambda x: (x.exp().log(), x.square().sqrt(), (x**1.5).log(), x.exp() ** 0.25), WILD),
     faults.powers_merged: (lambda x: x.exp() * (-x).exp(), WILD[[0, 3, 7]]),
     faults.quotients_rearranged: (lambda x, y: (x / y / y, (x / y) / (y / x)), WILD, torch.full([12], 1e20)),
@@ -50,23 +50,18 @@ CASES = {
 
 
 @pytest.fixture(autouse=True)
-def optimised(monkeypatch, tmp_path):
-    monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    forget_programs()
+def optimised():
     with running("optimised"):
         yield
-    forget_programs()
 
 
 def assert_still_wrong(function, *inputs):
-    if backend.device().platform != "cpu":
-        pytest.skip("only the CPU back end is known to have every one of these faults")
     got, want = to_host(function(*(x.to(DEV) for x in inputs))), function(*(x.clone() for x in inputs))
     try:
         torch.testing.assert_close(got, want, equal_nan=True)
     except AssertionError:
         return
-    pytest.fail("XLA gets this right by itself: delete the guard, once that holds for every release that is allowed")
+    pytest.fail("XLA gets this right by itself: delete the guard, if the later releases do too")
 
 
 def drop(monkeypatch, guard):
@@ -91,7 +86,7 @@ def test_a_guard_gives_the_cpus_answer(guard, way):
 
 
 @pytest.mark.parametrize("guard", CASES, ids=named)
-def test_xla_still_needs_a_guard(guard, monkeypatch):
+def test_xla_still_needs_a_guard(guard, monkeypatch, oldest_xla):
     drop(monkeypatch, guard)
     assert_still_wrong(*CASES[guard])
 
@@ -106,7 +101,7 @@ def test_a_large_maximum_keeps_its_nan():
     assert_like_cpu(lambda x: (F.adaptive_max_pool2d(x[None], 1), x.softmax(1), x.logsumexp(1)), LARGE)
 
 
-def test_xla_still_loses_the_nan_of_a_large_maximum(monkeypatch):
+def test_xla_still_loses_the_nan_of_a_large_maximum(monkeypatch, oldest_xla):
     monkeypatch.setattr(cpu, "extremes_with_nan", lambda extremes, x, axes: extremes)
     assert_still_wrong(torch.max, LARGE)
 
@@ -119,6 +114,11 @@ def through_16_bits(x):
 def test_casts_are_not_dropped(way):
     with running(way):
         assert_like_cpu(through_16_bits, WILD, rtol=0, atol=0)
+
+
+def test_xla_still_drops_casts(monkeypatch, oldest_xla):
+    monkeypatch.setattr(Target, "compile_options", lambda self, is_draft: {})
+    assert_still_wrong(through_16_bits, WILD)
 
 
 def test_a_rewrite_is_stopped_through_whatever_xla_can_remove():

@@ -5,8 +5,6 @@ import torch
 from fuzz.ways import running
 from support import assert_like_cpu, in_new_process
 
-from torch_limber._src.xla import backend
-
 
 @pytest.mark.parametrize("rank", range(6, 13))
 def test_products_are_summed_at_any_rank(rank):
@@ -17,9 +15,7 @@ def test_products_are_summed_at_any_rank(rank):
         assert_like_cpu(lambda a, b: ((a * b).sum(2), (b * b).sum((0, 3)), (a + b).amax(-2)), seen, table)
 
 
-def test_xla_still_crashes_without_the_guard(tmp_path):
-    if backend.device().platform != "cpu":
-        pytest.skip("the fault is the CPU back end's")
+def test_xla_still_crashes_without_the_guard(oldest_xla):
     program = """
         import faulthandler
         from torch_limber._src.xla import backend, guards
@@ -29,4 +25,4 @@ def test_xla_still_crashes_without_the_guard(tmp_path):
         (seen * table).sum(2).cpu()
     """
     with pytest.raises(AssertionError, match=r"Fatal Python error|Timeout"):
-        in_new_process(program, LIMBER_CACHE_DIR=str(tmp_path), PYTHONFAULTHANDLER="1")
+        in_new_process(program, PYTHONFAULTHANDLER="1")

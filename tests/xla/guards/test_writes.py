@@ -25,17 +25,10 @@ WRITES = [
     "x.index_put_((order // 2,), x[2:8].flip(1), accumulate=True)",
     "x.index_copy_(2, order, x.clone())",
     "x.scatter_add_(2, order.expand(x.shape), x.flip(1))",
+    "x += torch.zeros_like(x).index_copy_(1, order[:1], x.mT[:, :1])",
     "torch.add(x.flip(1), 1, out=x)",
     "torch.cat([x[:, 1:].clone(), x[:, :1].clone()], 1, out=x)",
 ]
-
-
-@pytest.fixture(autouse=True)
-def fresh(monkeypatch, tmp_path):
-    monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    forget_programs()
-    yield
-    forget_programs()
 
 
 @pytest.mark.parametrize(("way", "is_dynamic"), [("draft", False), ("draft", True), ("optimised", False)])
