@@ -59,7 +59,7 @@ def writes_that_read_their_buffer(step: Step) -> Picked:
 @guard(sealed, "add")
 def sums_moved_into_a_write(step: Step) -> Picked:
     """`HandleAdd`: `x + scatter_add(zeros, terms)` adds each term to `x` in place, where small ones are lost."""
-    return [x for x in step.operands if x.may_be("scatter-add", "dynamic_update_slice")]
+    return [x for x in step.operands if x.may_be("scatter", "scatter-add", "dynamic_update_slice")]
 
 
 @guard(sealed, "add", "sub")
@@ -86,7 +86,7 @@ def factors_taken_out(step: Step) -> Picked:
     return step.operands[:1] if len(_inexact(step.operands, "scaled")) == 2 else ()
 
 
-@guard(sealed, "mul", "div")
+@guard(sealed, "mul", "div", "dot_general")
 def masks_that_select(step: Step) -> Picked:
     """`HandleMultiply`: `x * mask` becomes a selection, which hides an infinity or a NaN."""
     return _inexact(step.operands, "mask")
