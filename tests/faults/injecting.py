@@ -39,7 +39,8 @@ def assert_same(got, want):
 
 def in_its_unit(check):
     def checking(loop, *faults):
-        with mock.patch.object(debug, "unit", loop.unit):
+        # Past its usual limit, Dynamo would leave the later models uncompiled.
+        with mock.patch.object(debug, "unit", loop.unit), torch._dynamo.config.patch(recompile_limit=64):
             check(loop, *faults)
 
     return checking

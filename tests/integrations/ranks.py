@@ -54,6 +54,15 @@ def tensors_made_before_the_group_survive_it():
 
 
 @scenario
+def a_collective_counts_as_an_execution():
+    x = torch.ones(3, device=DEV)
+    torch_limber.sync()
+    before = torch_limber.metrics().executions
+    dist.all_reduce(x)
+    assert torch_limber.metrics().executions >= before + 2  # its header, and its message
+
+
+@scenario
 def all_reduce():
     cases = [
         *((Op.SUM, torch.add, dtype) for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.complex64)),

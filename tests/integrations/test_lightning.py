@@ -48,3 +48,17 @@ def test_it_trains_and_resumes_as_on_the_cpu(tmp_path):
 def test_mixed_precision_casts_on_the_device(precision, dtype):
     trainer = follow("Lightning", options=QUIET | {"max_steps": 1, "precision": precision}).trainer
     assert fit(trainer).seen == (DEV, dtype)
+
+
+def test_the_search_for_a_batch_size_stops_where_memory_runs_out(tmp_path):
+    class Hungry(Regression):
+        batch_size = 2
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(noise(64, 3), batch_size=self.batch_size)
+
+        def training_step(self, x):
+            return self.linear(x).sum() * torch.rand(3 if len(x) < 8 else 2**42, device=DEV).sort().values[0]
+
+    trainer = follow("Lightning", options=QUIET | {"max_epochs": 1, "default_root_dir": tmp_path}).trainer
+    assert lightning.pytorch.tuner.Tuner(trainer).scale_batch_size(Hungry(), steps_per_trial=1) == 4
