@@ -1,8 +1,9 @@
 """A bad batch costs one batch, and Ctrl-C costs none. `make fuzz` runs many more of these loops."""
 
 import pytest
+import torch
 from faults.injecting import FAULTS_PER_LOOP, check_bad_batches, check_seed
-from faults.training_loops import Loop
+from faults.training_loops import Loop, Model
 
 LOOPS = {
     "host scalars, and no read": (
@@ -26,3 +27,9 @@ def test_training_goes_on_as_on_the_cpu(name):
 def test_random_loops_with_random_faults_agree_with_the_cpu(first):
     for seed in range(first, first + 8):
         check_seed(seed)
+
+
+def test_a_cpu_model_that_assigns_a_buffer_is_still_compiled_whole():
+    model = Model(Loop(has_statistics=True))
+    torch.compile(model, backend="eager", fullgraph=True)(torch.arange(4))
+    assert model.centre.any()

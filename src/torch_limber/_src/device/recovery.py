@@ -11,10 +11,11 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim import Optimizer
 
 from ..graph.failure import Milestone
+from ..record.naming import NAME
 from ..record.tensor import LimberTensor
 from ..runtime import pending
 from ..torch_internals import registration, tensors
-from ..torch_internals.autograd import Parameters, Result, unseen_by_dynamo
+from ..torch_internals.hooks import Parameters, Result, inlined_by_dynamo, unseen_by_dynamo
 from .host_state import HostState
 from .training import is_ours
 
@@ -41,11 +42,17 @@ def _with_subclasses(kind: type[LimberTensor]) -> Iterator[type[LimberTensor]]:
 
 
 def _assigning_buffer(module: torch.nn.Module, name: str, new: torch.Tensor | None) -> None:
+    buffers = module._buffers
+    if isinstance(new, torch.Tensor) and new.device.type == NAME and name in buffers and buffers[name] is not new:
+        _save_buffer(buffers, name, new)
+
+
+def _save_buffer(buffers: dict[str, torch.Tensor | None], name: str, new: torch.Tensor) -> None:
     """A running statistic gets its old tensor back. A buffer that changes shape is a cache, and keeps the new one."""
-    if isinstance(new, LimberTensor) and name in module._buffers and (work := pending.existing()):
-        old = module._buffers[name]
-        if old is not new and (old is None or (isinstance(old, LimberTensor) and old._form.sizes == new._form.sizes)):
-            work.on_failure(functools.partial(module._buffers.__setitem__, name, old))
+    old = buffers[name]
+    is_alike = isinstance(old, LimberTensor) and isinstance(new, LimberTensor) and old._form.sizes == new._form.sizes
+    if (old is None or is_alike) and (work := pending.existing()):
+        work.on_failure(functools.partial(buffers.__setitem__, name, old))
 
 
 def _saving_scaler(
@@ -71,6 +78,6 @@ def _saving_scaler(
 
 registration.before_backward.append(_starting_backward)
 pending.after_roll_back.append(_drop_lost_gradients)
-register_module_buffer_registration_hook(_assigning_buffer)
+register_module_buffer_registration_hook(inlined_by_dynamo(_assigning_buffer))
 for _name in ("unscale_", "step"):
     setattr(GradScaler, _name, _saving_scaler(getattr(GradScaler, _name)))

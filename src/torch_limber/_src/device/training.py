@@ -17,8 +17,9 @@ from ..graph.failure import Milestone
 from ..record.dispatch import Args, Kwargs
 from ..record.naming import NAME
 from ..runtime import pending
-from ..torch_internals.autograd import Parameters, Result, keep_grad_mode_across_steps
+from ..torch_internals.autograd import keep_grad_mode_across_steps
 from ..torch_internals.checkpointing import before_recomputation
+from ..torch_internals.hooks import Parameters, Result
 from .host_state import HostState
 
 #: With fewer weights than this, a second program on each step costs more than it saves.

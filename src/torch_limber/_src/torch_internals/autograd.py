@@ -2,16 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 from torch.optim import Optimizer
 
+from .hooks import Parameters, Result, unseen_by_dynamo
 from .operators import Kernel, Op
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 _aten = torch.library.Library("aten", "IMPL")
 
@@ -41,14 +38,6 @@ def is_reverse_only() -> bool:
 def is_plain() -> bool:
     """Whether nothing but reverse-mode autograd is watching, not even a dispatch mode."""
     return is_reverse_only() and not torch._C._len_torch_dispatch_stack()
-
-
-def unseen_by_dynamo(wrapper: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Dynamo leaves the function to the interpreter, and treats what it calls as it would have without it."""
-    frames = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(wrapper.__code__, strategy)
-    return wrapper
 
 
 def keep_grad_mode_across_steps() -> None:

@@ -1,0 +1,32 @@
+"""For hooks and wrappers that all of PyTorch's users go through, so that `torch.compile` captures as it did."""
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from .imports import when_imported
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def unseen_by_dynamo(wrapper: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Dynamo leaves the function to the interpreter, and treats what it calls as it would have without it."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(wrapper.__code__, strategy)
+    return wrapper
+
+
+def inlined_by_dynamo(hook: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Dynamo follows a call to this function. At any other of ours it breaks its graph."""
+
+    def allow() -> None:
+        from torch._dynamo import trace_rules, variables
+
+        trace_rules.manual_torch_name_rule_map[f"{hook.__module__}.{hook.__name__}"] = variables.UserFunctionVariable
+        trace_rules.clear_lru_cache()
+
+    when_imported("torch._dynamo", allow)
+    return hook
