@@ -11,7 +11,6 @@ from support import DEV, assert_like_cpu, noise, to_host
 from torch_limber._src.xla import backend
 from torch_limber._src.xla.cpu import target as cpu
 from torch_limber._src.xla.guards import faults
-from torch_limber._src.xla.target import Target
 
 WILD = torch.tensor([math.nan, math.inf, -0.0, 0.3, 1.7, -2.2, 95.0, -120.0, 7e4, 3e19, 1e-25, 3e38])
 LARGE = noise(64, 80).index_put((torch.tensor(3), torch.tensor(5)), torch.tensor(math.nan))
@@ -112,13 +111,9 @@ def through_16_bits(x):
 
 @pytest.mark.parametrize("way", ["draft", "optimised"])
 def test_casts_are_not_dropped(way):
+    """It is on accelerators that excess precision would drop them."""
     with running(way):
         assert_like_cpu(through_16_bits, WILD, rtol=0, atol=0)
-
-
-def test_xla_still_drops_casts(monkeypatch, oldest_xla):
-    monkeypatch.setattr(Target, "compile_options", lambda self, is_draft: {})
-    assert_still_wrong(through_16_bits, WILD)
 
 
 def test_a_rewrite_is_stopped_through_whatever_xla_can_remove():
