@@ -114,3 +114,13 @@ def test_capacity_follows_a_count_down_and_does_not_swing(monkeypatch):
     for count in [4000, *[100] * 40] * 3:
         weighted(count, DEV, 5000 * 8)
     assert torch_limber.metrics().compiles == 0 and torch_limber.metrics().executions <= 1 + 3 * 41 + 2
+
+
+def test_capacity_follows_a_length_that_keeps_falling(monkeypatch):
+    monkeypatch.setattr(capacity, "compile_cost", lambda nodes: 400 * capacity.FREE)
+    for step in range(60):
+        torch_limber.reset_metrics()
+        rows = torch.ones(int(8000 * 0.95**step), 1).to(DEV)
+        assert (rows * torch.ones(1024, device=DEV)).amax().item() == 1
+    rooms = torch_limber.explain()._programs[0].plan.capacities.arguments.values()
+    assert max(rooms) < 4000

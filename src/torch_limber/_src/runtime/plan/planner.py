@@ -62,6 +62,8 @@ class Planner:
         #: The work of the program that was last planned or tried, and of the least that did not fit in memory.
         self.latest_work = self._ceiling = math.inf
         self._waste: collections.Counter[tuple[int, ...]] = collections.Counter()
+        #: The tight capacities for the sizes of the last few runs.
+        self._lately: collections.deque[tuple[int, ...]] = collections.deque(maxlen=16)
 
     @functools.cached_property
     def _archive(self) -> Archive | None:
@@ -99,7 +101,10 @@ class Planner:
     def _tight(self, grouping: Grouping, sizes: list[int], counts: Sequence[int]) -> Capacities:
         assert self._numbers is not None
         rooms = capacity.for_sizes(sizes, sizes, grouping.sizes(self._numbers.first), capacity.fine)
-        arguments = dict(zip(grouping.sized, rooms))
+        return self._around(grouping, dict(zip(grouping.sized, rooms)), counts)
+
+    @staticmethod
+    def _around(grouping: Grouping, arguments: dict[int, int], counts: Sequence[int]) -> Capacities:
         bounds = grouping.bounds(arguments)
         return Capacities(
             arguments, [max(int(min(capacity.for_count(n, len(counts)), b)), 1) for n, b in zip(counts, bounds)]
@@ -284,14 +289,20 @@ class Planner:
         if program.work < _WORTH_TIGHTENING or not (sizes or counts):
             return None
         tight = self._tight(grouping, sizes, counts)
-        saving = program.work - tight.work(grouping)
-        if saving < max(capacity.FREE, 2 * capacity.FREE_SHARE * program.work):
-            return None
+        self._lately.append(tuple(tight.arguments.values()))
+        # A size that keeps falling is never the same for long, so one candidate holds all the sizes of late.
+        envelope = dict(zip(tight.arguments, map(max, zip(*self._lately))))
+        candidates = {self._lately[-1]: tight}
+        if sizes and all(len(rooms) == len(sizes) for rooms in self._lately):
+            candidates[()] = tight if envelope == tight.arguments else self._around(grouping, envelope, counts)
         if len(self._waste) > 1024:
             self._waste.clear()
-        bucket = tuple(tight.arguments.values())
-        self._waste[bucket] += saving
-        if self._waste[bucket] < price:
-            return None
-        del self._waste[bucket]
-        return Wanted("padding that had wasted what a compile costs", None, (grouping, tight))
+        for bucket, candidate in candidates.items():
+            saving = program.work - candidate.work(grouping)
+            if saving < max(capacity.FREE, 2 * capacity.FREE_SHARE * program.work):
+                return None
+            self._waste[bucket] += saving
+            if self._waste[bucket] >= price:
+                del self._waste[bucket], self._waste[()]
+                return Wanted("padding that had wasted what a compile costs", None, (grouping, candidate))
+        return None
