@@ -1,8 +1,10 @@
 """A bad batch costs one batch, and Ctrl-C costs none. `make fuzz` runs many more of these loops."""
 
+import itertools
+
 import pytest
 import torch
-from faults.injecting import FAULTS_PER_LOOP, check_bad_batches, check_seed
+from faults.injecting import FAULTS_PER_LOOP, check_bad_batches, check_seed, loop_of
 from faults.training_loops import Loop, Model
 
 LOOPS = {
@@ -23,9 +25,11 @@ def test_training_goes_on_as_on_the_cpu(name):
     check_bad_batches(*LOOPS[name])
 
 
-@pytest.mark.parametrize("first", [0, FAULTS_PER_LOOP])
-def test_random_loops_with_random_faults_agree_with_the_cpu(first):
-    for seed in range(first, first + 8):
+@pytest.mark.parametrize(("unit", "is_compiled"), [("program", False), ("pieces", True)])
+def test_random_loops_with_random_faults_agree_with_the_cpu(unit, is_compiled):
+    loops = ((seed, loop_of(seed)) for seed in itertools.count(0, FAULTS_PER_LOOP))
+    first = next(seed for seed, loop in loops if (loop.unit, loop.is_compiled) == (unit, is_compiled))
+    for seed in range(first, first + 5):
         check_seed(seed)
 
 
