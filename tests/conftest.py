@@ -8,6 +8,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # on a GPU, the
 os.environ.setdefault("LIMBER_CACHE_DIR", tempfile.mkdtemp(prefix="limber-tests-"))
 
 import pytest
+import torch
 from hypothesis import settings
 from support import IS_LONG
 
@@ -16,6 +17,7 @@ from torch_limber._src import debug
 from torch_limber._src.runtime.run import forget_programs
 
 debug.verify = True
+torch.backends.cudnn.allow_tf32 = False  # or an accelerator's convolutions would not match the CPU's
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -14,15 +14,18 @@ from torch_limber._src.runtime import pending
 from torch_limber._src.runtime.cache import executables
 from torch_limber._src.runtime.run import Run, forget_programs
 from torch_limber._src.xla import backend
+from torch_limber._src.xla.accelerators import Cuda, Tpu
 from torch_limber._src.xla.lowering import Lowering
 from torch_limber._src.xla.plan import Capacities, Grouping, Plan
 
-PLATFORMS = ("cuda", "tpu")
+PLATFORMS = {"cuda": Cuda(), "tpu": Tpu()}
 _ROOM_WITHOUT_A_BOUND = 64
 
 
 def _pending_plan():
-    run = Run(pending.current().tape)
+    tape = pending.current().tape
+    tape.cut = "the test", tape.calls[-1].site
+    run = Run(tape)
     places = np.arange(len(run.numbers))
     grouping = Grouping(run.graph, run.numbers, places < 0, places)
     rooms = [_ROOM_WITHOUT_A_BOUND if bound == np.inf else max(int(bound), 1) for bound in grouping.bounds({})]
@@ -46,7 +49,7 @@ def plans_of(work):
 
 
 def text(plan, platform):
-    with mock.patch.object(backend, "_TARGETS", {}), backend.tracing():
+    with mock.patch.dict(backend._TARGETS, cpu=PLATFORMS[platform]), backend.tracing():
         return Lowering(plan).lower(platform).as_text()
 
 

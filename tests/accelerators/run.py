@@ -2,6 +2,7 @@
 
 import collections
 import sys
+import zlib
 
 import conftest  # noqa: F401 (the tests' own settings)
 
@@ -13,7 +14,12 @@ from opinfo.comparing import OPERATORS
 
 def main(parts):
     tried, remarked = set(), collections.defaultdict(set)
-    for name in (name for name in OPERATORS if any(part in name for part in parts or [""])):
+    names = [name for name in OPERATORS if any(part in name for part in parts or [""])]
+    for done, name in enumerate(
+        sorted(names, key=lambda name: zlib.crc32(name.encode()))
+    ):  # any prefix is a fair sample
+        if done % 50 == 0:
+            print(f"{done} of {len(names)}", flush=True)
         for is_dynamic in (False, True):
             try:
                 found = crossing.of_operator(name, is_dynamic)

@@ -13,7 +13,7 @@ from ..graph import Builder, Form, Late, Number, Ref, Storage, Tape, Value, acce
 from ..layout.shapes import wrap_dim, wrap_dims
 from ..runtime import pending
 from ..sizes import Expr, Real, collecting
-from ..torch_internals import operators
+from ..torch_internals import operators, precision
 from ..torch_internals.operators import Op
 from ..xla import Rule
 from ..xla.rule import Kind
@@ -35,6 +35,7 @@ class Recorder:
 
     def __init__(self, op: Op | None, rule: Rule, names: Sequence[str], in_place: Op | None = None) -> None:
         self.op, self.rule, self.names, self.in_place = op, rule, names, in_place
+        self._family = rule.precision
         self.label = str(in_place or op or rule.name)
         parameters = operators.parameters(op) if op else ()
         self.defaults = rule.defaults | {name: parameter.default for name, parameter in zip(names, parameters)}
@@ -54,6 +55,8 @@ class Recorder:
         keywords: tuple[str, ...] = ()
         if self._omitted and not kwargs:
             args = (*args, *self._omitted[len(args) :])
+        if self._family and (asked := precision.of(self._family)) != precision.FULL:
+            kwargs = {**kwargs, "precision": asked}
         scan(args, self.is_late, tape, tokens, values, late)
         if kwargs:
             tokens[2] = keywords = tuple(map(self.keywords.get, kwargs, kwargs))
@@ -152,6 +155,8 @@ class Recorder:
         inputs = {name: lowered(name, arguments[name]) for name in rule.kinds}
         if rule.constants:
             inputs |= results.call_hook(rule.constants, for_hooks | {"results": forms})
+        if rule.precision and operands:
+            inputs["precision"] = precision.for_dtype(operands[0].form.dtype, for_hooks.get("precision"))
         refs = builder.nodes(rule.name, [(form.dtype, form.sizes) for form in forms], inputs, rule.exact is True)
         if target:
             new = access.convert(builder, refs[0], target.form.dtype)

@@ -12,7 +12,7 @@ import torch
 
 from .. import sites
 from ..graph import Builder, Form, Storage, Tape, Value, access, dense_form, form_of
-from ..runtime import pending
+from ..runtime import pending, report
 from ..sizes import Size, exact_quotient, require
 from ..torch_internals import storages, tensors
 from .dispatch import Args, Kwargs, call, run
@@ -85,6 +85,7 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
 
     def cpu(self) -> torch.UntypedStorage:
         with pending.lock:
+            report.value_read(sites.here())
             return storage_bytes(self._storage, "a storage was read").untyped_storage().clone()
 
     def to(self, *, device: torch.device | str | int, non_blocking: bool = False) -> torch.UntypedStorage:

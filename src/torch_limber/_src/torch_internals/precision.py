@@ -20,9 +20,9 @@ def of(family: Family) -> str:
     return _TF32 if cuda == "tf32" else FULL
 
 
-def for_dtype(dtype: torch.dtype, asked: str) -> str:
+def for_dtype(dtype: torch.dtype, asked: str | None) -> str:
     """The switches are about float32. bfloat16 has no more digits to keep, and XLA would widen it to look for them."""
-    return asked if dtype == torch.float32 else _BF16 if dtype == torch.bfloat16 else FULL
+    return (asked or FULL) if dtype == torch.float32 else _BF16 if dtype == torch.bfloat16 else FULL
 
 
 def switches() -> tuple[str, ...]:

@@ -12,6 +12,8 @@ from .guards import EVERYWHERE, Guard
 from .padded import index_dtype
 
 Function: TypeAlias = Callable[..., list[Array]]
+#: From a query, a key and a value, the segments of the queries and of the keys, causality and a scale.
+Attend: TypeAlias = Callable[[Sequence[Array], Sequence[Array], bool, float], Array]
 Options: TypeAlias = dict[str, bool | int | str]
 
 
@@ -58,6 +60,10 @@ class Target:
     def extremes(self, x: Array, axes: int | Sequence[int] | None, largest: bool) -> Array:
         """The maxima or minima along axes, which stay with the size 1. A NaN wins."""
         return (jnp.max if largest else jnp.min)(x, axes, keepdims=True)
+
+    def fused_attention(self, dtype: np.dtype, is_square: bool, width: int) -> Attend | None:
+        """A kernel for long sequences. `is_square` says that there are as many queries as keys."""
+        return None
 
     def convolution_dtype(self, dtype: np.dtype) -> np.dtype:
         """An accelerator adds up in float32 in any case. Asked for a wider result, XLA would widen the operands."""

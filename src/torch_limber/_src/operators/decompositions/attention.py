@@ -1,29 +1,75 @@
-"""The choice between the one attention operator and PyTorch's formula, made as the CPU makes it."""
+"""The choice between the attention operators and PyTorch's formula. For short sequences it is the CPU's."""
 
 import functools
 
 import torch
 
-from ...record.dispatch import call, composite
-from ...sizes import unwrapped
+from ...record.dispatch import call, composite, decomposes
+from ...record.random_state import next_key
+from ...record.recorder import apply
+from ...sizes import typical, unwrapped
+from ...sizes.parameters import is_formula
+from ...torch_internals import autograd
+from ...torch_internals.symbolic import check
+from ...xla.rules import attention
+from ...xla.rules.scores import MOST_PAIRS
 from ..shortcut import is_unwatched
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
+_GENERAL = aten._scaled_dot_product_efficient_attention.default
 
 
-def _fits_one_operator(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
+def _fit_together(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
     """Sizes count as equal only where that is proved. The formula is right in every other case."""
     q, k, v = (tuple(map(unwrapped, x.shape)) for x in (query, key, value))
-    if not (len(q) == len(k) == 4 and k == v and q[::3] == k[::3] and 0 not in q + k):
+    if not (len(q) == len(k) == len(v) == 4 and k[:3] == v[:3] and q[::3] == k[::3] and 0 not in q + k + v):
         return False
     shares_keys = enable_gqa and isinstance(q[1], int) and isinstance(k[1], int) and q[1] % k[1] == 0
     if mask is not None:
         sizes = zip(map(unwrapped, reversed(mask.shape)), (k[2], *reversed(q[:3])))
-        if mask.requires_grad or mask.dim() not in (2, 4) or not all(have in (1, want) for have, want in sizes):
+        if not (2 <= mask.dim() <= 4 and all(have in (1, want) for have, want in sizes)):
             return False
-    return (q[1] == k[1] or shares_keys) and all(unwrapped(x.stride(3)) == 1 for x in (query, key, value))
+    return q[1] == k[1] or shares_keys
+
+
+def _fits_flash(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
+    if not _fit_together(query, key, value, mask, enable_gqa) or unwrapped(key.size(3)) != unwrapped(value.size(3)):
+        return False
+    is_plain = mask is None or not (mask.requires_grad or mask.dim() == 3)
+    return is_plain and all(unwrapped(x.stride(3)) == 1 for x in (query, key, value))
+
+
+def _fits_general(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
+    has_dtypes = query.is_floating_point() and query.dtype == key.dtype == value.dtype
+    has_mask_dtype = mask is None or mask.dtype in (torch.bool, torch.float32, query.dtype)
+    return has_dtypes and has_mask_dtype and _fit_together(query, key, value, mask, enable_gqa)
+
+
+def _is_long(query: Tensor, key: Tensor) -> bool:
+    """A trace guards the answer. Where only the device knows a length, its bound decides."""
+    pairs = query.size(-2) * key.size(-2)
+    return bool((pairs if is_formula(unwrapped(pairs)) else typical(unwrapped(pairs))) > MOST_PAIRS)
+
+
+@decomposes(_GENERAL)
+def general_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    """CUDA's operator, for its derivative formula. The CPU has none that takes dropout."""
+    check(_fits_general(query, key, value, attn_bias, True), RuntimeError, "attention cannot combine these tensors")
+    check(0 <= dropout_p <= 1, RuntimeError, f"dropout probability has to be between 0 and 1, but got {dropout_p}")
+    seed = next_key() if dropout_p else 0
+    return apply(attention.general_attention, seed, query, key, value, attn_bias, dropout_p, is_causal, scale)
 
 
 @composite(aten.scaled_dot_product_attention.default)
@@ -38,8 +84,17 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    is_allowed = dropout_p == 0 and torch.backends.cuda.flash_sdp_enabled()  # `sdpa_kernel` sets this for all devices
-    if not (is_allowed and _fits_one_operator(query, key, value, attn_mask, enable_gqa)):
+    switches = torch.backends.cuda  # `sdpa_kernel` sets these for all devices
+    if dropout_p == 0 and switches.flash_sdp_enabled() and _fits_flash(query, key, value, attn_mask, enable_gqa):
+        operator = functools.partial(call, _FLASH) if is_unwatched(query, key, value, attn_mask) else _FLASH
+        return operator(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    rank = query.dim()
+    if not (2 <= rank == key.dim() == value.dim() <= 4 and _is_long(query, key) and autograd.is_reverse_only()):
         return NotImplemented
-    operator = functools.partial(call, _FLASH) if is_unwatched(query, key, value, attn_mask) else _FLASH
-    return operator(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    is_allowed = switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled()
+    if not is_allowed or (attn_mask is not None and (is_causal or attn_mask.dim() > rank)):
+        return NotImplemented
+    q, k, v = (x[(None,) * (4 - rank)] for x in (query, key, value))
+    if not _fits_general(q, k, v, attn_mask, enable_gqa):
+        return NotImplemented
+    return _GENERAL(q, k, v, attn_mask, True, dropout_p, is_causal, scale=scale)[0][(0,) * (4 - rank)]

@@ -14,6 +14,7 @@ from ...sizes import require, require_equal
 from ..dtypes import cast, widened
 from ..padded import Extent, Padded
 from ..rule import Array, Axis, Scalar, aten, rule
+from . import fused_attention
 from .products import CONTRACTION
 from .scores import MOST_PAIRS, Blockwise, Dropout, masked, product, scale_for
 
@@ -88,7 +89,10 @@ def attention(
     query: Padded, key: Padded, value: Padded, is_causal: bool, attn_mask: Array | None, scale: Scalar | None
 ) -> tuple[Array, Array]:
     if _is_long(query, key):
-        return Blockwise(query, key, value, attn_mask, is_causal, scale).result()
+        mixed, log_total = Blockwise(query, key, value, attn_mask, is_causal, scale).result()
+        kernel = fused_attention.kernel_for(query, key, is_causal, scale) if attn_mask is None else None
+        # A kernel keeps its log-sum-exp to itself. XLA drops the loop if nothing needs that.
+        return fused_attention.result(kernel, query, key, value) if kernel else mixed, log_total
     weights, log_total = _weights(query, key, attn_mask, is_causal, scale)
     mixed = product("bhqk,bhkd->bhqd", weights, value.filled(0, along=2), key.capacities[1])
     return mixed.reshape(query.capacities), log_total[..., 0]
@@ -115,6 +119,8 @@ def attention_backward(
     scale: Scalar | None,
 ) -> list[Array]:
     if _is_long(query, key):
+        if attn_mask is None and (kernel := fused_attention.kernel_for(query, key, is_causal, scale)):
+            return fused_attention.gradients(kernel, grad, query, key, value)
         return Blockwise(query, key, value, attn_mask, is_causal, scale).gradients(grad, result)
     heads, g = key.capacities[1], grad.filled(0, along=(2, 3))
     weights = query.where_real(_weights(query, key, attn_mask, is_causal, scale)[0], 0, along=2)
@@ -131,7 +137,7 @@ def attention_backward(
 
 def _general_forms(query: Form, value: Form) -> list[Form]:
     sums = dense_form(torch.promote_types(query.dtype, torch.float32), query.sizes[:3])
-    return [dense_form(query.dtype, (*query.sizes[:3], value.sizes[3])), sums, dense_form(torch.int64, ())]
+    return [dense_form(query.dtype, (*query.sizes[:3], value.sizes[3])), sums, *[dense_form(torch.int64, ())] * 2]
 
 
 _general_rule = functools.partial(
@@ -154,17 +160,23 @@ def general_attention(
     is_causal: bool,
     scale: Scalar | None,
     has_dropout: bool = False,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
     """With dropout, a mask that learns, or values of another width. It hands its seed on to the gradient."""
     dropout = Dropout(seed, dropout_p) if has_dropout else None
-    return *Blockwise(query, key, value, attn_bias, is_causal, scale, dropout).result(), cast(seed, jnp.int64)
+    return (
+        *Blockwise(query, key, value, attn_bias, is_causal, scale, dropout).result(),
+        cast(seed, jnp.int64),
+        jnp.int64(0),
+    )
 
 
 def _general_gradient_forms(
     query: Form, key: Form, value: Form, attn_bias: Form | None, grad_input_mask: Sequence[bool]
 ) -> list[Form | None]:
-    inputs = query, key, value, attn_bias if grad_input_mask[3] else None
-    return [x and dense_form(x.dtype, x.sizes) for x in inputs]
+    """With the strides that the CPU's formula gives them: it transposes the key."""
+    of_key = form_of(key.dtype, packed(key.sizes, (2, 3, 1, 0) if key.sizes[1] == query.sizes[1] else (3, 2, 1, 0)))
+    of_mask = dense_form(attn_bias.dtype, attn_bias.sizes) if attn_bias and grad_input_mask[3] else None
+    return [dense_form(query.dtype, query.sizes), of_key, dense_form(value.dtype, value.sizes), of_mask]
 
 
 @_general_rule(

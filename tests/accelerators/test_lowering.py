@@ -1,0 +1,49 @@
+"""A seeded slice of the operator database, and the benchmarks' steps. `make lower` takes all of the database."""
+
+import zlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accelerators import crossing, gaps
+from opinfo.comparing import OPERATORS
+from support import DEV, IS_LONG
+
+from benchmarks.workloads import WORKLOADS
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize(
+    "name", [name for name in OPERATORS if zlib.crc32(name.encode()) % (12 if IS_LONG else 60) == 5]
+)
+def test_an_operator_lowers(name, is_dynamic):
+    found = crossing.of_operator(name, is_dynamic) or {}
+    assert not {p: found[p] for p in crossing.PLATFORMS if p in found and name not in gaps.UNLOWERED[p]}
+
+
+@pytest.mark.one_in(3)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_benchmarks_step_lowers_and_holds_no_float64_array(name):
+    def step():
+        torch.manual_seed(0)
+        workload = WORKLOADS[name]().to(DEV)
+        return workload, workload.stepper(lambda step: step)(*(x.to(DEV) for x in workload.batch()))
+
+    plans = crossing.plans_of(step)
+    assert plans and not crossing.remarks(plans)
+
+
+@pytest.mark.parametrize(("length", "dropout"), [(9, 0.0), (2000, 0.0), (2000, 0.1)])
+def test_attention_lowers_and_holds_no_float64_array(length, dropout):
+    def step():
+        x = torch.randn(1, 2, length, 8, device=DEV, dtype=torch.bfloat16, requires_grad=True)
+        result = F.scaled_dot_product_attention(x, x, x, x[0, :1, :, 0] > 0, dropout)
+        return torch.autograd.grad(result.sum(), x)
+
+    assert not crossing.remarks(crossing.plans_of(step))
+
+
+def test_the_largest_are_found_among_integers_and_not_among_nans():
+    [plan] = crossing.plans_of(lambda: torch.randn(2000, device=DEV).topk(8))
+    [line] = [line for line in crossing.text(plan, "cuda").splitlines() if "top_k" in line or "topk" in line]
+    assert "f32" not in line
