@@ -91,7 +91,8 @@ def _scaled_by_a_member(x):
 def _views_of_their_own(x):
     wholes = [x.clone(), x * 2]
     torch._foreach_add_([wholes[0][1:3], wholes[1].T], [x[:2], x.T])
-    return wholes, torch._foreach_add([x, x.long()], [True, 2])
+    copies = torch.ops.aten._foreach_copy([wholes[0][1:3]], [x[:2]])
+    return wholes, copies, torch._foreach_add([x, x.long()], [True, 2])
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,20 @@ def _views_of_their_own(x):
 )
 def test_rows_that_share_memory_run_in_order(function):
     assert_like_cpu(function, noise(6, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("largest", [1000.0, torch.inf, torch.nan])
+def test_unscaling_does_not_grow_with_its_list(dtype, largest):
+    def run(device):
+        grads = [(x * 1000).to(device, dtype) for x in (*_tensors(0), torch.tensor([largest / 1000]), noise(0))]
+        found_inf, inv_scale = torch.zeros(1).to(device), torch.tensor([2.0**-26]).to(device)
+        torch._amp_foreach_non_finite_check_and_unscale_(grads, found_inf, inv_scale)
+        return grads, found_inf
+
+    got = run(DEV)
+    assert len(_calls()) == 5
+    torch.testing.assert_close(to_host(got), run("cpu"), equal_nan=True, rtol=0, atol=0)
 
 
 def test_rows_may_have_sizes_that_only_the_device_knows(plain_and_poison):

@@ -18,8 +18,7 @@ from ...record.tensor import DynamicTensor, LimberTensor
 from ...sizes import unwrapped
 from ...torch_internals.autograd import is_plain, is_reverse_only
 from ...torch_internals.symbolic import check
-from ...xla.rules.cells import cell_step
-from ...xla.rules.recurrence import GATES, recurrence
+from ...xla.rules.recurrence import GATES, cell_step, recurrence
 from ..shortcut import is_unwatched
 
 aten = torch.ops.aten

@@ -1,4 +1,4 @@
-"""One direction of one recurrent layer as a loop, so that a sequence's length can change without a compile."""
+"""One direction of a recurrent layer as a loop, so that its length can change without a compile; and a single step."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...graph import Form, dense_form
+from ...layout.shapes import require_same
 from ..dtypes import cast, widened
 from ..padded import Integer, Padded
 from ..rule import Array, rule
@@ -90,3 +91,28 @@ def recurrence(
     for count in counts:
         function = functools.partial(_pulled_back, function, count)
     return function(*(cast(x.filled(0), widened(inputs.dtype)) for x in tensors))
+
+
+def _cell_forms(tensors: Sequence[Form], cell: str, grads: Sequence[Form]) -> list[Form]:
+    inputs, hidden, *state = tensors
+    batch, width = state[0].sizes
+    message = f"a cell's input, state and weights do not fit a state of shape {[batch, width]}"
+    for form, columns in [(inputs, GATES[cell] * width), (hidden, GATES[cell] * width), (state[-1], width)]:
+        require_same(form.sizes, (batch, columns), message)
+    for grad in grads:
+        require_same(grad.sizes, (batch, width), message)
+    return [dense_form(x.dtype, x.sizes) for x in (tensors if grads else state)]
+
+
+@rule(forms=_cell_forms, exact=lambda: {"tensors": [1], "grads": [1]}, weight=2)
+def cell_step(tensors: Sequence[Array], cell: str, grads: Sequence[Array]) -> Sequence[Array]:
+    """`tensors` are the gates from the input, those from h, and the state.
+
+    Gives the next state; or, from that state's `grads`, the gradients of `tensors`.
+    """
+
+    def step(inputs: Array, hidden: Array, *state: Array) -> list[Array]:
+        return _CELLS[cell](*(x.reshape(len(x), GATES[cell], -1) for x in (inputs, hidden)), state)
+
+    tensors, grads = ([cast(x, widened(x.dtype)) for x in group] for group in (tensors, grads))
+    return jax.vjp(step, *tensors)[1](grads) if grads else step(*tensors)
