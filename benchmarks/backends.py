@@ -78,6 +78,13 @@ class Limber(_OnJax):
         return {**explanation.seconds, "padding waste": explanation.padding_waste, **counts}
 
 
+class LimberCompiled(Limber):
+    """The same step under `torch.compile` as Inductor gets."""
+
+    def wrap(self, step: Step) -> Step:
+        return torch.compile(step)
+
+
 class Inductor(Eager):
     cache_variable = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -137,6 +144,7 @@ class JaxByHand(_OnJax):
 BACKENDS: dict[str, type[Eager]] = {
     "eager": Eager,
     "limber": Limber,
+    "limber+compile": LimberCompiled,
     "inductor": Inductor,
     "torch_xla": TorchXla,
     "jax": JaxByHand,

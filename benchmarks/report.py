@@ -10,7 +10,14 @@ from tabulate import tabulate
 from .measure import Run
 from .workloads import FAMILIES
 
-_COLOURS = {"eager": "#9a9a9a", "limber": "#1f6fd0", "inductor": "#e08a1e", "torch_xla": "#b0413e", "jax": "#3d9a5b"}
+_COLOURS = {
+    "eager": "#9a9a9a",
+    "limber": "#1f6fd0",
+    "limber+compile": "#0d3b73",
+    "inductor": "#e08a1e",
+    "torch_xla": "#b0413e",
+    "jax": "#3d9a5b",
+}
 
 
 class Result(NamedTuple):

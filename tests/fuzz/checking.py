@@ -7,7 +7,7 @@ import dataclasses
 import random
 
 import torch
-from fuzz import ways
+from fuzz import tracing, ways
 from fuzz.calculating import Calculator
 from fuzz.overwriting import Overwriter
 from fuzz.writing import LENGTHS, Writer, attempt, namespace, variables
@@ -24,7 +24,8 @@ MISTAKES = [
     "new(0, [3], torch.float32)[pattern(3, 4, 1)][2]",
 ]
 
-
+#: The second run makes the lengths a program's arguments and a trace's parameters, and the third reuses both.
+CHANGING = [{name: length + more for name, length in LENGTHS.items()} for more in (0, 6, 2)]
 #: How many times a chain of arithmetic is shaken, before an element that stays put counts as wrong.
 SHAKES = 60
 
@@ -59,9 +60,7 @@ def batch(seed, size):
     """The programs from `seed` on."""
     choice = random.Random(-seed - 1)
     mistake = choice.choice(MISTAKES) if choice.random() < 0.15 else None
-    lengths = [LENGTHS]
-    if choice.random() < 0.05:  # the second run makes the lengths arguments, and the third reuses that program
-        lengths += [{name: length + more for name, length in LENGTHS.items()} for more in (6, 2)]
+    lengths = CHANGING if choice.random() < 0.05 else [LENGTHS]
     programs = []
     for number in range(seed, seed + size):
         writer = choice.choice([Writer, Overwriter, Calculator])(number)
@@ -136,8 +135,8 @@ def run(batch, lengths):
     sides = [(program, namespace(DEV, lengths), namespace("cpu", lengths)) for program in batch.programs]
     for part in (0, 1):
         for program, ours, theirs in sides:
-            for line in program.parts[part]:
-                same_error(line, attempt(line, ours), attempt(line, theirs))
+            for outcome in tracing.errors(program.parts[part], ours, theirs):
+                same_error(*outcome)
         if batch.reads and part == 0:
             torch_limber.sync()
     if batch.mistake:
@@ -159,7 +158,7 @@ def fault(batch):
     """What goes wrong in a batch, or None."""
     with ways.running(*batch.ways):
         try:
-            for lengths in batch.lengths:
+            for lengths in CHANGING if tracing.IS_ON else batch.lengths:
                 run(batch, lengths)
         except Exception as error:
             return error

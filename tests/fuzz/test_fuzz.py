@@ -5,14 +5,26 @@ import dataclasses
 import pytest
 from fuzz.checking import Batch, Program, batch, report
 
+import torch_limber
 from torch_limber._src.xla import backend
 
-WAYS = [("draft", "plain", "kept"), ("draft", "poison", "donated"), ("optimised", "plain", "donated")]
+WAYS = [
+    ("draft", "plain", "kept", "recorded"),
+    ("draft", "poison", "donated", "recorded"),
+    ("optimised", "plain", "donated", "recorded"),
+]
 
 
 @pytest.mark.parametrize("seed", range(0, 30, 5))
 def test_random_programs_agree_with_the_cpu(seed):
     assert report(dataclasses.replace(batch(seed, 5), ways=WAYS[seed % len(WAYS)])) is None
+
+
+@pytest.mark.parametrize("seed", [100, 105])
+def test_random_programs_agree_when_they_are_traced(seed):
+    torch_limber.reset_metrics()
+    assert report(dataclasses.replace(batch(seed, 5), ways=("draft", "plain", "donated", "traced"))) is None
+    assert "sizes or floats that changed" in repr(torch_limber.explain())
 
 
 def test_a_lost_rounding_is_not_excused(monkeypatch):

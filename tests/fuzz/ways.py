@@ -3,6 +3,8 @@
 import contextlib
 from unittest import mock
 
+from fuzz import tracing
+
 from torch_limber._src import debug
 from torch_limber._src.runtime.plan import capacity
 from torch_limber._src.xla import lowering
@@ -12,6 +14,7 @@ GROUPS = [
     {"draft": (5, capacity, "DRAFT", float("inf")), "optimised": (1, capacity, "DRAFT", 0)},
     {"plain": (4, debug, "mode", ""), "poison": (1, debug, "mode", "poison")},
     {"kept": (1, lowering, "LEAST_DONATION", 1 << 20), "donated": (1, lowering, "LEAST_DONATION", 0)},
+    {"recorded": (5, tracing, "IS_ON", False), "traced": (1, tracing, "IS_ON", True)},
 ]
 _SETTINGS = {name: setting for group in GROUPS for name, (_, *setting) in group.items()}
 

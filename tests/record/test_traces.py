@@ -151,6 +151,19 @@ def test_sizes_that_the_device_finds_cross_the_edges_unread(is_cut):
     assert runs <= 6 and counts["size_reads"] == 0
 
 
+def test_a_mask_gives_one_size_inside_and_outside():
+    select = Traced(lambda x, mask: [x[mask], (own := x > 0), x[own]])
+    with counting() as counts:
+        for n in (6, 7, 8):
+            x = noise(n, seed=n)
+            moved, first, second = x.to(DEV), (x < 1).to(DEV), (x < 1).to(DEV)
+            before = moved[first]
+            kept, own, positive = select(moved, first)
+            totals = kept + before, select(moved, second)[0] + moved[second], positive + moved[own]
+            torch.testing.assert_close(to_host(totals), (2 * x[x < 1], 2 * x[x < 1], 2 * x[x > 0]))
+    assert counts["size_reads"] == 0
+
+
 def test_an_error_names_its_line_and_keeps_the_writes_before_it():
     def function(ids, table, before, after):
         before.add_(1)
@@ -238,3 +251,21 @@ class TestBackward:
 
         function = lambda x: ((y := x * 2)[1:], y[:2], x[0])  # noqa: E731
         assert compare(function, [[noise(n, 2)] for n in (3, 4, 5)], grad=True, between=write) == 4
+
+    @pytest.mark.parametrize("way", ["hook", "retain_grad", "grad", "inputs"])
+    def test_a_result_sees_the_gradient_that_comes_by_way_of_another(self, way):
+        def run(call, device):
+            x, seen = noise(3).to(device).requires_grad_(), []
+            hidden, loss = call(x)
+            total = loss + hidden.sum()
+            if way == "hook":
+                hidden.register_hook(lambda gradient: seen.append(gradient) or gradient * 2)
+            if way == "retain_grad":
+                hidden.retain_grad()
+            if way == "grad":
+                return to_host(torch.autograd.grad(total, [hidden, x]))
+            total.backward(inputs=[hidden, x] if way == "inputs" else None)
+            return to_host([x.grad, seen or hidden.grad])
+
+        function = lambda x: ((hidden := x.sin()), hidden.square().sum())  # noqa: E731
+        torch.testing.assert_close(run(Traced(function), DEV), run(function, "cpu"))

@@ -124,3 +124,7 @@ def test_capacity_follows_a_length_that_keeps_falling(monkeypatch):
         assert (rows * torch.ones(1024, device=DEV)).amax().item() == 1
     rooms = torch_limber.explain()._programs[0].plan.capacities.arguments.values()
     assert max(rooms) < 4000
+
+
+def test_a_cache_has_one_capacity_before_and_after_a_step():
+    assert capacity.for_sizes([64, 68, 400], [16, 17, 100], [15, 16, 99], capacity.coarse) == [128, 128, 512]

@@ -55,6 +55,11 @@ class Form:
             return form_of(self.dtype, self.layout)
         return dense_form(self.dtype, [extent(self.layout)])
 
+    @functools.cached_property
+    def length_name(self) -> str:
+        """The first size as text, if it is symbolic. Unlike the size, it is the same whatever its bounds."""
+        return "".join([size.name for size in self.sizes[:1] if isinstance(size, Expr)])
+
     def with_layout(self, layout: Layout) -> Form:
         return form_of(self.dtype, layout, self.conj, self.neg)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 
 class Captured:
     def __init__(self, module: GraphModule) -> None:
+        module = GraphModule(module, copy.deepcopy(module.graph))  # Dynamo goes on using its own
         graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
         for node in (node for part in graphs for node in part.graph.nodes):
             if node.op == "call_module" or (node.op == "call_function" and not dynamo.is_operator(node.target)):

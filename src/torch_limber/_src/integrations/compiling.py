@@ -4,25 +4,29 @@ The back end and its options are for code that stays on other devices, which is 
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import CodeType
 
 import torch
 from torch.fx import GraphModule
 
 from .. import sites
+from ..graph import Storage, Value
+from ..layout import Layout
 from ..record.naming import NAME
 from ..record.sizes_as_ints import Mode
-from ..record.tensor import LimberTensor
+from ..record.tensor import DynamicTensor, LimberTensor, wrap
 from ..runtime import report
+from ..sizes import Expr
 from ..torch_internals import dynamo, symbolic
 from .captured import Captured
 
 
 class _Device:
-    tensor: type = LimberTensor
+    tensors: Collection[type] = (LimberTensor, DynamicTensor)
     package = __name__.partition(".")[0]
     folder = os.path.dirname(sites.__file__) + os.sep
+    length_name = "_form.length_name"
 
     def is_ours(self, value: object) -> bool:
         if isinstance(value, torch.Tensor):
@@ -35,8 +39,9 @@ class _Device:
             groups = vars(optimizer).get("param_groups", ())
             if any(self._ours_in(group["params"], 1) for group in groups):
                 raise dynamo.Declined("")  # its update is a trace as it is
-        if any(isinstance(found, torch.Tensor) and type(found) is not LimberTensor for found in ours):
-            raise dynamo.Declined("it is given a tensor of a subclass, or one whose size only the device knows")
+        for found in ours:
+            if isinstance(found, torch.Tensor):
+                _require_plain(found)
         if ours and Mode in map(type, symbolic.function_modes()):
             raise dynamo.Declined("the program holds a size that only the device knows")
         return bool(ours)
@@ -49,12 +54,34 @@ class _Device:
             return [found for part, _ in parts for found in self._ours_in(part, depth - 1)]
         return [item] if self.is_ours(item) else []
 
+    def shown(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A length that the device finds is one that Dynamo may ask nothing about, so that it never has to be read."""
+        _require_plain(tensor)
+        if not isinstance(tensor, DynamicTensor):
+            return tensor
+        layout = tensor._form.layout
+        form = tensor._form.with_layout(Layout((2, *layout.sizes[1:]), layout.strides, layout.offset))
+        like = wrap(form, Storage(Value(form.base, sites.here()))).requires_grad_(tensor.requires_grad)
+        with torch.enable_grad():
+            like = like if tensor.is_leaf else like.detach().requires_grad_().clone()
+        like.__class__ = DynamicTensor
+        return like
+
     def compile(self, module: GraphModule) -> dynamo.Compiled:
         return Captured(module).__call__
 
     def declined(self, code: CodeType, reason: str) -> None:
         if reason:
             report.log.note("untraced", reason, (code, 0))
+
+
+def _require_plain(tensor: torch.Tensor) -> None:
+    if type(tensor) is DynamicTensor:
+        form = tensor._form
+        if Expr in map(type, (*form.sizes[1:], *form.layout.strides)) or not (form.ndim and form is form.base):
+            raise dynamo.Declined("it uses a view whose size only the device knows, or such a size past the first")
+    elif type(tensor) is not LimberTensor:
+        raise dynamo.Declined("it uses a tensor of a subclass")
 
 
 def register() -> None:

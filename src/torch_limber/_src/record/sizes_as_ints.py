@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from .. import sites
 from ..graph import Storage, Tape
 from ..sizes import FACES, Misjudged, Scope, concrete, node_of
-from ..torch_internals import symbolic, tensors
+from ..torch_internals import dynamo, symbolic, tensors
 from .dispatch import Args, Function, Kwargs, call, depth, lazy_depth
 from .naming import is_ours
 
@@ -191,7 +191,8 @@ def handed_out(answer: Answer, scope: Tape | None, caller: FrameType) -> Answer:
     """Some of a tensor's sizes, as its `caller` gets them. The mode is turned on if that is the user's code."""
     if scope is None or scope.is_settled:
         answer = _mapped(_if_known, answer)
-    if scope is not None and _holds_size(answer) and not sites.is_library(caller.f_code.co_filename):
+    code = caller.f_code
+    if scope is not None and _holds_size(answer) and not (sites.is_library(code.co_filename) or dynamo.is_guard(code)):
         _escape(scope)
     return answer
 

@@ -15,6 +15,7 @@ from typing import Any, NoReturn, SupportsIndex, cast
 import numpy as np
 import torch
 from torch.nn import Parameter
+from torch.utils.hooks import RemovableHandle
 
 from ..graph import Form, Storage, Tape, access, form_of
 from ..layout.layout import Layout, preserved
@@ -26,6 +27,7 @@ from ..torch_internals.storages import reduced
 from ..xla import backend
 from . import sizes_as_ints, storages
 from .dispatch import NO_KEYWORDS, Args, Kernel, Kwargs, handlers, run
+from .inner import Hook, Inner
 from .naming import device
 from .scopes import base_form, known
 from .transfer import form_of_host, over, snapshot, storage_bytes
@@ -58,6 +60,14 @@ class LimberTensor(torch.Tensor):
     def as_subclass(self, cls: type) -> torch.Tensor:  # type: ignore[override]
         with tensors.without_subclass_function():
             return become(torch.ops.aten.alias(self), cls)
+
+    # Gradients
+
+    def register_hook(self, hook: Hook) -> RemovableHandle:
+        return inner.register_hook(hook) if (inner := Inner.of(self)) else torch.Tensor.register_hook(self, hook)
+
+    def retain_grad(self) -> None:
+        return inner.retain_grad(self) if (inner := Inner.of(self)) else torch.Tensor.retain_grad(self)
 
     # Values
 

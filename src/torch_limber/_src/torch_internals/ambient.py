@@ -24,15 +24,16 @@ class Ambient(NamedTuple):
     dtype: torch.dtype
     device: torch.device | None
     precisions: tuple[str, ...]
+    #: What `sdpa_kernel` has chosen.
+    has_flash: bool
 
     @classmethod
     def now(cls) -> Ambient:
         casts = [torch.get_autocast_dtype(name) if torch.is_autocast_enabled(name) else None for name in _DEVICE_TYPES]
         devices = [mode.device for mode in symbolic.function_modes() if type(mode) is DeviceContext]
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        return cls(
-            *modes, tuple(casts), torch.get_default_dtype(), devices[-1] if devices else None, precision.switches()
-        )
+        defaults = torch.get_default_dtype(), devices[-1] if devices else None
+        return cls(*modes, tuple(casts), *defaults, precision.switches(), torch.backends.cuda.flash_sdp_enabled())
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -49,6 +50,7 @@ class Ambient(NamedTuple):
         torch._C._set_grad_enabled(self.has_grad)
         torch.set_default_dtype(self.dtype)
         precision.set_switches(self.precisions)
+        torch.backends.cuda.enable_flash_sdp(self.has_flash)
         for name, dtype in zip(_DEVICE_TYPES, self.autocast):
             torch.set_autocast_enabled(name, dtype is not None)
             torch.set_autocast_dtype(name, dtype or torch.get_autocast_dtype(name))
@@ -73,6 +75,11 @@ def version(tensor: torch.Tensor) -> int:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def is_ordinary_view(view: torch.Tensor) -> bool:
+    """Whether autograd lets a view be written to, as it does not one of several that a single call has given."""
+    return torch._C._autograd._get_creation_meta(view) == torch._C._autograd.CreationMeta.DEFAULT
 
 
 def is_custom(node: torch.autograd.graph.Node) -> bool:

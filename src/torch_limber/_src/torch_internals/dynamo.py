@@ -4,8 +4,10 @@ Nothing here imports Dynamo.
 """
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
+from operator import attrgetter
 from types import CodeType
 from typing import Any, Protocol
 
@@ -25,16 +27,30 @@ class _Met(BaseException):
     """Ends a capture that has met the device, so that it starts again with the device's settings."""
 
 
+class _Capture:
+    """One that is under way for the device."""
+
+    def __init__(self) -> None:
+        self.shown: dict[int, torch.Tensor] = {}
+        #: The equalities between sizes that its guards ensure.
+        self.guarded: set[Hashable] = set()
+
+
 class Device(Protocol):
-    #: The class that is captured as a plain tensor.
-    tensor: type
+    #: The classes that are captured as plain tensors.
+    tensors: Collection[type]
     #: The package whose code is never captured.
     package: str
     folder: str
+    #: The attribute of a tensor that is the same text for two only if their unknown lengths are equal.
+    length_name: str
 
     def is_ours(self, value: object) -> bool: ...
     def is_given(self, variables: Mapping[str, object]) -> bool:
         """A quick look at a frame's variables, which may raise `Declined`. What it misses is found by capturing."""
+
+    def shown(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What Dynamo is to take one of the device's tensors for: itself, or another if its length is unknown."""
 
     def compile(self, module: GraphModule) -> Compiled: ...
     def declined(self, code: CodeType, reason: str) -> None: ...
@@ -47,16 +63,20 @@ def serve(device: Device) -> None:
 def _patch(device: Device) -> None:
     from torch._dynamo import config, trace_rules
     from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
+    from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.output_graph import OutputGraph
+    from torch._dynamo.source import AttrSource
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+    from torch._dynamo.variables import builder
     from torch._dynamo.variables.builder import VariableBuilder
+    from torch._subclasses import FakeTensorMode
 
     convert, wrap, compile_graph = CatchErrorsWrapper.__call__, VariableBuilder._wrap, OutputGraph.call_user_compiler
     # With `fullgraph=True`, PyTorch 2.13 raises after a call in which it counted no compiled frame.
     set_count = getattr(torch._C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", lambda _: -1)
     #: Why each code could not be captured, by the devices of its arguments: with others it may well be.
     failures: weakref.WeakKeyDictionary[CodeType, dict[Hashable, str]] = weakref.WeakKeyDictionary()
-    for_device: list[bool] = []
+    for_device: list[_Capture] = []
 
     def skip(for_good: bool) -> ConvertFrameReturn:
         if set_count(-1) >= 0:
@@ -78,11 +98,11 @@ def _patch(device: Device) -> None:
                 with contextlib.suppress(_Met):
                     return convert(self, frame, *args)
             with compile_lock, config.patch(capture_dynamic_output_shape_ops=True):
-                for_device.append(True)
+                for_device.append(_Capture())
                 try:
                     return convert(self, frame, *args)
                 except (Exception, Declined) as error:
-                    reason = str(error) if type(error) is Declined else f"Dynamo raised {type(error).__name__}"
+                    reason = str(error) if type(error) is Declined else _summary(error)
                     raise Declined(failures.setdefault(code, {}).setdefault(case, reason)) from None
                 finally:
                     for_device.pop()
@@ -95,11 +115,26 @@ def _patch(device: Device) -> None:
             return wrap(self, value)
         if not for_device:
             raise _Met
-        if type(value) is device.tensor:
-            return self.wrap_tensor(value)  # type: ignore[arg-type]
-        if isinstance(value, torch.Tensor):
-            raise Declined("it uses a tensor of a subclass, or one whose size only the device knows")
-        return wrap(self, value)
+        if not isinstance(value, torch.Tensor):
+            return wrap(self, value)
+        capture, output = for_device[-1], self.tx.output
+        if id(value) not in capture.shown:
+            capture.shown[id(value)] = device.shown(value)
+        shown = capture.shown[id(value)]
+        if shown is value:
+            return self.wrap_tensor(value)
+        name = functools.reduce(AttrSource, device.length_name.split("."), self.source)
+        install_guard(name.make_guard(GuardBuilder.EQUALS_MATCH))
+        if shown in output.side_effects:
+            raise Declined("it reaches one tensor, whose size only the device knows, in two ways")
+        marks = {
+            "_dynamo_unbacked_indices": {0},
+            "_dynamo_shape_ids": {0: attrgetter(device.length_name)(value) or None},
+        }
+        vars(shown).update(marks)
+        before, variable = _equalities(output), self.wrap_tensor(shown)
+        capture.guarded |= _equalities(output) - before
+        return variable
 
     def call_user_compiler(self: OutputGraph, module: GraphModule, *args: Any) -> Compiled:
         examples = torch.utils._pytree.tree_leaves([example(node) for node in module.graph.nodes])
@@ -108,15 +143,35 @@ def _patch(device: Device) -> None:
         if not for_device:
             raise _Met
         # Where two such sizes are broadcast, Dynamo takes them to be equal. One of them may be 1.
-        assumed = [fact.expr for facts in self.shape_env.deferred_runtime_asserts.values() for fact in facts]
-        if any(fact.is_Equality for fact in assumed):
+        if _equalities(self) - for_device[-1].guarded:
             raise Declined("Dynamo would assume that sizes which only the device knows are equal")
         return device.compile(module)
 
+    # Without this, `torch.tensor(data, device=...)` makes a real tensor among the fake ones.
+    avoids_device = FakeTensorMode.avoid_device_init.fget  # type: ignore[attr-defined]
+    FakeTensorMode.avoid_device_init = property(lambda self: bool(for_device) or avoids_device(self))  # type: ignore[method-assign, assignment]
+    infer_subclass = builder.infer_subclass_type
+    builder.infer_subclass_type = lambda value: None if type(value) in device.tensors else infer_subclass(value)
     trace_rules.add(device.package)
     CatchErrorsWrapper.__call__ = convert_frame  # type: ignore[method-assign, assignment]
     VariableBuilder._wrap = wrap_value  # type: ignore[method-assign, assignment]
     OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign, assignment]
+
+
+def _summary(error: BaseException) -> str:
+    line = str(error).strip().partition("\n")[0]
+    return f"Dynamo raised {type(error).__name__}: {line:.80}"
+
+
+def _equalities(output: Any) -> set[Hashable]:
+    """What a capture has assumed to be equal among sizes that it cannot know."""
+    asserts = output.shape_env.deferred_runtime_asserts
+    return {fact.expr for facts in asserts.values() for fact in facts if fact.expr.is_Equality}
+
+
+def is_guard(code: CodeType) -> bool:
+    """Whether some code is what Dynamo writes to check a frame's sizes."""
+    return (code.co_filename, code.co_name) == ("<string>", "guard")
 
 
 def example(node: torch.fx.Node) -> object:

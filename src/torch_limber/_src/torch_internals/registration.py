@@ -17,6 +17,8 @@ _aten = torch.library.Library("aten", "IMPL")
 _everything = torch.library.Library("_", "IMPL")
 #: Called as a backward pass begins, unless it is inside another.
 before_backward: list[Callable[[], None]] = []
+#: Each is given the tensors whose gradients are asked for, and whether those go to `.grad`. It may give others.
+rewriting_inputs: list[Callable[[tuple[torch.Tensor, ...], bool], tuple[torch.Tensor, ...]]] = []
 
 
 class _Engine:
@@ -31,6 +33,8 @@ class _Engine:
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         for callback in before_backward if torch._C._current_graph_task_id() < 0 else ():
             callback()
+        for rewrite in rewriting_inputs if len(args) > 4 and args[4] else ():
+            args = *args[:4], rewrite(args[4], kwargs.get("accumulate_grad", False)), *args[5:]
         swallowed.error = None
         has_threads = torch._C._is_multithreading_enabled()
         try:

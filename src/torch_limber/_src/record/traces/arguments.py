@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from ...graph import Form, Tape
+from ...graph import Form, Tape, Value
 from ...graph.paths import memory_order
 from ...layout import Layout
 from ...sizes import Expr, Size, node_of, product, substitute, symbol
@@ -27,8 +27,8 @@ OURS = {LimberTensor, DynamicTensor}
 _CONSTANTS = (type(None), bool, str, torch.dtype, torch.device, torch.memory_format)
 #: Every float dtype holds a number of this magnitude, so no operator refuses it.
 _SMALL = 65504.0
-_FORM, _STORAGE, _SCOPE, _VALUE, _SYMBOLIC, _REQUIRES_GRAD = map(
-    operator.attrgetter, ("_form", "_storage", "_scope", "value.form", "symbolic", "requires_grad")
+_FORM, _STORAGE, _SCOPE, _BASE, _COUNTS, _SYMBOLIC, _REQUIRES_GRAD = map(
+    operator.attrgetter, ("_form", "_storage", "_scope", "value.form", "value.counts", "symbolic", "requires_grad")
 )
 
 
@@ -47,6 +47,8 @@ class Signature(NamedTuple):
     aliases: tuple[tuple[int, int], ...]
     #: Each argument that is no tensor: its position; and a size, `float`, or a constant's type and the constant.
     others: tuple[tuple[int, Size | type | tuple[type, Argument]], ...]
+    #: For each mask whose count is known, as a symbol or as an int: its place among the tensors, and that count.
+    counts: tuple[tuple[int, Size], ...]
     #: The number of the tape's next symbol.
     next_symbol: int
 
@@ -58,13 +60,26 @@ class Arguments:
         if len(tensors) < len(args):
             others = [(i, _token(arg, tape, floats)) for i, arg in enumerate(args) if type(arg) not in OURS]
         storages = list(map(_STORAGE, tensors))
-        given, bases = tuple(map(_FORM, tensors)), tuple(map(_VALUE, storages))
+        given, bases = tuple(map(_FORM, tensors)), tuple(map(_BASE, storages))
         if any(map(_SCOPE, tensors)) or any(map(_SYMBOLIC, bases)):
             given, bases = zip(*[forms(tensor, tape) for tensor in tensors])
         aliases = tuple(zip(_firsts(storages), _firsts(map(id, tensors)))) if len(set(storages)) < len(tensors) else ()
         grads = tuple(map(_REQUIRES_GRAD, tensors))
-        self.signature = Signature(ambient, given, bases, grads, aliases, tuple(others), len(tape.origins))
+        masks = enumerate(storages) if any(map(_COUNTS, storages)) else ()
+        counts = [(i, count) for i, storage in masks if (count := mask_count(storage.value, tape)) is not None]
+        self.signature = Signature(
+            ambient, given, bases, grads, aliases, tuple(others), tuple(counts), len(tape.origins)
+        )
         self.floats = bits_of(floats) if floats else ()
+
+
+def mask_count(mask: Value, tape: Tape) -> Size | None:
+    """How many elements a mask is known to keep, in the words of `tape`. One mask must give one size everywhere."""
+    count = (mask.counts or {}).get(None)
+    if (node := node_of(count)) is None:
+        return count
+    is_sure = node.home is tape or (node.scope is None and getattr(node.home, "is_settled", True))
+    return node.expr if is_sure else None
 
 
 def _token(arg: Argument, tape: Tape, floats: list[float]) -> Size | type | tuple[type, Argument]:
@@ -93,13 +108,14 @@ class Outline:
     """A signature as a `key`, which leaves out each int above 1, and its `numbers`.
 
     Those are the sizes, strides and offset of each tensor's base and form; then the sizes among the other arguments;
-    and last the bound of each of the tape's symbols that occurs, which here are numbered from 0.
+    the masks' counts; and last the bound of each of the tape's symbols that occurs, which here are numbered from 0.
     """
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         given = list(itertools.chain.from_iterable(zip(signature.bases, signature.forms)))
         sizes = [token for _, token in signature.others if isinstance(token, int | Expr)]
+        sizes += [count for _, count in signature.counts]
         symbolic = [n for form in given if form.symbolic for n in _described(form)[1]] + sizes
         atoms = list(dict.fromkeys(atom for n in symbolic for atom in atoms_of(n) if atom.op == "symbol"))
         #: The tape's symbol for each of the trace's.
@@ -109,8 +125,8 @@ class Outline:
         rest = [*(substitute(size, renamed) for size in sizes), *(atom.high for atom in atoms)]
         self.numbers: tuple[Size, ...] = (*itertools.chain.from_iterable([numbers for _, numbers in described]), *rest)
         others = [(i, None if isinstance(token, int | Expr) else token) for i, token in signature.others]
-        keys = [key for key, _ in described]
-        self.key = signature.ambient, signature.requires_grad, signature.aliases, *keys, *others, _masked(rest)
+        keys, masks = [key for key, _ in described], tuple([place for place, _ in signature.counts])
+        self.key = signature.ambient, signature.requires_grad, signature.aliases, *keys, *others, masks, _masked(rest)
 
     def filled(self, numbers: Sequence[Size]) -> tuple[list[Form], list[Size]]:
         """Each tensor's base and form, one after the other, with other numbers; and the numbers that are left."""

@@ -22,6 +22,7 @@ from ...torch_internals import ambient, tensors
 from ...torch_internals.ambient import Ambient
 from .. import random_state, sizes_as_ints
 from ..dispatch import run
+from ..inner import Inner
 from ..scopes import known
 from ..tensor import LimberTensor, forms, wrap
 from . import scratch
@@ -149,12 +150,14 @@ class Flight:
         self._watched: list[LimberTensor | None] = [*self._tensors, *aliases]  # type: ignore[list-item]
         self._versions = [None if tensor is None else ambient.version(tensor) for tensor in self._watched]
         outputs = [fresh[place] for place in recording.differentiable]
-        _Replayed.apply(self, outputs, *[self._tensors[place] for place in recording.sources])
+        self.inner = {place: Inner(_leaf_like(outputs[place], self._tape)) for place in recording.inner}
+        sources = [self._tensors[place] for place in recording.sources]
+        _Replayed.apply(self, outputs, *sources, *[inner.probe for inner in self.inner.values()])
 
     def backward(self, gradients: Gradients) -> Gradients:
         variant = self._match.variant
         if all(gradient is None for gradient in gradients):
-            return [None] * len(variant.recording.sources)
+            return [None] * (len(variant.recording.sources) + len(self.inner))
         try:
             found, used = self._replayed(gradients)
         except Untraceable as refusal:
@@ -168,6 +171,9 @@ class Flight:
 
     def _replayed(self, gradients: Gradients) -> tuple[Gradients, frozenset[int]]:
         settings, given = Ambient.now(), [gradient for gradient in gradients if gradient is not None]
+        if any(inner.is_observed for inner in self.inner.values()):
+            self._match.variant.refusal = "the gradient is asked for of a result that others were computed from"
+            raise Untraceable(self._match.variant.refusal)
         if settings.has_grad:
             raise Untraceable("it is to be differentiated again")
         if reason := ambient.watcher(sizes_as_ints.Mode):
@@ -182,7 +188,8 @@ class Flight:
             self._require_unwritten({place for index in backward.saved if (place := saved[index]) is not None})
             with tensors.without_torch_function():
                 tangents = [_as_form(g, take.known.form(form)) for g, form in zip(given, backward.forms)]  # type: ignore[arg-type]
-                return run(lambda *_: self._play(backward, take, tangents), (), {}), backward.saved
+                found = run(lambda *_: self._play(backward, take, tangents), (), {})
+            return [*found, *[None] * len(self.inner)], backward.saved
 
     def _find(self, settings: Ambient, present: tuple[bool, ...]) -> tuple[_Backward, Take]:
         variant, outline, forward, takes = self._match
@@ -267,7 +274,19 @@ class Flight:
         pairs = [(fresh[place], g) for place, g in zip(variant.recording.differentiable, gradients) if g is not None]
         outputs, tangents = zip(*pairs)
         sources = [again[id(self._tensors[place])] for place in variant.recording.sources]
-        return torch.autograd.grad(outputs, sources, tangents, create_graph=has_grad, allow_unused=True)
+        twins = {inner: fresh[variant.recording.differentiable[place]] for place, inner in self.inner.items()}
+        for inner, twin in twins.items():
+            inner.hand_to(twin)
+        found = torch.autograd.grad(
+            outputs, [*sources, *twins.values()], tangents, create_graph=has_grad, allow_unused=True
+        )
+        probed = [gradient if inner.is_probed else None for inner, gradient in zip(twins, found[len(sources) :])]
+        return [*found[: len(sources)], *probed]
+
+
+def _leaf_like(tensor: LimberTensor, tape: Tape) -> torch.Tensor:
+    form = tensor._form
+    return wrap(form, Storage(Value(form.base, sites.here())), tape if form.symbolic else None).requires_grad_()
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -288,7 +307,7 @@ class _Replayed(torch.autograd.Function):
     def forward(
         ctx: FunctionCtx, flight: Flight, outputs: list[LimberTensor], *_: LimberTensor
     ) -> tuple[LimberTensor, ...]:
-        ctx.flight = flight  # type: ignore[attr-defined]
+        ctx.flight, ctx.inner = flight, flight.inner  # type: ignore[attr-defined]
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
+from torch.autograd.graph import Node, get_gradient_edge
 
 from ...graph import Tape, Value
-from ...sizes import Size, substitute
+from ...sizes import Size, face, substitute
 from ...torch_internals import ambient, tensors
 from ..scopes import known
 from ..tensor import LimberTensor
-from .arguments import Argument, Guess, Outline, Untraceable
+from .arguments import Argument, Guess, Outline, Untraceable, mask_count
 from .results import Results
 from .scratch import Scratch, StandIns
 from .script import Known, Script, Start, Take, evaluated
@@ -76,7 +77,15 @@ class Recording:
             fresh, places = self.results.fresh, {storage: place for place, storage in enumerate(given.storages)}
             #: Which of the fresh results have a gradient, and which arguments get one.
             self.differentiable = [place for place, tensor in enumerate(fresh) if tensor.requires_grad]
-            self.sources = _sources(tape, [fresh[place] for place in self.differentiable], given.tensors)
+            self.sources, passed = _walk(tape, [fresh[place] for place in self.differentiable], given.tensors)
+            #: Which of those results others were computed from.
+            self.inner = [i for i, place in enumerate(self.differentiable) if _edge(fresh[place]) in passed]
+            known_tensors = {id(tensor) for tensor in (*fresh, *given.tensors)}
+            views = [
+                r for r in returned if isinstance(r, torch.Tensor) and r.requires_grad and id(r) not in known_tensors
+            ]
+            if any(_edge(view) in passed for view in views):
+                tape.refuse("it returns a view of another result, and computes with that view")
             writes = [(places[s], new) for _, old, new in tape.writes if (s := old.owner()) in places]
             #: The arguments that it writes to, and those among them whose version tells of that.
             self.written = sorted({place for place, _ in writes})
@@ -96,6 +105,12 @@ class Recording:
         places |= {tensor._storage: place for place, tensor in enumerate(fresh, len(given.tensors))}
         #: For each saved tensor, the argument or the fresh result whose storage it shares, if any.
         self.saved = [places.get(getattr(tensor, "_storage", None)) for tensor, _ in tape.saved]  # type: ignore[arg-type]
+        found = [
+            None if value in given.counted else mask_count(value, tape)
+            for value in (*given.values, *outputs[: len(fresh)])
+        ]
+        #: For the masks among the arguments and the fresh results, the counts that it has found.
+        self._counts = [(place, count) for place, count in enumerate(found) if count is not None]
         self.guards = Guards(tape, given)
 
     def finish(self) -> None:
@@ -107,9 +122,13 @@ class Recording:
         """Gives the script's outputs, and the fresh results."""
         if not torch.is_inference_mode_enabled() and any(given[place].is_inference() for place in self._versioned):
             raise Untraceable("it writes to an inference tensor")
+        before = [given[place]._storage.value for place, _ in self._counts if place < len(given)]
         made = self.script.play(take, tape, [given[place]._storage.value for place in self._inputs], floats)
         for place, output in self._writes:
             tape.write(given[place]._storage, made[output])
+        for i, (place, count) in enumerate(self._counts):
+            mask = before[i] if place < len(given) else made[place - len(given)]
+            mask.counts = (mask.counts or {}) | {None: face(take.known[count], tape)}
         if self._versioned:
             ambient.increment_versions([given[place] for place in self._versioned])
         return made, self.results.wrapped(made, take.known, tape)
@@ -123,11 +142,17 @@ def _require_unchanged(tape: Scratch, given: StandIns, requires_grad: Sequence[b
             tape.refuse("it changes what autograd knows of an argument")
 
 
-def _sources(tape: Scratch, results: Sequence[LimberTensor], arguments: Sequence[LimberTensor]) -> list[int]:
-    """The arguments that autograd's graph leads to."""
+def _edge(tensor: torch.Tensor) -> tuple[Node, int]:
+    return get_gradient_edge(tensor).node, tensor.output_nr
+
+
+def _walk(
+    tape: Scratch, results: Sequence[LimberTensor], arguments: Sequence[LimberTensor]
+) -> tuple[list[int], set[tuple[Node | None, int]]]:
+    """The arguments that autograd's graph leads to, and the edges on the way."""
     places = {id(tensor): place for place, tensor in reversed(list(enumerate(arguments)))}
-    nodes = [torch.autograd.graph.get_gradient_edge(result).node for result in results]
-    seen, found = set(nodes), []
+    nodes = [get_gradient_edge(result).node for result in results]
+    seen, found, edges = set(nodes), [], set[tuple[Node | None, int]]()
     for node in nodes:
         if (leaf := getattr(node, "variable", None)) is not None and not ambient.is_custom(node):
             if id(leaf) not in places:
@@ -135,5 +160,6 @@ def _sources(tape: Scratch, results: Sequence[LimberTensor], arguments: Sequence
             found.append(places[id(leaf)])
         following = [other for other in dict.fromkeys(n for n, _ in node.next_functions) if other and other not in seen]
         seen.update(following)
+        edges.update(node.next_functions)
         nodes += following
-    return sorted(set(found))
+    return sorted(set(found)), edges

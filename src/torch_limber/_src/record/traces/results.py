@@ -115,6 +115,8 @@ def _can_be_made(alias: LimberTensor, source: LimberTensor, is_view: bool, tape:
     numbers = (*form.sizes, *whole.sizes, form.layout.offset)
     if not is_view or not whole.is_dense or not all(type(n) is int or tape.parameters.determine(n) for n in numbers):
         return False
+    if not ambient.is_ordinary_view(alias):
+        return False
     node, end = alias.grad_fn, torch.autograd.graph.get_gradient_edge(source).node
     while node is not None and node is not end and not ambient.is_custom(node):
         node = node.next_functions[0][0]

@@ -217,6 +217,9 @@ class StandIns:
                 self.args.insert(position, from_bits(number) if isinstance(number, int) else face(_real(number), tape))
             else:
                 self.args.insert(position, face(next(left), tape))
+        self.counted = [self.values[place] for place, _ in signature.counts]
+        for mask, count in zip(self.counted, left):
+            mask.counts = {None: face(count, tape)}
 
 
 def _real(bits: Expr) -> float | Real:

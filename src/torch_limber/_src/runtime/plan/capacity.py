@@ -84,9 +84,18 @@ def for_sizes(
     """Capacities for sizes that the host knows.
 
     A size that has moved as a multiple of another, as `batch * length` does, gets that multiple of its capacity. The
-    two then overflow together, and a reshape between them loses nothing.
+    two then overflow together, and a reshape between them loses nothing. Sizes that stay a little apart, as a cache's
+    length does before and after a step, get one capacity, so that what a run gives fits the next.
     """
     capacities = list(map(ladder, wanted))
+    largest: dict[int, int] = {}
+    for i in sorted(range(len(now)), key=now.__getitem__, reverse=True):
+        above = largest.get(now[i] - first[i], i)
+        if now[i] != first[i] and 4 * now[above] <= 5 * now[i]:
+            capacities[i] = max(capacities[i], capacities[above])
+        else:
+            above = i
+        largest[now[i] - first[i]] = above
     smallest: dict[Fraction, int] = {}
     for i in sorted(range(len(now)), key=now.__getitem__):
         unit = smallest.setdefault(Fraction(now[i], max(first[i], 1)), i)

@@ -1,0 +1,217 @@
+"""`torch.compile` makes traces and replays them, and changes no answer."""
+
+import copy
+
+import pytest
+import torch
+from support import DEV, counting, noise, to_host
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import torch_limber
+from torch_limber._src.runtime import report
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    torch_limber.reset_metrics()
+
+
+def events(what):
+    return report.log.totals[what]
+
+
+def on_both(run, **options):
+    """`run` takes a device, and what stands for `torch.compile` there."""
+    got = run(DEV, lambda function: torch.compile(function, **options))
+    torch.testing.assert_close(to_host(got), to_host(run("cpu", lambda function: function)))
+
+
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+
+
+@pytest.mark.parametrize("options", [{}, {"fullgraph": True}, {"mode": "reduce-overhead", "dynamic": True}])
+def test_a_compiled_model_trains_in_one_program(options):
+    reference, x = model(), noise(6, 3)
+    moved = torch.compile(copy.deepcopy(reference).to(DEV), **options)
+    for _ in range(2):
+        moved.zero_grad()
+        with counting() as counts:
+            rows = x.to(DEV)
+            moved(rows[rows[:, 0] > 0]).square().sum().backward()
+            got = next(moved.parameters()).grad.cpu()
+        assert (counts["executions"], counts["size_reads"]) == (1, 0)
+    reference(x[x[:, 0] > 0]).square().sum().backward()
+    torch.testing.assert_close(got, reference[0].weight.grad)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_the_device_may_first_appear_inside(fullgraph):
+    hidden = type("Box", (), {"value": noise(3).to(DEV)})()
+    functions = [
+        lambda x: x.to(DEV) + 1,
+        lambda x: x + torch.ones(3, device=DEV).cpu(),
+        lambda x: (hidden.value * 0).cpu() + x + 1,
+    ]
+    for function in functions:
+        compiled = torch.compile(function, fullgraph=fullgraph)
+        for seed in range(2):
+            torch.testing.assert_close(compiled(noise(3, seed=seed)).cpu(), noise(3, seed=seed) + 1)
+
+
+def test_calls_on_the_cpu_are_still_compiled():
+    graphs = []
+    compiled = torch.compile(lambda x: x.sin() + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    for device, count in [(DEV, 0), ("cpu", 1), (DEV, 1), ("cpu", 1)]:
+        torch.testing.assert_close(compiled(noise(3).to(device)).cpu(), noise(3).sin() + 1)
+        assert len(graphs) == count
+
+
+def test_a_whole_step_with_its_optimizer():
+    def run(device):
+        net = model().to(device)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+
+        def step():
+            net(noise(5, 3).to(device)).sum().backward()
+            optimizer.step()
+
+        (torch.compile(step) if device == DEV else step)()
+        return net[0].weight.detach().cpu()
+
+    torch.testing.assert_close(run(DEV), run("cpu"))
+
+
+def test_new_lengths_are_replayed_with_no_new_trace():
+    def run(device, prepare):
+        net, totals = model().to(device), []
+        call = prepare(lambda x: net(x + torch.tensor([1.0, 2.0, 3.0], device=x.device)).sum(0) / x.shape[0])
+        for i, n in enumerate((3, 4, 5, 9, 2, 7)):
+            if i == 3:
+                torch_limber.reset_metrics()
+            totals.append(call(noise(n, 3).to(device)))
+            totals[-1].square().sum().backward()
+        assert events("trace") == events("untraced") == 0
+        return totals, net[0].weight.grad
+
+    on_both(run)
+
+
+def test_masks_break_no_graph_and_read_no_size():
+    def run(device, prepare):
+        net, totals = model().to(device), []
+        call = prepare(lambda x, y: (hidden := net(x + y))[hidden[:, 0] > 0].sum() / (x.shape[0] + 1))
+        for least in (0, -1, 9, 0.5):
+            rows = noise(20, 3).to(device).requires_grad_()
+            kept = rows[:, 1] > least
+            total = call(rows[kept], rows[kept].sin())
+            total.backward()
+            totals += [total.item(), rows.grad]
+        return totals, net[0].weight.grad
+
+    on_both(run)
+    assert (events("trace"), events("untraced"), events("size read")) == (2, 0, 0)
+
+
+def test_a_selection_of_one_is_still_broadcast():
+    on_both(lambda device, prepare: prepare(lambda x: x[x > 0] - x[x == x.max()])(noise(9).to(device)))
+    assert "would assume" in repr(torch_limber.explain())
+
+
+def test_a_float_that_changes_and_an_upload_are_traced():
+    def run(device, prepare):
+        call = prepare(lambda x, gain: x.to(device).sin() * gain)
+        return [call(noise(3, seed=i), 1.5 + i) for i in range(12)]
+
+    on_both(run)
+    assert events("trace") <= 3 and events("untraced") == 0
+
+
+def test_an_error_names_the_line_in_the_compiled_function():
+    def look_up(ids, table):
+        return functional.embedding(ids, table) + 1
+
+    call, table = torch.compile(look_up), noise(5, 2).to(DEV)
+    call(torch.tensor([1]).to(DEV), table)
+    with pytest.raises(IndexError, match=f"test_compiling.py:{look_up.__code__.co_firstlineno + 1}"):
+        call(torch.tensor([7]).to(DEV), table).cpu()
+    with pytest.raises(RuntimeError, match="Long, Int"):
+        call(noise(1).to(DEV), table)
+    assert events("trace") == 1
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_read_may_decide_a_branch(fullgraph):
+    def function(x):
+        kept = x[x > 0]
+        return kept.cumsum(0) if len(kept) > 4 else x * kept.sum().item()
+
+    on_both(
+        lambda device, prepare: [prepare(function)(noise(9, seed=i).to(device)) for i in range(3)], fullgraph=fullgraph
+    )
+
+
+def test_a_custom_operator_runs_on_every_call():
+    calls = []
+
+    @torch.library.custom_op("test_compiling::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x)
+        return x * len(calls)
+
+    counted.register_fake(torch.empty_like)
+    call = torch.compile(lambda x: counted(x) + 1)
+    assert [call(torch.ones(()).to(DEV)).item() for _ in range(3)] == [2, 3, 4]
+    assert "has to run each time" in repr(torch_limber.explain())
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_checkpoint_inside_or_around(is_inside, is_reentrant):
+    def run(device, prepare):
+        net, x = model().to(device), noise(4, 3).to(device).requires_grad_()
+        inner = net if is_inside else prepare(net)
+        outer = lambda x: checkpoint(inner, x, use_reentrant=is_reentrant)  # noqa: E731
+        for _ in range(2):
+            (prepare(outer) if is_inside else outer)(x).square().sum().backward()
+        return x.grad, net[0].weight.grad
+
+    on_both(run)
+
+
+def test_a_hook_on_an_activation_sees_its_gradient():
+    def run(device, prepare):
+        net, kept, seen = model().to(device), [], []
+        net[1].register_forward_hook(lambda module, args, out: kept.append(out))
+        call = prepare(net)
+        for _ in range(2):
+            out = call(noise(4, 3).to(device))
+            kept[-1].register_hook(seen.append)
+            out.sum().backward()
+        return seen
+
+    on_both(run)
+
+
+def test_autocast_is_part_of_what_a_trace_assumes():
+    def run(device, prepare):
+        call, results = prepare(model().to(device)), []
+        for is_on in (False, True, False):
+            with torch.autocast(device, torch.bfloat16, enabled=is_on):
+                results.append(call(noise(4, 3).to(device)))
+        return results
+
+    on_both(run)
+
+
+def test_a_function_that_met_the_device_out_of_sight_is_still_compiled_for_the_cpu():
+    graphs, box = [], type("Box", (), {"value": noise(3).to(DEV)})()
+    call = torch.compile(lambda x: box.value + x.to(box.value.device), backend=lambda g, _: graphs.append(g) or g)
+    first = call(noise(3))
+    box.value = noise(3)
+    torch.testing.assert_close(call(noise(3)), first.cpu())
+    assert len(graphs) == 1
