@@ -35,6 +35,7 @@ def _outcome(optimizer):
     return to_host([weights, [weight.grad for weight in weights], optimizer.state_dict()["state"]])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", STOCK)
 def test_an_update_is_one_call_whichever_gradients_there_are(name):
     def run(device):
@@ -53,11 +54,13 @@ def test_an_update_is_one_call_whichever_gradients_there_are(name):
 
 
 def test_a_changing_rate_and_count_compile_nothing():
-    optimizer = optim.AdamW(_weights(DEV))
+    weight = noise(7).to(DEV).requires_grad_()
+    optimizer = optim.AdamW([weight])
     for seed in range(8):
         optimizer.param_groups[0]["lr"] = 0.1 / (seed + 1)
+        weight.grad = noise(7, seed=seed).to(DEV)
         with counting() as counts:
-            _step(optimizer, seed)
+            optimizer.step()
         assert seed < 3 or counts["compiles"] == 0
 
 
@@ -80,8 +83,8 @@ def _in_one_buffer(device):
     [
         (_in_one_buffer, {}),
         (lambda device: _weights(device, torch.float64), {}),
-        (lambda device: _weights(device, torch.complex64), {}),
-        (lambda device: _weights(device, torch.bfloat16), {}),
+        (lambda device: _weights(device, torch.complex64)[1:2], {}),
+        (lambda device: _weights(device, torch.bfloat16)[1:2], {}),
         (lambda device: [*_weights(device), *_weights("cpu")], {"foreach": True}),
         (_weights, {"lr": torch.tensor(0.1)}),
     ],

@@ -17,9 +17,10 @@ def before_foreach(name: str, update: Callable[Parameters, bool]) -> None:
 
     @functools.wraps(original)
     def implementation(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
-        if torch.compiler.is_compiling() or not update(*args, **kwargs):
+        if not update(*args, **kwargs):
             original(*args, **kwargs)
 
+    vars(implementation)["_torchdynamo_inline"] = original  # Dynamo captures this in the wrapper's place
     setattr(module, attribute, implementation)
 
 
