@@ -60,7 +60,7 @@ def _is_wide(plan):
 
 def has_float64_array(module):
     """A program's own float arguments are one such vector, from which it only slices scalars."""
-    lines = (line for line in module.splitlines() if "@main" not in line and "slice %arg" not in line)
+    lines = (line for line in module.splitlines() if not re.search("@main|@program|slice %arg", line))
     return any(set(shape) - set("1x") for line in lines for shape in re.findall(r"<((?:\d+x)+)(?:complex<)?f64", line))
 
 

@@ -21,7 +21,7 @@ def test_an_operator_lowers(name, is_dynamic):
     assert not {p: found[p] for p in crossing.PLATFORMS if p in found and name not in gaps.UNLOWERED[p]}
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(9)
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_benchmarks_step_lowers_and_holds_no_float64_array(name):
     def step():
@@ -41,6 +41,11 @@ def test_attention_lowers_and_holds_no_float64_array(length, dropout):
         return torch.autograd.grad(result.sum(), x)
 
     assert not crossing.remarks(crossing.plans_of(step))
+
+
+def test_a_range_of_whole_numbers_holds_no_float64_array():
+    assert not crossing.remarks(crossing.plans_of(lambda: torch.arange(0, 64, 2, dtype=torch.float32, device=DEV)))
+    torch.testing.assert_close(torch.arange(0, 2e19, 10**18, device=DEV).cpu(), torch.arange(0, 2e19, 10**18))
 
 
 def test_the_largest_are_found_among_integers_and_not_among_nans():

@@ -17,9 +17,10 @@ import torch
 from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
+from .. import sites
 from ..graph import Form, Storage, Tape, access, form_of
 from ..layout.layout import Layout, preserved
-from ..runtime import pending
+from ..runtime import pending, report
 from ..sizes import face
 from ..torch_internals import tensors
 from ..torch_internals.operators import Op
@@ -363,13 +364,17 @@ def peek(tensor: LimberTensor, reason: str = "a value was read") -> torch.Tensor
     """A CPU tensor with the same form and values. It may share memory with the device: never write to it."""
     with pending.lock, tensors.without_torch_dispatch(), tensors.without_torch_function():
         form = final_form(tensor, reason)
-        return over(storage_bytes(tensor._storage, reason), form)
+        report.value_read(sites.here())
+        return over(storage_bytes(tensor._storage, reason, form), form)
 
 
 def item(tensor: LimberTensor) -> complex:
     """The element of a tensor that has one. A loop reads its loss through this, which so skips making a CPU tensor."""
     form, value = final_form(tensor, "a value was read"), tensor._storage.value
-    return backend.fetch(value).item() if form is value.form and value.data is not None else peek(tensor).item()
+    if form is not value.form or value.data is None:
+        return peek(tensor).item()
+    report.value_read(site := sites.here())
+    return backend.fetch(value, site).item()
 
 
 def download(tensor: LimberTensor) -> torch.Tensor:

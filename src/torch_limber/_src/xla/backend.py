@@ -19,10 +19,11 @@ from .. import debug
 from ..graph import Value
 from ..sites import Site
 from . import startup, traffic
+from .accelerators import Cuda, Tpu
 from .cpu.target import Cpu
 from .target import Target
 
-_TARGETS: dict[str, Target] = {"cpu": Cpu()}
+_TARGETS: dict[str, Target] = {"cpu": Cpu(), "cuda": Cuda(), "tpu": Tpu()}
 _ACCELERATOR = Target()
 #: About as many objects as a tape of two thousand calls holds.
 _YOUNG_OBJECTS = 20_000
@@ -44,7 +45,7 @@ def device() -> Any:
     first, _started_in = startup.start(), os.getpid()
     if debug.tunes_process:
         _collect_less_often()
-        _TARGETS.get(first.platform, _ACCELERATOR).tune_process()
+        _TARGETS.get(_kind(first), _ACCELERATOR).tune_process()
     return first
 
 
@@ -58,8 +59,15 @@ def _collect_less_often() -> None:
         gc.set_threshold(max(young, _YOUNG_OBJECTS), *older)
 
 
+@functools.cache
+def _kind(place: jax.Device) -> str:
+    """JAX says "gpu" for any maker's. Only NVIDIA's capability is a number."""
+    major = place.compute_capability.partition(".")[0] if place.platform == "gpu" else ""
+    return "cuda" if major.isdigit() and int(major) >= 8 else place.platform
+
+
 def target() -> Target:
-    return _TARGETS.get(device().platform, _ACCELERATOR)
+    return _TARGETS.get(_kind(device()), _ACCELERATOR)
 
 
 @contextlib.contextmanager
@@ -114,7 +122,7 @@ def receiver(results: Sequence[jax.ShapeDtypeStruct]) -> Callable[[Any], list[ja
     return operator.methodcaller("consume_with_handlers", handlers)
 
 
-def fetch(value: Value, site: Site | None = None) -> np.ndarray:
+def fetch(value: Value, site: Site) -> np.ndarray:
     """A finished value's elements, without its padding. They may share memory with the device: never write."""
     array = np.asarray(value.data) if value.is_downloaded else get(value.data, site)
     sizes, value.is_downloaded = value.form.sizes, array is not value.data

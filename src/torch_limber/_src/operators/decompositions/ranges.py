@@ -43,6 +43,7 @@ def arange(
         size = torch.sym_max((end - start + step - (1 if step > 0 else -1)) // step, 0)
     else:
         size = math.ceil((float(end) - float(start)) / float(step))
+        step = float(step)  # whole numbers are counted in int64, which such an end may be beyond
     check(isinstance(size, torch.SymInt) or size < 2**63, RuntimeError, "invalid size, possible overflow?")
     return apply(creation.ramp, [size], start, step, dtype=dtype)
 
@@ -54,7 +55,9 @@ def closed_range(
     check(step != 0, RuntimeError, "step must be nonzero")
     check(math.isfinite(start) and math.isfinite(end), RuntimeError, f"unsupported range: {start} -> {end}")
     check((end - start) * step >= 0, RuntimeError, "upper bound and lower bound inconsistent with step sign")
-    return apply(creation.ramp, [int((end - start) / step) + 1], start, step, dtype=dtype or torch.get_default_dtype())
+    dtype = dtype or torch.get_default_dtype()
+    step = float(step) if dtype.is_floating_point else step
+    return apply(creation.ramp, [int((end - start) / step) + 1], start, step, dtype=dtype)
 
 
 def _triangle_indices(row: int, col: int, offset: int, upper: bool, dtype: torch.dtype | None) -> torch.Tensor:

@@ -136,7 +136,7 @@ def copy(src: Array, *, out: Extent) -> Array:
 
 @rule(forms=lambda size, dtype: dense_form(dtype, size), weight=0)
 def ramp(size: Lengths, start: Scalar, step: Scalar, *, out: Extent) -> Array:
-    wide = jnp.float64 if is_inexact(out.dtype) else jnp.int64
+    wide = jnp.float64 if is_inexact(out.dtype) and is_inexact(jnp.result_type(start, step)) else jnp.int64
     return cast(start, wide) + cast(out.positions(0), wide) * cast(step, wide)
 
 
