@@ -27,6 +27,11 @@ def test_random_programs_agree_when_they_are_traced(seed):
     assert "sizes or floats that changed" in repr(torch_limber.explain())
 
 
+def test_random_programs_agree_when_they_run_in_pieces():
+    ways = ("draft", "plain", "donated", "recorded", "pieces")
+    assert report(dataclasses.replace(batch(200, 3), ways=ways)) is None
+
+
 def test_a_lost_rounding_is_not_excused(monkeypatch):
     monkeypatch.setattr(type(backend.target()), "guards", ())
     lines = ["t0 = wild(0, [40], torch.float32)", "t1 = near(t0.sin())", "t2 = near(t0.exp()) + 1e7 - 1e7"]
