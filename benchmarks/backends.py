@@ -126,19 +126,34 @@ class TorchXla(Eager):
 
 class JaxByHand(_OnJax):
     cache_variable = "JAX_COMPILATION_CACHE_DIR"
-    workloads = ("filtered_mlp", "moe", "static_gpt")
+    workloads: ClassVar[tuple[str, ...]] = ("filtered_mlp", "moe", "static_gpt")
+
+    def loss(self, workload: Workload) -> Callable[..., Any] | None:
+        """What takes the place of the loss that is written by hand."""
+        return None
 
     def stepper(self, workload: Workload) -> Callable[..., Any]:
         import jax
 
         from . import by_hand
 
-        step, self._events = by_hand.stepper(workload), []
+        step, self._events = by_hand.stepper(workload, self.loss(workload)), []
         jax.monitoring.register_event_listener(lambda event, **_: self._events.append(event))
         return step
 
     def compiles(self) -> int:
         return sum(event.endswith("cache_misses") for event in self._events)
+
+
+class Converted(JaxByHand):
+    """The same step, with the PyTorch model for its loss. Each expert of "moe" would run on every token."""
+
+    workloads = ("filtered_mlp", "static_gpt")
+
+    def loss(self, workload: Workload) -> Callable[..., Any]:
+        import torch_limber
+
+        return torch_limber.to_jax(lambda weights, *batch: torch.func.functional_call(workload, weights, batch))
 
 
 BACKENDS: dict[str, type[Eager]] = {
@@ -148,4 +163,5 @@ BACKENDS: dict[str, type[Eager]] = {
     "inductor": Inductor,
     "torch_xla": TorchXla,
     "jax": JaxByHand,
+    "to_jax": Converted,
 }

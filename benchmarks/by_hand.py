@@ -92,16 +92,16 @@ _VERSIONS = {
 }
 
 
-def stepper(workload: Workload) -> Callable[..., Array]:
+def stepper(workload: Workload, other_loss: Callable[..., Array] | None = None) -> Callable[..., Array]:
     """A function from a batch of host tensors to the loss. It is one program, which donates its state."""
-    loss_of, update, moment_count = _VERSIONS[type(workload)]
+    own_loss, update, moment_count = _VERSIONS[type(workload)]
     weights = {name: jnp.array(weight.numpy()) for name, weight in workload.state_dict().items()}
     state = weights, [jax.tree.map(jnp.zeros_like, weights) for _ in range(moment_count)], jnp.ones((), jnp.float32)
 
     @functools.partial(jax.jit, donate_argnums=0)
     def program(state: tuple, *batch: Array) -> tuple[tuple, Array]:
         weights, moments, number = state
-        loss, gradients = jax.value_and_grad(loss_of)(weights, *batch)
+        loss, gradients = jax.value_and_grad(other_loss or own_loss)(weights, *batch)
         return (*update(workload, weights, moments, gradients, number), number + 1), loss
 
     def step(*batch: Tensor) -> Array:

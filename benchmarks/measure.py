@@ -68,7 +68,7 @@ def measure(job: Job) -> Run:
 
 def launch(job: Job, cache: str, python: str) -> Run:
     variables = {"JAX_PLATFORMS": job.hardware, "PJRT_DEVICE": job.hardware.upper()}
-    if job.backend == "jax":  # products as exact as PyTorch's, and every program in the cache
+    if job.backend in ("jax", "to_jax"):  # products as exact as PyTorch's, and every program in the cache
         variables |= {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     if (name := BACKENDS[job.backend].cache_variable) is not None:
         variables[name] = cache

@@ -17,6 +17,7 @@ _COLOURS = {
     "inductor": "#e08a1e",
     "torch_xla": "#b0413e",
     "jax": "#3d9a5b",
+    "to_jax": "#7b5cc4",
 }
 
 

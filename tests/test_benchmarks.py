@@ -7,7 +7,7 @@ from support import IS_LONG
 
 import torch_limber
 from benchmarks.__main__ import main
-from benchmarks.backends import JaxByHand
+from benchmarks.backends import Converted, JaxByHand
 from benchmarks.measure import Failed, Job, Run, check, measure
 from benchmarks.workloads import WORKLOADS
 
@@ -38,6 +38,11 @@ def test_the_other_workloads_run_in_eager(workload):
 @pytest.mark.parametrize("workload", cases(JaxByHand.workloads))
 def test_the_versions_by_hand_are_the_same_programs(workload):
     assert two_steps(workload, "jax").results == pytest.approx(two_steps(workload, "eager").results, rel=1e-5)
+
+
+@pytest.mark.parametrize("workload", cases(Converted.workloads))
+def test_the_converted_models_are_the_same_programs(workload):
+    assert two_steps(workload, "to_jax").results == pytest.approx(two_steps(workload, "eager").results, rel=1e-5)
 
 
 @pytest.mark.parametrize("wrong", [1.01, math.nan])

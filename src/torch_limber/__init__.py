@@ -9,6 +9,7 @@ from ._src import device as _device  # noqa: F401
 from ._src import integrations as _integrations  # noqa: F401
 from ._src import operators as _operators  # noqa: F401
 from ._src.integrations.from_jax import from_jax
+from ._src.integrations.to_jax import to_jax
 from ._src.record.shapes import is_dynamic, static_shape
 from ._src.runtime.explain import explain
 from ._src.runtime.pending import sync
@@ -28,4 +29,5 @@ __all__ = [
     "static_shape",
     "strict",
     "sync",
+    "to_jax",
 ]

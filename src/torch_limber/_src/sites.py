@@ -1,6 +1,7 @@
 """Where in the user's code something happened."""
 
 import contextlib
+import importlib.util
 import os
 import sys
 from types import CodeType, FrameType
@@ -13,6 +14,7 @@ Site: TypeAlias = tuple[CodeType, int]
 
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(str(importlib.util.find_spec("jax").origin)) + os.sep,  # type: ignore[union-attr]
     os.path.dirname(__file__) + os.sep,
     contextlib.__file__,
     "<eval_with_key>",  # the code that torch.fx writes for a graph
@@ -32,7 +34,7 @@ _is_library = _Verdicts()
 
 
 def here(skip: int = 1) -> Site:
-    """The innermost caller outside PyTorch and limber. The first `skip` frames are known to be inside."""
+    """The innermost caller outside PyTorch, JAX and limber. The first `skip` frames are known to be inside."""
     frame: FrameType = sys._getframe(skip)
     while _is_library[frame.f_code.co_filename] and (caller := frame.f_back):
         frame = caller

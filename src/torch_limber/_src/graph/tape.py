@@ -111,6 +111,9 @@ def _counting(form: Form, high: Size | float, operator: str) -> Fragment:
 class Tape(Scope):
     """The calls that one thread has recorded since its last cut, and how to undo its writes."""
 
+    #: Whether any CPU tensor may be an operand, and not only one without dimensions.
+    uploads_operands = False
+
     def __init__(self, runner: Runner) -> None:
         super().__init__()
         self.runner = runner

@@ -6,11 +6,14 @@ from types import TracebackType
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from ..record.naming import NAME
+from ..record.traces import standalone
 from ..torch_internals.imports import when_imported
 
 _HAS_BF16 = "is_torch_bf16_gpu_available"
+_IS_CAPTURING = "is_cuda_stream_capturing"
 
 
 class _File:
@@ -63,6 +66,14 @@ def _serve_trainer() -> None:
     setattr(module, _HAS_BF16, lambda: NAME in os.environ.get("ACCELERATE_TORCH_DEVICE", "") or has_bf16())
 
 
+def _serve_to_jax() -> None:
+    """A model looks at its masks for a shortcut, unless it is told that values cannot be read, as in a CUDA graph."""
+    module = sys.modules["transformers.utils.import_utils"]
+    is_capturing = getattr(module, _IS_CAPTURING, bool)
+    setattr(module, _IS_CAPTURING, lambda: (not is_compiling() and standalone.current() is not None) or is_capturing())
+
+
 def register() -> None:
+    when_imported("transformers.utils.import_utils", _serve_to_jax)
     when_imported("transformers.training_args", _serve_trainer)
     when_imported("safetensors.torch", _serve_safetensors)

@@ -111,7 +111,7 @@ def scan(
             number = item.node.read() if kind is torch.SymBool else number_in(item.node, tape)
             scan([number], [may_be_late], tape, tokens, values, late)
         elif isinstance(item, torch.Tensor):
-            if item.dim() or item.device.type != "cpu":
+            if (item.dim() and not tape.uploads_operands) or item.device.type != "cpu":
                 raise RuntimeError(
                     "Expected all tensors to be on the same device, but found at least two devices, "
                     f"limber:0 and {item.device}! Move it with .to('limber')."

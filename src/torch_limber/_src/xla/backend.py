@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import gc
 import operator
@@ -25,6 +26,7 @@ from .target import Target
 
 _TARGETS: dict[str, Target] = {"cpu": Cpu(), "cuda": Cuda(), "tpu": Tpu()}
 _ACCELERATOR = Target()
+_chosen: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 #: About as many objects as a tape of two thousand calls holds.
 _YOUNG_OBJECTS = 20_000
 
@@ -67,24 +69,29 @@ def _kind(place: jax.Device) -> str:
 
 
 def target() -> Target:
-    return _TARGETS.get(_kind(device()), _ACCELERATOR)
+    return _chosen.get() or _TARGETS.get(_kind(device()), _ACCELERATOR)
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[None]:
-    """The JAX settings that the rules are written for, whatever the user's own JAX code has chosen."""
+def tracing(for_target: Target | None = None) -> Iterator[None]:
+    """The JAX settings that the rules are written for, whatever the user's own JAX code has chosen.
+
+    With a target, the program is not for this process's device, which is then not started.
+    """
     with (
         jax.enable_x64(True),
-        jax.default_device(device()),
+        jax.default_device(None if for_target else device()),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
         # Nothing reads JAX's own source locations, and writing them takes a quarter of the time to lower.
         frames = jax.config.values["jax_traceback_in_locations_limit"]
         jax.config.update("jax_traceback_in_locations_limit", 0)
+        token = _chosen.set(for_target)
         try:
             yield
         finally:
+            _chosen.reset(token)
             jax.config.update("jax_traceback_in_locations_limit", frames)
 
 

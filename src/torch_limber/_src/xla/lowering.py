@@ -39,14 +39,14 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Held(NamedTuple):
+class Held(NamedTuple):
     array: jax.Array
     terms: tuple[Term, ...]
     hint: Unmerged | Summed | None = None
     #: Of the chain that leads up to it: see `fusion`.
     weight: int = 0
 
-    def ended(self, is_shared: bool) -> _Held:
+    def ended(self, is_shared: bool) -> Held:
         if not fusion.must_end(self.weight, is_shared):
             return self
         return self._replace(array=lax.optimization_barrier(self.array), weight=0)
@@ -111,7 +111,7 @@ class Lowering:
             except Exception as error:
                 raise Failure(position, RuntimeError, f"limber could not compile this call: {error!r}") from error
             for slot, place in enumerate(pattern.outputs, position << SLOT_BITS):
-                values[slot] = held[place].ended(slot in shared)
+                values[slot] = self._handed_on(slot, held[place], slot in shared)
         arrays = {slot: values[slot].array for slot in self.plan.outputs}
         failed: Any = -1
         for number, holds in reversed(list(enumerate(self._passed))):
@@ -125,7 +125,11 @@ class Lowering:
             results.append(jnp.stack([cast(number, np.int64) for number in (failed, *self._counts)]))
         return results
 
-    def _node(self, node: Node, held: list[_Held], position: int) -> list[_Held]:
+    def _handed_on(self, slot: int, held: Held, is_shared: bool) -> Held:
+        """A call's output, as later calls get it."""
+        return held.ended(is_shared)
+
+    def _node(self, node: Node, held: list[Held], position: int) -> list[Held]:
         rule = RULES[node.rule]
         arguments = {name: self._argument(a, rule.kinds.get(name), held, position) for name, a in node.arguments}
         if node.rule == "count":
@@ -148,7 +152,7 @@ class Lowering:
             made.append(self._hold(_fitted(array, out), spec, position, hint)._replace(weight=weight))
         return made
 
-    def _argument(self, argument: Argument, kind: Kind | None, held: list[_Held], position: int) -> Any:
+    def _argument(self, argument: Argument, kind: Kind | None, held: list[Held], position: int) -> Any:
         if isinstance(argument, Computed):
             return self._value(self.grouping.resolve(argument.term, position))
         if isinstance(argument, Constant):
@@ -169,14 +173,14 @@ class Lowering:
         terms = [self.grouping.resolve(size, position) for size in spec.sizes]
         return Extent(JAX_DTYPE[spec.dtype], tuple(map(self._size, terms)), tuple(map(self.plan.capacities.of, terms)))
 
-    def _hold(self, array: jax.Array, spec: Spec, position: int, hint: Unmerged | Summed | None = None) -> _Held:
+    def _hold(self, array: jax.Array, spec: Spec, position: int, hint: Unmerged | Summed | None = None) -> Held:
         if debug.mode == "poison":
             array = self._extent(spec, position).where_real(array, _poison(array.dtype))
-        return _Held(array, tuple(self.grouping.resolve(size, position) for size in spec.sizes), hint)
+        return Held(array, tuple(self.grouping.resolve(size, position) for size in spec.sizes), hint)
 
-    def _input(self, source: _Held | jax.Array, spec: Spec, position: int) -> _Held:
+    def _input(self, source: Held | jax.Array, spec: Spec, position: int) -> Held:
         """A call may know a value by other sizes than its maker did, if a check has since made them equal."""
-        if isinstance(source, _Held):
+        if isinstance(source, Held):
             if source.terms == tuple(self.grouping.resolve(size, position) for size in spec.sizes):
                 return source
             return self._input(source.array, spec, position)._replace(weight=source.weight)

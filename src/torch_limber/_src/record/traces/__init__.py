@@ -26,6 +26,7 @@ comparison becomes a guard. What needs the very value, as `int` or `math.exp` do
 | `forward` | one recording, and its replay |
 | `backward` | the gradient of a replay, which is a trace too |
 | `traced` | finds the recording that holds for a call, or makes one |
+| `standalone` | records a function for `to_jax`, which never replays it here |
 """
 
 from .arguments import Argument

@@ -28,7 +28,7 @@ _GONE = Failure(0, RuntimeError, "This tensor stood in for another while a trace
 
 
 class Scratch(Tape):
-    def __init__(self, runner: _Idle) -> None:
+    def __init__(self, runner: Idle) -> None:
         super().__init__(runner)
         self.parameters = Parameters(self)
         #: Each symbol's bound, which may be a formula in the parameters.
@@ -121,7 +121,7 @@ class Scratch(Tape):
         self.saved, self.memo = [], {}
 
 
-class _Idle(pending.Pending):
+class Idle(pending.Pending):
     """Takes the place of a thread's pending work, and refuses all that would run something."""
 
     tape: Scratch
@@ -148,7 +148,7 @@ class _Idle(pending.Pending):
 @contextlib.contextmanager
 def recording() -> Iterator[Scratch]:
     """Within the block, this thread's operators go to a scratch tape. Any exception in it becomes `Untraceable`."""
-    real, idle, draws, on_host = pending.current(), _Idle(), random_state.position(), torch.get_rng_state()
+    real, idle, draws, on_host = pending.current(), Idle(), random_state.position(), torch.get_rng_state()
     tape = idle.tape
     try:
         pending.local.pending = idle
@@ -170,7 +170,7 @@ def recording() -> Iterator[Scratch]:
 
 
 def is_recording() -> bool:
-    return type(pending.local.pending) is _Idle
+    return isinstance(pending.local.pending, Idle)
 
 
 class StandIns:

@@ -73,7 +73,7 @@ class Script:
             tape.refuse("it has too many results")
         edges = tuple([tuple([places.get(edge, edge - first) for edge in call.edges]) for call in calls])
         key, moved = Key.of(calls)._replace(edges=edges).expanded() if calls else (Key((), (), ()), None)
-        traced = [TracedCall(*call, *source) for call, source in zip(zip(*key), _sources(calls))]  # type: ignore[arg-type]
+        traced = [TracedCall(*call, *source) for call, source in zip(zip(*key), sources_of(calls))]  # type: ignore[arg-type]
         self.trace = Trace(
             traced, [value.slot - first if moved is None else moved[value.slot - first] for value in outputs]
         )
@@ -150,7 +150,7 @@ def evaluated(number: Size | float | Real, facts: dict[int, Size]) -> Size | flo
         raise Untraceable(f"its arithmetic raised {error!r}") from error
 
 
-def _sources(calls: Sequence[Call]) -> list[tuple[str, Site]]:
+def sources_of(calls: Sequence[Call]) -> list[tuple[str, Site]]:
     """The label and the site of each call, with the traces among them expanded."""
     found: list[tuple[str, Site]] = []
     for call in calls:
