@@ -6,6 +6,7 @@ import random
 import re
 import signal
 import sys
+import traceback
 from unittest import mock
 
 import torch
@@ -90,12 +91,16 @@ def check_interrupt(loop, place, call):
 
 def is_interrupted(function, call):
     """Sends a real SIGINT on entry to the `call`th Python function, if there are that many."""
-    calls, ignored = 0, []
+    calls, ignored, stack = 0, [], []
 
     def count(frame, *_):
         nonlocal calls
         calls += not frame.f_code.co_flags & inspect.CO_GENERATOR  # closing one is traced, but takes no signal
         if calls == call:
+            stack[:] = traceback.format_stack(frame, limit=4)
+            if re.search(r"_dynamo.guards|in guard\n|in __eq__\n", "".join(stack)):
+                calls -= 1  # Dynamo takes any exception in a guard for a no, on every device
+                return
             sys.settrace(None)
             signal.raise_signal(signal.SIGINT)
 
@@ -110,5 +115,5 @@ def is_interrupted(function, call):
         sys.settrace(None)
         signal.signal(signal.SIGINT, handler)
         sys.unraisablehook = hook
-    assert calls < call or ignored == [KeyboardInterrupt], "Ctrl-C was swallowed"
+    assert calls < call or ignored == [KeyboardInterrupt], "".join(["Ctrl-C was swallowed in\n", *stack])
     return False

@@ -16,6 +16,7 @@ LOOPS = {
     "a third party's, in one program": (Loop("homemade", words=10, has_closure=True), {1: "id"}),
     "state in an object": (Loop("opaque", reads_every=0, average="module"), {1: "label"}),
     "a scaler": (Loop("fused AdamW", scales=True, clips=True), {0: "id", 2: "label"}),
+    "a cache that a trace fills": (Loop("SGD", is_compiled=True), {0: "id"}),
     "accumulation": (Loop("SGD", accumulates=3, clears_last=True, has_statistics=True), {3: "id"}),
 }
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .failure import Failure, Milestone
+from .fragment import Fragment
 from .tape import Call, Storage, Tape, Value, locate
-from .trace import SLOT_BITS, Trace
+from .trace import SLOT_BITS, Trace, TracedCall
 
 
 class Setback(NamedTuple):
@@ -18,7 +20,9 @@ class Setback(NamedTuple):
     milestones: collections.Counter[Milestone]
     #: Every call that was pending, with its inputs.
     calls: list[tuple[Call, list[Value]]]
-    #: The results of the call that failed, and the values of the writes that were undone.
+    #: Which of them failed, and how far inside it.
+    failed: tuple[int, int]
+    #: The values of the writes that were undone.
     void: set[Value]
 
 
@@ -39,36 +43,78 @@ def take_back(tapes: Sequence[Tape], failure: Failure) -> Setback:
         undo += [action for count, action in tape.undo if count > kept]
         milestones.update(name for count, name in tape.milestones if count > kept)
         tape.truncate(kept, failure)
-    void = {*calls[failed][0].outputs, *_undo(writes, lost)}
+    void = set(_undo(writes, lost))
     for action in reversed(undo):
         action()
     if inside and position == failed < first.step_start:
         _keep_start(first, *calls[failed], inside, written)
     for tape in tapes[1:]:
         tape.close()
-    return Setback(milestones, calls, void)
+    return Setback(milestones, calls, (failed, inside), void)
 
 
 def salvage(setback: Setback, tape: Tape) -> None:
     """Records on `tape` the lost values that are still held and owe nothing to the failure: a model's caches, say."""
-    sound: dict[Value, Value | None] = {}
-    for call, inputs in setback.calls:
-        if not call.fragment.symbols and all(
-            v in sound or (v.data is not None and v not in setback.void) for v in inputs
-        ):
-            sound.update({value: None for value in call.outputs if value not in setback.void})
-    held = [value for value in sound if value.error is not None and value.is_held]
-    needed = set(held)
+    sound: set[Value] = set()
+    for index, (call, inputs) in enumerate(setback.calls):
+        trace = _as_trace(call)
+        void = {slot for slot, value in zip(trace.outputs, call.outputs) if value in setback.void}
+        edges = {~i for i, v in enumerate(inputs) if v in sound or (v.data is not None and v not in setback.void)}
+        for inside, inner in enumerate(trace.calls):
+            if not inner.symbols and edges.issuperset(inner.edges) and (index, inside) != setback.failed:
+                edges |= {(inside << SLOT_BITS) + i for i in range(len(inner.pattern.outputs))} - void
+        sound.update(value for slot, value in zip(trace.outputs, call.outputs) if slot in edges)
+    held = {value for value in sound if value.error is not None and value.is_held}
+    needed, parts = set(held), []
     for call, inputs in reversed(setback.calls):
-        if not needed.isdisjoint(call.outputs):
-            needed.update(inputs)
-    for call, inputs in setback.calls:
-        if not needed.isdisjoint(call.outputs):
-            again = tape.record(call.fragment, [sound.get(v) or v for v in inputs], call.late, call.site)
-            sound.update(zip(call.outputs, again))
+        if outputs := [value for value in call.outputs if value in needed]:
+            parts.append(_part(call, inputs, outputs))
+            needed.update(parts[-1][1])
+    again: dict[Value, Value] = {}
+    for call, inputs in reversed(parts):
+        made = tape.record(call.fragment, [again.get(value, value) for value in inputs], call.late, call.site)
+        again.update(zip(call.outputs, made))
     for value in held:
-        if (storage := value.owner()) and (new := sound[value]):
-            tape.write(storage, new)
+        if storage := value.owner():
+            tape.write(storage, again[value])
+
+
+def _as_trace(call: Call) -> Trace:
+    fragment, pattern = call.fragment, call.fragment.pattern
+    if isinstance(pattern, Trace):
+        return pattern
+    edges, symbols = tuple([~i for i in range(len(call.edges))]), tuple(range(len(fragment.symbols)))
+    return Trace([TracedCall(pattern, edges, symbols, fragment.label, call.site)], range(len(call.outputs)))
+
+
+def _part(call: Call, inputs: list[Value], outputs: list[Value]) -> tuple[Call, list[Value]]:
+    """As much of a call as makes some of its outputs, which use no symbol, and the inputs that this takes."""
+    trace = _as_trace(call)
+    slots = [trace.outputs[call.outputs.index(value)] for value in outputs]
+    wanted = {slot >> SLOT_BITS for slot in slots}
+    for inside in reversed(range(len(trace.calls))):
+        if inside in wanted:
+            wanted.update(edge >> SLOT_BITS for edge in trace.calls[inside].edges if edge >= 0)
+    places = {inside: place for place, inside in enumerate(sorted(wanted))}
+    taken: dict[Value, int] = {}
+
+    def moved(edge: int) -> int:
+        if edge < 0:
+            return taken.setdefault(inputs[~edge], ~len(taken))
+        return (places[edge >> SLOT_BITS] << SLOT_BITS) + edge % (1 << SLOT_BITS)
+
+    kept = [trace.calls[inside]._replace(edges=tuple(map(moved, trace.calls[inside].edges))) for inside in places]
+    numbers = bytes(itertools.compress(call.fragment.numbers, _shares(trace, "numbers", wanted, 8)))
+    late = list(itertools.compress(call.late, _shares(trace, "late", wanted, 1)))
+    forms = tuple([value.form for value in outputs])
+    fragment = Fragment(Trace(kept, list(map(moved, slots))), numbers, forms, call.fragment.label, ())
+    return Call(fragment, (), late, call.site, outputs), list(taken)
+
+
+def _shares(trace: Trace, kind: str, wanted: set[int], width: int) -> Iterator[bool]:
+    """For each of a trace's numbers or late scalars, `width` times over, whether it belongs to a wanted call."""
+    for inside, inner in enumerate(trace.calls):
+        yield from [inside in wanted] * (width * len(getattr(inner.pattern, kind)))
 
 
 def _with_inputs(tape: Tape) -> Iterator[tuple[Call, list[Value]]]:
