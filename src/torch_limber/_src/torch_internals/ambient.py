@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from . import autograd, precision, symbolic
 
 increment_versions = torch._C._increment_version
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+version = operator.attrgetter("_version")
 _DEVICE_TYPES = ("privateuseone", "cpu")
 
 
@@ -67,10 +69,6 @@ def watcher(harmless: type) -> str | None:
     if torch.is_anomaly_enabled() or torch._C._is_tracing():
         return "anomaly detection or torch.jit.trace is on"
     return None
-
-
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
