@@ -78,6 +78,21 @@ def test_dropout_drops_what_the_formula_drops(tiny_blocks, p):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.long
+def test_a_replay_draws_a_new_mask():
+    def steps(function):
+        torch.manual_seed(0)
+        x = noise(1, 1, 1100, 2).to(DEV).requires_grad_()
+        return [torch.autograd.grad(function(x), x)[0].cpu() for _ in range(3)]
+
+    def loss(x):
+        return attend(x, x, x, dropout_p=0.5).sin().sum()
+
+    got = steps(torch.compile(loss))
+    torch.testing.assert_close(got, steps(loss))
+    assert not torch.allclose(got[1], got[2])
+
+
 def test_a_bad_probability_is_refused(tiny_blocks):
     with pytest.raises(RuntimeError, match="between 0 and 1"):
         attend(*(x.to(DEV) for x in tensors()), dropout_p=1.5)
