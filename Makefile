@@ -9,7 +9,7 @@ OLDEST_TORCH := torch==2.11.*
 NEWEST_TORCH := torch
 QUICK_TESTS := tests/sizes tests/layout tests/record tests/operators tests/device tests/runtime
 
-.PHONY: demo test test-long lint bench fuzz fuzz-programs fuzz-faults opinfo lower compat compat-oldest compat-newest package clean
+.PHONY: demo test test-long lint bench fuzz fuzz-programs fuzz-faults opinfo opinfo-to-jax lower compat compat-oldest compat-newest package clean
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/installed
@@ -41,6 +41,9 @@ fuzz-faults: $(VENV)/with-test
 
 opinfo: $(VENV)/with-test
 	$(BIN)/python tests/opinfo/run.py $(ARGS)
+
+opinfo-to-jax: $(VENV)/with-test
+	PYTHONPATH=tests $(BIN)/python -m opinfo.converted $(ARGS)
 
 lower: $(VENV)/with-test
 	PYTHONPATH=tests $(BIN)/python -m accelerators.run $(ARGS)

@@ -1,6 +1,6 @@
 """Runs the operator database through `jax.jit(to_jax(op))`, and prints the share that is right.
 
-PYTHONPATH=tests python -m opinfo.converted [SAMPLES]
+The argument is how many samples of each entry to take.
 """
 
 import collections

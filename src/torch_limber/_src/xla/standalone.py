@@ -18,8 +18,9 @@ from .. import sites
 from ..graph import Failure
 from ..graph.key import Graph
 from ..graph.listing import Listing
+from ..graph.pattern import Node
 from ..graph.trace import SLOT_BITS
-from . import guards
+from . import fusion, guards
 from .dtypes import JAX_DTYPE, cast, is_float, is_inexact
 from .embedding import Body, Error, Portable
 from .guards.faults import sealed
@@ -113,6 +114,7 @@ class _Standalone(Lowering):
     def program(self, bits: Array, failed_before: Array, *operands: Array) -> list[Array]:
         request, grouping = self._request, self.grouping
         self._given = dict(zip((edge for edge, _ in request.given), operands))
+        self._unknown = {id(x) for edge, x in self._given.items() if edge >= 0 and is_float(x.dtype)}
         for edge, aval, data in request.wide:
             self._given[edge] = jnp.asarray(np.frombuffer(data, aval.dtype).reshape(aval.shape))
         keys = grouping.numbers[grouping.leaders] ^ (cast(bits[0], np.int64) << 30 ^ cast(bits[1], np.int64))
@@ -137,11 +139,14 @@ class _Standalone(Lowering):
         return [*results, *(arrays[slot] for slot in self.kept), failed]
 
     def _handed_on(self, slot: int, held: Held, is_shared: bool) -> Held:
-        """A residual takes the place of the calls that made it. The guards cannot tell what it was, so it is sealed."""
-        if slot not in self._given:
-            return held
-        residual = self._given[slot]
-        return Held(sealed(residual) if is_float(residual.dtype) else residual, held.terms)
+        """A residual takes the place of the calls that made it. Fusion is left to XLA, as in the code around."""
+        return Held(self._given[slot], held.terms) if slot in self._given else held
+
+    def _node(self, node: Node, held: list[Held], position: int) -> list[Held]:
+        """The guards cannot tell what made a residual, so it is sealed wherever that fuses and costs no copy."""
+        if fusion.chain_weight(node, ()):
+            held = [x._replace(array=sealed(x.array)) if id(x.array) in self._unknown else x for x in held]
+        return super()._node(node, held, position)
 
 
 def _poison(dtype: np.dtype) -> float:
