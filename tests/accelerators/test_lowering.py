@@ -48,6 +48,12 @@ def test_a_range_of_whole_numbers_holds_no_float64_array():
     torch.testing.assert_close(torch.arange(0, 2e19, 10**18, device=DEV).cpu(), torch.arange(0, 2e19, 10**18))
 
 
+def test_digamma_finds_its_poles_without_the_bits_of_a_float64():
+    x = torch.tensor([0.0, -0.0, 1e-30, 2.5])
+    assert "tpu" not in crossing.remarks(crossing.plans_of(lambda: x.to(DEV).digamma()))
+    torch.testing.assert_close(x.to(DEV).digamma().cpu(), x.digamma())
+
+
 def test_the_largest_are_found_among_integers_and_not_among_nans():
     [plan] = crossing.plans_of(lambda: torch.randn(2000, device=DEV).topk(8))
     [line] = [line for line in crossing.text(plan, "cuda").splitlines() if "top_k" in line or "topk" in line]

@@ -35,7 +35,8 @@ def _log_ndtr(x: Array) -> Array:
 
 
 def _digamma(x: Array) -> Array:
-    return jnp.where(x == 0, jnp.copysign(math.inf, -x), lax.digamma(x))
+    pole = jnp.copysign(math.inf, -cast(x, jnp.float32))  # a TPU's float64 has no sign bit to take
+    return jnp.where(x == 0, pole, lax.digamma(x))
 
 
 def _zeta(x: Array, q: Array) -> Array:
