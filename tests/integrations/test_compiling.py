@@ -215,3 +215,22 @@ def test_a_function_that_met_the_device_out_of_sight_is_still_compiled_for_the_c
     box.value = noise(3)
     torch.testing.assert_close(call(noise(3)), first.cpu())
     assert len(graphs) == 1
+
+
+def test_an_image_may_change_size_without_a_new_graph():
+    def run(device, prepare):
+        call = prepare(lambda x: functional.interpolate(x, scale_factor=2).sum())
+        return [call(noise(1, 1, n, n + 1).to(device)) for n in (3, 4, 5, 6, 7)]
+
+    on_both(run)
+    assert events("trace") == 3
+
+
+def test_explain_names_a_function_that_dynamo_gives_up_on():
+    def function(x):
+        for _ in range(2):
+            torch_limber.sync()
+        return x + 1
+
+    assert torch.compile(function)(torch.ones(()).to(DEV)).item() == 2
+    assert "Dynamo captures none of it" in repr(torch_limber.explain())

@@ -84,16 +84,18 @@ def composite(*ops: Op) -> Callable[[Function], Function]:
     To return NotImplemented leaves a call to PyTorch.
     """
 
-    def kernel(function: Kernel, default: Kernel | None) -> Kernel:
+    def kernel(op: Op, function: Kernel, default: Kernel | None) -> Kernel:
         def above_autograd(*args: Any, **kwargs: Any) -> Any:
-            result = NotImplemented if tensors.is_faked() else lazily(function, args, kwargs)
+            if tensors.is_faked():  # PyTorch's Python, where it has some, asks less about sizes than its C++
+                return op.decompose(*args, **kwargs)
+            result = lazily(function, args, kwargs)
             return default(*args, **kwargs) if result is NotImplemented and default else result
 
         return above_autograd
 
     def register(function: Function) -> Function:
         for op in ops:
-            registration.register_kernel(op, "AutogradPrivateUse1", kernel(function, operators.implicit_kernel(op)))
+            registration.register_kernel(op, "AutogradPrivateUse1", kernel(op, function, operators.implicit_kernel(op)))
             DECOMPOSITIONS[op] = function
         return function
 

@@ -100,7 +100,10 @@ def _patch(device: Device) -> None:
             with compile_lock, config.patch(capture_dynamic_output_shape_ops=True):
                 for_device.append(_Capture())
                 try:
-                    return convert(self, frame, *args)
+                    converted = convert(self, frame, *args)
+                    if converted.guarded_code is None and not trace_rules.check(code):
+                        device.declined(code, "Dynamo captures none of it: TORCH_LOGS=graph_breaks may say why")
+                    return converted
                 except (Exception, Declined) as error:
                     reason = str(error) if type(error) is Declined else _summary(error)
                     raise Declined(failures.setdefault(code, {}).setdefault(case, reason)) from None

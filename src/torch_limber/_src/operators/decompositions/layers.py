@@ -35,6 +35,9 @@ def _as_fraction(factor: float, bound: int) -> fractions.Fraction | None:
 
 
 def _scaled(size: int, factor: float) -> int:
+    numerator, denominator = float(factor).as_integer_ratio() if 0 < factor < 1024 else (0, 0)
+    if 0 < numerator < 1024:  # a product with so few bits is exact, whatever the size
+        return size * numerator // denominator
     low, high = bounds(size)
     if low != high and high is not None and high <= _MOST_TRIED and (fraction := _as_fraction(factor, high)):
         return size * fraction.numerator // fraction.denominator
