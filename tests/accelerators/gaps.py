@@ -1,3 +1,3 @@
 """The entries of the operator database that do not lower for a platform. docs/accelerators.md gives the causes."""
 
-UNLOWERED = {"cuda": set(), "tpu": {"hash_tensor", "linalg.eig", "linalg.eigvals"}}
+UNLOWERED = {"cuda": {"chalf"}, "tpu": {"chalf", "hash_tensor", "linalg.eig", "linalg.eigvals"}}
