@@ -129,3 +129,9 @@ def test_segments(reduce, poison):
         )
 
     assert_like_cpu(reduce_segments, WHOLE.double(), dynamic=0, grad=True)
+
+
+def test_histc_takes_integers_as_cuda_does():
+    experts = torch.tensor([3, 0, 3, 7, 8], dtype=torch.int32)
+    counts = torch.histc(experts.to(DEV), 8, 0, 7)
+    assert counts.dtype == torch.int32 and counts.tolist() == [1, 0, 0, 2, 0, 0, 0, 1]

@@ -1,6 +1,7 @@
-"""`histogram` and `histogramdd`, as edges and a count."""
+"""`histogram` and `histogramdd`, as edges and a count; and `histc` of integers."""
 
 from collections.abc import Sequence
+from types import NotImplementedType
 
 import torch
 
@@ -16,6 +17,14 @@ Tensor = torch.Tensor
 def _check_points(x: Tensor, bins: Sequence[int] | Sequence[Tensor]) -> None:
     check(x.dim() >= 2, RuntimeError, "torch.histogramdd: input tensor should have at least 2 dimensions")
     check(x.shape[-1] == len(bins), RuntimeError, "torch.histogramdd: there must be bins for each coordinate")
+
+
+@decomposes(aten.histc)
+def of_integers(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor | NotImplementedType:
+    """CUDA takes them, and Transformers counts each expert's tokens so on any device but the CPU."""
+    if x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
+        return NotImplemented
+    return torch.histc(x.double(), bins, min, max).to(x.dtype)
 
 
 @decomposes(aten._histogramdd_bin_edges)
