@@ -17,6 +17,7 @@ LOOPS = {
     "state in an object": (Loop("opaque", reads_every=0, average="module"), {1: "label"}),
     "a scaler": (Loop("fused AdamW", scales=True, clips=True), {0: "id", 2: "label"}),
     "a cache that a trace fills": (Loop("SGD", is_compiled=True), {0: "id"}),
+    "a count before a closure": (Loop("subclass", has_closure=True), {1: "id"}),
     "accumulation": (Loop("SGD", accumulates=3, clears_last=True, has_statistics=True), {3: "id"}),
 }
 

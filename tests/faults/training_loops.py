@@ -106,7 +106,7 @@ class Loop(NamedTuple):
 
         scales, accumulates = chance(0.35), choices.choice([1, 1, 2, 3])
         return cls(
-            choices.choice(list(OPTIMIZERS)),
+            optimizer := choices.choice(list(OPTIMIZERS)),
             words=10 if chance(0.25) else 2100,
             has_statistics=chance(0.5),
             selects=chance(0.25),
@@ -117,7 +117,7 @@ class Loop(NamedTuple):
             clears_last=accumulates > 1 and chance(0.7),
             average=choices.choice([None, None, "module", "by hand"]),
             schedule=choices.choice([None, *SCHEDULES]),
-            thaws_at=choices.choice([0, 0, 2, 3]),
+            thaws_at=choices.choice([0, 0, 2, 3]) * (optimizer != "fused momentum"),  # PyTorch's cannot take that
             reads_every=choices.choice([0, 0, 1, 1, 2, 3]),
             is_compiled=chance(0.2),
             unit=choices.choice([None, "program", "pieces"]),
@@ -236,9 +236,9 @@ class Training:
     def tidy(self):
         """Clears what Ctrl-C can leave half done in PyTorch's own Python, on any device."""
         self.optimizer.zero_grad()
+        self.scaler = _with_state(torch.amp.GradScaler(self.device, enabled=self.loop.scales), self.scaler)
         if self.phase == "updating":
             torch.set_grad_enabled(True)
-            self.scaler = _with_state(torch.amp.GradScaler(self.device, enabled=self.loop.scales), self.scaler)
             for name in {"grad_scale", "found_inf"} & vars(self.optimizer).keys():
                 delattr(self.optimizer, name)
             states = self.optimizer.state

@@ -63,7 +63,7 @@ def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args
     elif not callable(closure):
         _begin_update(optimizer)
     else:
-        _save(optimizer)
+        _save(optimizer, is_update=False)
         closure = _followed_by_update(closure, optimizer)
         if "closure" in kwargs:
             return args, kwargs | {"closure": closure}
@@ -91,14 +91,15 @@ def _begin_update(optimizer: Optimizer) -> None:
         work.tape.milestones.append((len(work.tape.calls) + 1, Milestone.STEP))
 
 
-def _save(optimizer: Optimizer) -> None:
+def _save(optimizer: Optimizer, is_update: bool = True) -> None:
     """What could not be taken back is not begun until all that is ahead of it has passed its checks."""
     with pending.lock:
         work, state = pending.current(), HostState(optimizer)
         if not state.is_complete:
             work.confirm(_BEGAN)
         start = _starts[optimizer] = _Start(work.tape, len(work.tape.calls), state)
-        start.tape.undo.append((start.position + 1, state.restore))  # it goes with the first call that follows
+        # An update goes with its first call. What a step did before its closure failed stays, as on the CPU.
+        start.tape.undo.append((start.position + is_update, state.restore))
 
 
 def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
