@@ -12,7 +12,7 @@ from ..record.naming import is_ours
 from ..record.recorder import Recorder
 from ..record.results import call_hook
 from ..record.signature import NEVER_LATE, ROOM, Signature, Token, plain_arguments, scan
-from ..record.tensor import LimberTensor, forms, item, peek, upload, wrap
+from ..record.tensor import LimberTensor, download, forms, item, peek, upload, wrap
 from ..record.transfer import form_of_host, snapshot
 from ..runtime import pending
 from ..sizes import collecting, concrete
@@ -22,6 +22,7 @@ from ..xla import BINDINGS
 from ..xla.rules import creation
 
 aten = torch.ops.aten
+_TO_COPY, _AS_IT_IS = aten._to_copy.default, (None, False, torch.strided, torch.preserve_format)
 copy_on_device = Recorder(aten.copy.default, *BINDINGS[aten.copy.default], in_place=aten.copy_.default)
 _empty_forms: Aging[Signature, Form] = Aging(ROOM)
 
@@ -51,6 +52,10 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _elsewhere(op: Op, args: Args, kwargs: Kwargs) -> torch.Tensor:
     """An operator that is given one of our tensors, and asked for a result on another device."""
+    if op is _TO_COPY and kwargs["device"].type == "cpu":
+        others = {**kwargs, "device": None, "dtype": kwargs.get("dtype") not in (None, args[0]._form.dtype)}
+        if all(option in _AS_IT_IS for option in others.values()):
+            return download(args[0])
     name = operators.base_name(op)
 
     def on_host(leaf: Any) -> Any:

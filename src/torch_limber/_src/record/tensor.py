@@ -35,6 +35,7 @@ from .transfer import form_of_host, over, snapshot, storage_bytes
 
 #: The attributes that say which tensor this is. All others are the user's.
 STATE = ("_form", "_storage", "_scope", "_born")
+_SMALL = range(1, 1 << 12)
 _STRIDED, _make_wrapper = torch.strided, tensors.make_wrapper
 
 
@@ -378,7 +379,15 @@ def item(tensor: LimberTensor) -> complex:
 
 
 def download(tensor: LimberTensor) -> torch.Tensor:
-    return peek(tensor).resolve_conj().resolve_neg().clone()
+    """A copy on the CPU. One of a whole, small tensor, as a loop's result is, needs no view of the storage first."""
+    with pending.lock, tensors.without_torch_dispatch(), tensors.without_torch_function():
+        form, value = final_form(tensor, "a value was read"), tensor._storage.value
+        is_plain = form is value.form and value.data is not None and form.dtype != torch.bfloat16
+        if not (is_plain and form.numel in _SMALL and form.is_contiguous):
+            return peek(tensor).resolve_conj().resolve_neg().clone()
+        report.value_read(site := sites.here())
+        host = torch.tensor(backend.fetch(value, site), device="cpu")
+        return host if host.stride() == form.layout.strides else host.as_strided_(host.shape, form.layout.strides)  # type: ignore[arg-type]
 
 
 tensors.extend_subclassing(LimberTensor, _make_subclass)

@@ -14,10 +14,11 @@ from ...sites import Site
 
 #: How many new graphs a place compiles on trust.
 ALLOWANCE = 4
-#: A graph is regular once it has come back at the same interval this many times in a row.
+#: A graph is regular once it has come back at the same short interval this many times in a row.
 BEATS = 3
 #: A graph is frequent once it has come this often, and in one of every so many cuts. Few at one place can be.
-_FREQUENT = 8
+#: A rarer one loses little in pieces, and waits until that adds up to a compile.
+_FREQUENT = 5
 #: From this length on, a list has too many variations to compile each.
 LONG_LIST = 4
 _MOST_PLACES = 1 << 10
@@ -58,7 +59,10 @@ class Place:
         graph.first, graph.runs = (graph.first, graph.runs + 1) if interval else (self._cuts, 1)
         graph.place, graph.last, graph.interval = self, self._cuts, interval
         # The bar rises where a few beats can be chance, and where graphs stay for a few steps and then go.
-        if interval and graph.beats >= BEATS + min(max(self._refused - 1, 0), BEATS) + self._regulars // 4:
+        if (
+            0 < interval <= _FREQUENT
+            and graph.beats >= BEATS + min(max(self._refused - 1, 0), BEATS) + self._regulars // 4
+        ):
             graph.is_regular, self._regulars = True, self._regulars + 1
             if interval == 1:
                 self._allowance, self._refused = ALLOWANCE, 0
@@ -70,7 +74,7 @@ class Place:
         """Asked when the graph that was last noted has no program that will do. None sends it to pieces."""
         if debug.unit is not None:
             return "a test asked for that" if debug.unit == "program" else None
-        is_frequent = graph.runs >= _FREQUENT + self._frequents and graph.runs * _FREQUENT > graph.last - graph.first
+        is_frequent = graph.runs > _FREQUENT + self._frequents and graph.runs * _FREQUENT > graph.last - graph.first
         if is_frequent and not graph.is_regular:
             graph.is_regular, self._frequents = True, self._frequents + 1
         if graph.is_regular:
