@@ -29,7 +29,7 @@ from .seen import SeenCounts
 
 _MOST_PIECES, _MOST_VARIANTS, _MOST_ARGUMENTS = 1 << 12, 64, 64
 #: A stretch is compiled once it has come this often, and would have saved this share of its compile's cost...
-LEAST_USES, LEAST_PAID = 8, 1 / 160
+LEAST_USES, LEAST_PAID = 6, 1 / 400
 #: ...and this share of all launches in that time. A rarer one never is, so a loop stops compiling.
 _LEAST_SHARE = 1 / 25
 _DTYPE = {theirs: ours for ours, theirs in JAX_DTYPE.items()}
@@ -63,15 +63,16 @@ class Variant:
         #: The arrays for recent runs' numbers.
         self.arguments: dict[bytes, list[jax.Array]] = {}
         self.is_earned = piece.length == 1
-        self._uses, self._since = 0, 0
+        self._uses, self._least, self._since = 0, LEAST_USES, 0
 
     def earn(self, clock: int) -> bool:
         """Notes a use, at a time that is counted in launches."""
         saved = self._uses * (self._piece.length - 1)
-        if not self._uses or (self._uses >= LEAST_USES and saved < _LEAST_SHARE * (clock - self._since)):
-            self._uses, self._since, saved = 0, clock, 0
+        if self._uses >= self._least and saved < _LEAST_SHARE * (clock - self._since):
+            self._uses, self._least, saved = 0, 4 * self._least, 0  # or else it would pass one day by chance
+        self._since = self._since if self._uses else clock
         self._uses += 1
-        self.is_earned = self._uses > LEAST_USES and saved * capacity.LAUNCH >= LEAST_PAID * self._piece.price
+        self.is_earned = self._uses > self._least and saved * capacity.LAUNCH >= LEAST_PAID * self._piece.price
         return self.is_earned
 
     @functools.cached_property
