@@ -25,7 +25,7 @@ from . import compare, report
 from .attempt import Attempt, Job
 from .forecast import Head
 from .in_pieces import InPieces
-from .plan import capacity, pieces, units
+from .plan import capacity, pieces, seen, units
 from .plan.planner import Planner, Wanted
 from .plan.stretches import Route, branches
 from .whole import Whole
@@ -50,6 +50,7 @@ def forget_programs() -> None:
     _compiled.clear()
     branches.forget()
     units.forget()
+    seen.varied.clear()
     for cache in (_planner, pieces.piece, pieces.refitting, pieces.corner, pieces.counts_at):
         cache.cache_clear()
 

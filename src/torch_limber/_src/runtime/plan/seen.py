@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +21,15 @@ _ROUND_FLOATS = [0, 0.5, 1, 2, 3, np.inf]
 _SURE_TO_CHANGE = 1 << 62
 
 
+#: Which of a pattern's numbers have varied in some graph, by whether each is late and its place. A loop of many small
+#: graphs would otherwise compile each again for the same index.
+varied: weakref.WeakKeyDictionary[Pattern, set[tuple[bool, int]]] = weakref.WeakKeyDictionary()
+
+
+def _numbers(graph: Graph, position: int, own: set[tuple[bool, int]]) -> list[int]:
+    return [graph.starts[position + is_late * len(graph.patterns)] + place for is_late, place in sorted(own)]
+
+
 class SeenNumbers:
     """Learns only from the runs that no program could serve. Each array has an entry for each number."""
 
@@ -35,6 +45,10 @@ class SeenNumbers:
             late = [parts.setdefault((p, i), len(parts)) for p in graph.patterns for i in range(len(p.late))]
             labels[graph.first_late :] *= 2 + np.array(late, np.int64)
             varies |= (labels > 1) & ~np.isin(np.abs(first.view(np.float64)), _ROUND_FLOATS)
+        else:
+            known = [n for at, p in enumerate(graph.patterns) if p in varied for n in _numbers(graph, at, varied[p])]
+            known = [n for n in known if abs(first.view(np.float64)[n]) not in _ROUND_FLOATS[1:]]
+            varies[known], labels[known] = True, 2 + np.arange(len(known))
         self._regroup(first, varies, labels)
 
     @classmethod
@@ -49,7 +63,12 @@ class SeenNumbers:
     def observe(self, numbers: np.ndarray) -> None:
         self.peak = np.maximum(self.peak, numbers)
         if len(self.grouping.broken_by(numbers)):
-            self._regroup(numbers, self.grouping.varies | (numbers != self.first), self.grouping.labels)
+            graph, changed = self.graph, numbers != self.first
+            for number in np.flatnonzero(changed & ~self.grouping.varies & ~graph.is_size).tolist():
+                at, is_late = graph.position_of(number), number >= graph.first_late
+                place = number - graph.starts[at + is_late * len(graph.patterns)]
+                varied.setdefault(graph.patterns[at], set()).add((is_late, place))
+            self._regroup(numbers, self.grouping.varies | changed, self.grouping.labels)
 
     def _regroup(self, numbers: np.ndarray, varies: np.ndarray, labels: np.ndarray) -> None:
         """Numbers share a label for as long as they have always been equal, so equal sizes get equal capacities."""

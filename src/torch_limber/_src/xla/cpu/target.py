@@ -26,6 +26,7 @@ _DRAFT_OPTIONS: Options = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_multi_thread_eigen": False,  # waking a thread takes longer than a small product
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
 #: The CPU back end finds a kernel's gradient for this many images at once, and is up to three times slower for fewer.
