@@ -69,7 +69,7 @@ class Variant:
         """Notes a use, at a time that is counted in launches."""
         saved = self._uses * (self._piece.length - 1)
         if self._uses >= self._least and saved < _LEAST_SHARE * (clock - self._since):
-            self._uses, self._least, saved = 0, 4 * self._least, 0  # or else it would pass one day by chance
+            self._uses, self._least, saved = 0, 8 * self._least, 0  # or else it would pass one day by chance
         self._since = self._since if self._uses else clock
         self._uses += 1
         self.is_earned = self._uses > self._least and saved * capacity.LAUNCH >= LEAST_PAID * self._piece.price

@@ -251,7 +251,8 @@ class Planner:
         self._most_work = max(self._most_work, alone.work(grouping))
         if choices[0].work(grouping) > max(4 * self._most_work, capacity.CHEAP_AT_THE_BOUND):
             return alone.arguments
-        arguments = capacity.roomiest(grouping, choices).arguments
+        most = _HEADROOM[-1] * choices[0].work(grouping)  # a matrix gets less on each axis
+        arguments = capacity.roomiest(grouping, [c for c in choices if c.work(grouping) <= most]).arguments
         seen.allot(arguments)
         return arguments
 
