@@ -29,7 +29,7 @@ class Target:
     #: What keeps this back end's compiler from a wrong answer.
     guards: ClassVar[Sequence[Guard]] = EVERYWHERE
 
-    def compile_options(self, is_draft: bool) -> Options:
+    def compile_options(self, is_draft: bool, nodes: int = 0) -> Options:
         """With excess precision XLA drops a cast to 16 bits and back, and with it the rounding and the overflow."""
         return {"xla_allow_excess_precision": False}
 

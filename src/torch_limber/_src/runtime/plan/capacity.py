@@ -35,17 +35,10 @@ def compile_cost(nodes: int) -> int:
     return 300 * FREE + 40 * FREE * nodes
 
 
-def patience(work: int, nodes: int, is_first: bool = False) -> float:
-    """After how many runs a draft is replaced. Infinity stands for a program that is optimised at once.
-
-    A large graph's first program is a draft for one run, since only the second can show which sizes vary.
-    """
-    runs = compile_cost(nodes) // max(work * DRAFT_SLOWDOWN, 1)
-    if not backend.target().has_drafts:
-        return math.inf
-    if work < max(DRAFT, DRAFT_FOR_A_NODE * nodes):
-        return runs
-    return 0 if is_first and nodes >= LARGE and runs >= 8 else math.inf
+def patience(work: int, nodes: int) -> float:
+    """After how many runs a draft is replaced. Infinity stands for a program that is optimised at once."""
+    is_draft = backend.target().has_drafts and work < max(DRAFT, DRAFT_FOR_A_NODE * nodes)
+    return compile_cost(nodes) // max(work * DRAFT_SLOWDOWN, 1) if is_draft else math.inf
 
 
 def rung(size: float, per_octave: int) -> int:

@@ -202,8 +202,7 @@ class Planner:
         if debug.mode == "poison":
             arguments = {argument: room + 1 + argument % 2 for argument, room in capacities.arguments.items()}
             capacities = Capacities(arguments, [room + 3 for room in capacities.symbols])
-        is_first = not (self.programs or self.recurrence.lost)
-        patience = capacity.patience(capacities.work(grouping), self.graph.node_count, is_first)
+        patience = capacity.patience(capacities.work(grouping), self.graph.node_count)
         patience = math.inf if wanted.tighter else patience
         plan = Plan(grouping, capacities, tuple(sorted(self._outputs)), replacements, self.is_probe, patience)
         program = loaded.build(plan)

@@ -21,14 +21,15 @@ _OPTIONS: Options = {
     # This pass would drop the barriers that break up long chains.
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }
-#: These make a compile ten times quicker, and the code about that much slower.
+#: These make a small compile several times quicker, and its loops about that much slower.
 _DRAFT_OPTIONS: Options = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_parallel_codegen_split_count": 1,
     "xla_cpu_multi_thread_eigen": False,  # waking a thread takes longer than a small product
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
+#: Each part of a program is compiled in a thread, and takes mappings of its own.
+_NODES_FOR_A_THREAD = 40
 #: The CPU back end finds a kernel's gradient for this many images at once, and is up to three times slower for fewer.
 _LANES = 8
 #: From this many keys of 64 bits on, it pays to look whether they need them all.
@@ -39,8 +40,9 @@ class Cpu(Target):
     has_drafts = True
     guards = EVERYWHERE + ON_THE_CPU
 
-    def compile_options(self, is_draft: bool) -> Options:
-        return super().compile_options(is_draft) | _OPTIONS | (_DRAFT_OPTIONS if is_draft else {})
+    def compile_options(self, is_draft: bool, nodes: int = 0) -> Options:
+        draft = _DRAFT_OPTIONS | {"xla_cpu_parallel_codegen_split_count": min(1 + nodes // _NODES_FOR_A_THREAD, 32)}
+        return super().compile_options(is_draft) | _OPTIONS | (draft if is_draft else {})
 
     def tune_process(self) -> None:
         process.keep_freed_memory()
