@@ -14,6 +14,7 @@ from support import IS_LONG
 
 import torch_limber
 from torch_limber._src import debug
+from torch_limber._src.runtime.plan import seen, units
 from torch_limber._src.runtime.run import forget_programs
 
 debug.verify = True
@@ -28,12 +29,12 @@ def _digit_sum(number, base):
 
 def pytest_collection_modifyitems(config, items):
     """Of each n cases in a row, `one_in` keeps one. Which one moves on, so that no parameter is stuck at one value."""
-    seen, kept, left = collections.Counter(), [], []
+    cases, kept, left = collections.Counter(), [], []
     for item in items:
         name, sample = item.nodeid.partition("[")[0], item.get_closest_marker("one_in")
-        is_long = item.get_closest_marker("long") or (sample and _digit_sum(seen[name], *sample.args) % sample.args[0])
+        is_long = item.get_closest_marker("long") or (sample and _digit_sum(cases[name], *sample.args) % sample.args[0])
         (left if is_long and not IS_LONG else kept).append(item)
-        seen[name] += 1
+        cases[name] += 1
     config.hook.pytest_deselected(items=left)
     items[:] = kept
 
@@ -44,7 +45,9 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def nothing_pending():
-    """An error that a test leaves on the device fails that test, and not the next."""
+    """An error that a test leaves on the device fails that test, and not the next. Nor do its graphs count."""
+    units.forget()
+    seen.varied.clear()
     yield
     torch_limber.sync()
 

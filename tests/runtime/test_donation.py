@@ -41,8 +41,8 @@ def test_a_program_that_consumes_a_buffer_spares_it_when_it_is_still_needed():
     torch_limber.sync()
     with counting() as counts:
         y = x + 1
-        assert (y[0].item(), x[0].item()) == (3, 2)
-    assert counts["executions"] == 1
+        torch_limber.sync()
+    assert counts["executions"] == 1 and (y[0].item(), x[0].item()) == (3, 2)
 
 
 def test_a_failed_run_hands_the_old_state_back():
