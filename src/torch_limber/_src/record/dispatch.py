@@ -15,14 +15,12 @@ from .. import debug
 from ..runtime import pending
 from ..sizes import Undecided, symnode
 from ..torch_internals import operators, registration, tensors
-from ..torch_internals.operators import Op, Packet
+from ..torch_internals.operators import Kernel, Op, Packet
 
 #: An operator's positional and keyword arguments. Only its schema knows their types.
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
 Handler: TypeAlias = Callable[[Args, Kwargs], Any]
-#: Takes the same arguments, spread out.
-Kernel: TypeAlias = Callable[..., Any]
 Function = TypeVar("Function", bound=Kernel)
 Result = TypeVar("Result")
 
