@@ -21,8 +21,8 @@ SPARE_SHARE = 0.02
 CHEAP_AT_THE_BOUND = 16 * FREE
 #: A program with less work than this, in all or for each node, spends its time on starting kernels.
 DRAFT, DRAFT_FOR_A_NODE = FREE // 2, 8192
-#: About how much slower a draft does its work. Its own loops lose more, and the products of libraries nothing.
-DRAFT_SLOWDOWN = 3
+#: The code of a draft's kernels is up to this much slower.
+DRAFT_SLOWDOWN = 10
 #: What it costs the host to launch one more program.
 LAUNCH = 60_000
 #: A graph of this many nodes is too dear to compile again for each number that turns out to vary.
