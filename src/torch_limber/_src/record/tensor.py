@@ -387,7 +387,7 @@ def download(tensor: LimberTensor) -> torch.Tensor:
             return peek(tensor).resolve_conj().resolve_neg().clone()
         report.value_read(site := sites.here())
         host = torch.tensor(backend.fetch(value, site), device="cpu")
-        return host if host.stride() == form.layout.strides else host.as_strided_(host.shape, form.layout.strides)  # type: ignore[arg-type]
+        return host if host.stride() == form.layout.strides else host.as_strided_(host.shape, form.layout.strides)
 
 
 tensors.extend_subclassing(LimberTensor, _make_subclass)
