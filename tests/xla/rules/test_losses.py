@@ -69,3 +69,13 @@ def test_ctc_with_repeated_empty_and_impossible_targets(targets, poison):
         return F.ctc_loss(x.log_softmax(2), targets, *lengths, reduction="none", zero_infinity=True)
 
     assert_like_cpu(loss, noise(6, 4, 5, dtype=torch.float64), torch.tensor(targets), grad=True)
+
+
+@pytest.mark.parametrize("on_host", [(False, True, True), (True, False, True)])
+def test_ctc_takes_targets_and_lengths_from_the_cpu_as_cuda_does(on_host):
+    def loss(x):
+        given = [torch.tensor(n, device="cpu" if stays else x.device) for n, stays in zip(lists, on_host)]
+        return F.ctc_loss(x.log_softmax(2), *given)
+
+    lists = [[1, 2], [3, 0]], [6, 4], [2, 1]
+    assert_like_cpu(loss, noise(6, 2, 5, dtype=torch.float64), grad=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...record.dispatch import call, composite, decomposes
+from ...record.dispatch import composite, decomposes
 from ...record.shapes import is_dynamic
 from ...record.sizes_as_ints import when_dynamic
 from ...torch_internals.operators import Op
@@ -39,8 +39,10 @@ def _with_lengths_on_device(op: Op, first: int, *arguments: Any) -> Any:
     placed = [torch.as_tensor(x).to(arguments[0].device) for x in given]
     if all(map(operator.is_, placed, given)):
         return NotImplemented
-    return call(op, *arguments[:first], *placed, *arguments[first + 3 :])
+    return op(*arguments[:first], *placed, *arguments[first + 3 :])
 
 
 for _op, _first in ((aten._ctc_loss, 1), (aten._ctc_loss_backward, 2)):
     decomposes(_op)(functools.partial(_with_lengths_on_device, _op.Tensor, _first))
+# Its mean divides by the targets' lengths, which have to be on the device by then.
+composite(aten.ctc_loss.Tensor)(functools.partial(_with_lengths_on_device, aten.ctc_loss.Tensor, 1))
