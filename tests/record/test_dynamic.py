@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import DEV, counting, noise, nothing_runs, strides, to_host
 
 import torch_limber
+from torch_limber._src.torch_internals import symbolic
 
 
 def inputs(device, kept=5):
@@ -182,3 +183,14 @@ def test_what_a_size_must_satisfy_is_checked_on_the_device(use, kind):
     x, mask = inputs(DEV, kept=4)
     with pytest.raises(kind):
         use(x[mask]).cpu()
+
+
+def test_a_size_taken_inside_a_call_does_not_turn_the_mode_on_twice():
+    """PyTorch has the mode off while it runs a call, in which a library's own Python may ask for a size."""
+    x = torch.arange(4.0).to(DEV).requires_grad_()
+    kept = x[x > 1]
+    count = kept.shape[0]
+    kept.register_hook(lambda grad: grad / grad.shape[0])
+    (kept.sum() * count).backward()
+    assert len(symbolic.function_modes()) == 1
+    assert x.grad.tolist() == [0, 0, 1, 1]

@@ -143,19 +143,27 @@ def _stand_in(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     return _on_device(function, args, kwargs)
 
 
+def _is_for_device(args: Args, kwargs: Kwargs) -> bool:
+    if kwargs.get("device") is not None:
+        return is_ours(kwargs["device"])
+    return Storage in [type(getattr(leaf, "_storage", None)) for leaf in tensors.tree_leaves((args, kwargs))]
+
+
 class Mode(TorchFunctionMode):
+    #: How often it has been turned on.
+    entries = 0
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if depth.value or func in _KEEP_SYMBOLIC or not _holds_size((*args, *kwargs.values())):
-            return func(*args, **kwargs)
-        if kwargs.get("device") is not None:
-            is_for_us = is_ours(kwargs["device"])
-        else:
-            leaves = tensors.tree_leaves((args, kwargs))
-            is_for_us = Storage in [type(getattr(leaf, "_storage", None)) for leaf in leaves]
-        if is_for_us:
-            return _on_device(func, _mapped(_if_known, args), _mapped(_if_known, kwargs))
-        return func(*_mapped(concrete, args), **_mapped(concrete, kwargs))
+        kwargs, entries = kwargs or {}, self.entries
+        try:
+            if depth.value or func in _KEEP_SYMBOLIC or not _holds_size((*args, *kwargs.values())):
+                return func(*args, **kwargs)
+            if _is_for_device(args, kwargs):
+                return _on_device(func, _mapped(_if_known, args), _mapped(_if_known, kwargs))
+            return func(*_mapped(concrete, args), **_mapped(concrete, kwargs))
+        finally:
+            if self.entries != entries:  # by Python inside the call, for which PyTorch had it off. PyTorch puts it back
+                _turn_off()
 
 
 _MODE = Mode()
@@ -167,13 +175,19 @@ def _escape(scope: Scope) -> None:
         weakref.finalize(scope, _retire).atexit = False
     modes = symbolic.function_modes()
     if _MODE not in modes:  # at the bottom, or leaving a user's `with mode:` would pop ours in place of theirs
+        _MODE.entries += 1
         symbolic.set_function_modes([_MODE, *modes])
 
 
-def _retire() -> None:
+def _turn_off() -> None:
     modes = symbolic.function_modes()
-    if _MODE in modes and not list(_escaped):
+    if _MODE in modes:
         symbolic.set_function_modes([mode for mode in modes if mode is not _MODE])
+
+
+def _retire() -> None:
+    if not list(_escaped):
+        _turn_off()
 
 
 @contextlib.contextmanager
