@@ -45,6 +45,17 @@ def _kernel(op: Op) -> Kernel:
     return kernel
 
 
+def in_float32_and_back(op: Op) -> None:
+    """For a library's operator that computes in float32, and gives results in the dtype of its first argument."""
+
+    def kernel(first: torch.Tensor, *args: Any) -> Any:
+        with registration.without_key(_KEY):
+            results = op(*_cast((first, *args), torch.float32))
+            return tensors.tree_map(lambda result: _cast(result, first.dtype), results)
+
+    registration.register_kernel(op, _KEY, kernel)
+
+
 registration.fall_through(_KEY)
 for _op in registration.operators_with_kernel("AutocastCPU"):
     registration.register_kernel(_op, _KEY, _kernel(_op))

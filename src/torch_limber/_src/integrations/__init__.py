@@ -1,11 +1,12 @@
-"""`torch.distributed`, `torch.compile`, Hugging Face, and Lightning, which is an extra and not imported here."""
+"""`torch.distributed`, `torch.compile`, Hugging Face, torchvision, and Lightning, which is not imported here."""
 
 import torch
 
-from . import compiling, hugging_face
+from . import compiling, hugging_face, vision
 
 compiling.register()
 hugging_face.register()
+vision.register()
 if torch.distributed.is_available():
     from . import distributed
 

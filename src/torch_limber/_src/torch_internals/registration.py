@@ -1,6 +1,7 @@
 """Making PyTorch accept a device that is written in Python."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -13,8 +14,8 @@ from . import pinning
 from .guard import Guard, swallowed
 from .operators import Kernel, Op
 
-_aten = torch.library.Library("aten", "IMPL")
-_everything = torch.library.Library("_", "IMPL")
+#: The kernels for a namespace stay registered for as long as its library lives.
+_library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
 #: Called as a backward pass begins, unless it is inside another.
 before_backward: list[Callable[[], None]] = []
 #: Each is given the tensors whose gradients are asked for, and whether those go to `.grad`. It may give others.
@@ -89,11 +90,11 @@ def _serve_accelerator_api(module: ModuleType) -> None:
 
 
 def register_kernel(op: Op, key: str, kernel: Kernel) -> None:
-    _aten.impl(op, kernel, key)
+    _library(op.namespace).impl(op, kernel, key)
 
 
 def fall_through(key: str) -> None:
-    _everything.fallback(torch.library.fallthrough_kernel, key)
+    _library("_").fallback(torch.library.fallthrough_kernel, key)
 
 
 def operators_with_kernel(key: str) -> list[Op]:
