@@ -253,3 +253,34 @@ def test_ctrl_c_while_an_operator_is_recorded_loses_only_that_operator(monkeypat
         patch.setattr("torch_limber._src.record.recorder.Storage", interrupt)
         x + 1
     assert x.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("has_grad", [True, False])
+def test_a_stale_view_does_not_upset_a_roll_back(has_grad):
+    base = noise(3).to(DEV).requires_grad_() * 1
+    with torch.set_grad_enabled(has_grad):
+        view = base[1:]
+    base.mul_(2)
+    with pytest.raises(IndexError, match="arrived late"):
+        base[torch.tensor([3]).to(DEV)].cpu()
+    torch.testing.assert_close(base.detach().cpu()[1:], 2 * noise(3)[1:])
+    assert view.shape == (2,)
+
+
+def test_work_from_before_a_mistake_survives_ctrl_c_and_later_writes(monkeypatch):
+    x = noise(3).to(DEV) + 1
+    x[torch.tensor([3]).to(DEV)]
+    launch = run.Run.launch
+
+    def interrupted(self):
+        if self.tape.failure is not None:
+            raise KeyboardInterrupt
+        launch(self)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(run.Run, "launch", interrupted)
+        torch_limber.sync()
+    x.mul_(2)
+    with pytest.raises(IndexError, match="arrived late"):
+        torch_limber.sync()
+    torch.testing.assert_close(x.cpu(), 2 * (noise(3) + 1))

@@ -14,7 +14,7 @@ from ..graph.failure import Milestone
 from ..record.naming import NAME
 from ..record.tensor import LimberTensor
 from ..runtime import pending
-from ..torch_internals import registration, tensors
+from ..torch_internals import ambient, registration, tensors
 from ..torch_internals.hooks import Parameters, Result, inlined_by_dynamo, unseen_by_dynamo
 from .host_state import HostState
 from .training import is_ours
@@ -30,9 +30,15 @@ def _drop_lost_gradients() -> None:
     kinds = set(_with_subclasses(LimberTensor))
     with tensors.without_torch_function():
         for tensor in gc.get_referrers(*kinds):
-            grad = tensor.grad if type(tensor) in kinds and tensor.is_leaf else None
+            grad = tensor.grad if type(tensor) in kinds and _is_leaf(tensor) else None
             if isinstance(grad, LimberTensor) and grad._storage.value.error is not None:
                 tensor.grad = None
+
+
+def _is_leaf(tensor: LimberTensor) -> bool:
+    """Asked about a view whose base has been written to, autograd would call operators, or raise."""
+    base = ambient.base_of(tensor)
+    return (base is None or not base.requires_grad) and tensor.is_leaf
 
 
 def _with_subclasses(kind: type[LimberTensor]) -> Iterator[type[LimberTensor]]:

@@ -22,8 +22,8 @@ from ..torch_internals.checkpointing import before_recomputation
 from ..torch_internals.hooks import Parameters, Result
 from .host_state import HostState
 
-#: With fewer weights than this, a second program on each step costs more than it saves.
-_LEAST_WEIGHTS = 1 << 14
+#: With fewer weights than this, in fewer tensors than this, a second program on each step costs more than it saves.
+_LEAST_WEIGHTS, _LEAST_TENSORS = 1 << 14, 64
 _BEGAN, _FINISHED = "an optimizer began a step", "an optimizer finished a step"
 
 
@@ -115,8 +115,8 @@ def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
             work.passed(Milestone.END_OF_SPLIT_STEP)
         is_update = _is_separate.get(optimizer, False) and start.position == 0
         if optimizer not in _is_separate:
-            weights = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
-            _is_separate[optimizer] = bool(weights >= _LEAST_WEIGHTS)
+            sizes = [parameter.numel() for group in optimizer.param_groups for parameter in group["params"]]
+            _is_separate[optimizer] = len(sizes) >= _LEAST_TENSORS or bool(sum(sizes) >= _LEAST_WEIGHTS)
         work.confirm(_FINISHED, is_update)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 import types
 import weakref
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from ..graph import Failure
 from ..graph.pattern import Variable
 from ..graph.trace import SLOT_BITS
 from ..xla import backend
-from ..xla.program import Program
+from ..xla.program import SHAPE, Program
 from . import refitting, report
 from .attempt import Job, Outcome
 from .plan import capacity, pieces, units
@@ -28,8 +27,7 @@ from .plan.stretches import Route, Stretch
 _SMALL_BOUND = 128
 #: A step's status has this place among the outputs of its first call.
 _STATUS = (1 << SLOT_BITS) - 1
-_SHAPE = operator.attrgetter("shape")
-_ON_THE_HOST = types.SimpleNamespace(shape=None)
+_ON_THE_HOST = types.SimpleNamespace(aval=types.SimpleNamespace(shape=None))
 _DONE = 1 << 62
 
 #: How many pieces have been launched.
@@ -162,7 +160,7 @@ class InPieces:
         values, first = self.results, self.results[_DONE]
         for done, (stretch, program, numbers) in enumerate(self._steps[first:end], first + 1):
             arrays = list(map(values.__getitem__, stretch.inputs))
-            if list(map(_SHAPE, arrays)) != program.shapes:
+            if list(map(SHAPE, arrays)) != program.shapes:
                 arrays = list(map(self._fitted, stretch.inputs, program.shapes))
             slots = (*stretch.outputs, self._status(stretch)) if program.has_status else stretch.outputs
             results = itertools.chain.from_iterable(program.start(numbers + arrays))
@@ -177,9 +175,9 @@ class InPieces:
 
     def _fitted(self, edge: int, capacities: tuple[int, ...]) -> jax.Array:
         array = self.results[edge]
-        if edge < 0 and array.shape != capacities:
+        if edge < 0 and SHAPE(array) != capacities:
             array = self.results[edge] = refitting.staged(self._job.leaves[~edge], capacities)
-        elif array.shape != capacities:
+        elif SHAPE(array) != capacities:
             [array] = refitting.refitted([array], [capacities])
         return array
 

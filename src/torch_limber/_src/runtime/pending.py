@@ -116,8 +116,7 @@ class Pending:
             tape, counts = self._queue[0], {}
             run = self._runs.get(tape)
             try:
-                if tape.calls:
-                    run = self._runs[tape] = run or self._run_of(tape)
+                if run:
                     run.launch()
                     if len(self._queue) == 1 and tape.failure is None and may_leave(run):
                         return
@@ -192,7 +191,7 @@ class Pending:
             told = tape.explained(failure)
             if tape is self._salvage:  # a second mistake: these values stay lost, and the first is the one to report
                 rollback.take_back([tape], Failure(0, told.kind, told.message))
-                self._runs = {}
+                del self._runs[tape]
                 return
             setback = rollback.take_back([tape, *self._queue[1:], self.tape], told)
             self.tape, self._queue, self._runs, self._forecaster = Tape(self), [tape], {}, Forecaster()
@@ -204,6 +203,8 @@ class Pending:
             rollback.salvage(setback, salvage)
             salvage.cut, salvage.is_open = tape.cut, False
             self._queue = [salvage, tape]  # it may need buffers that `tape` uses up
+            # Ctrl-C may put off these runs, and by then later writes would hide some of their outputs.
+            self._runs = {queued: self._run_of(queued) for queued in self._queue if queued.calls}
 
 
 class _Local(threading.local):

@@ -9,24 +9,31 @@ import numpy as np
 from .. import sites
 from ..graph import Value
 from ..xla import backend
+from ..xla.program import SHAPE
 from . import report
 from .plan import pieces
 from .plan.pieces import Variant
 
 Shape: TypeAlias = tuple[int, ...]
 
-#: So few bytes go through the host sooner than a program for them is compiled.
-_MOST_THROUGH_HOST = 1 << 14
+#: So few bytes go through the host sooner than a program for them is compiled, unless one change keeps coming back.
+_MOST_THROUGH_HOST, _MOST_TRIPS = 1 << 14, 256
 #: A corner is cut out on the device if that spares this many bytes, and three quarters of the array.
 _LEAST_SPARED = 1 << 16
+_CHANGE = "a change of capacity"
 
 
 def fit(wanted: Iterable[tuple[Value, Shape]]) -> None:
     """Gives finished values other capacities, all in one program. Those on the host are left for `backend.staged`."""
-    misfits = [(v, shape) for v, shape in wanted if type(v.data) is not np.ndarray and v.data.shape != shape]
-    if sum(value.data.nbytes for value, _ in misfits) > _MOST_THROUGH_HOST:
-        values, shapes = zip(*misfits)
-        for value, array in zip(values, refitted([value.data for value in values], shapes)):
+    misfits = [(v, shape) for v, shape in wanted if type(v.data) is not np.ndarray and SHAPE(v.data) != shape]
+    if not misfits:
+        return
+    values, shapes = zip(*misfits)
+    arrays = [value.data for value in values]
+    variant = _refitting(arrays, shapes)
+    variant.uses += len(arrays)
+    if variant.uses > _MOST_TRIPS or sum(array.nbytes for array in arrays) > _MOST_THROUGH_HOST:
+        for value, array in zip(values, _run(variant, _CHANGE, arrays)):
             value.data, value.is_downloaded = array, False
 
 
@@ -36,8 +43,11 @@ def staged(value: Value, capacities: Shape) -> jax.Array:
 
 
 def refitted(arrays: Sequence[jax.Array], shapes: Sequence[Shape]) -> list[jax.Array]:
-    changes = tuple([(array.dtype, array.shape, shape) for array, shape in zip(arrays, shapes)])
-    return _run(pieces.refitting(changes), "a change of capacity", list(arrays))
+    return _run(_refitting(arrays, shapes), _CHANGE, list(arrays))
+
+
+def _refitting(arrays: Sequence[jax.Array], shapes: Sequence[Shape]) -> Variant:
+    return pieces.refitting(tuple([(array.dtype, SHAPE(array), shape) for array, shape in zip(arrays, shapes)]))
 
 
 def corner(value: Value, box: Sequence[range]) -> np.ndarray | None:

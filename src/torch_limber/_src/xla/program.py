@@ -23,6 +23,9 @@ _MOST_STAGED = 64
 Executable: TypeAlias = xla_client.LoadedExecutable
 #: Gives values on the device the capacities that they come with.
 Fit: TypeAlias = Callable[[Sequence[tuple[Value, tuple[int, ...]]]], None]
+#: An array's own `shape` is written in Python.
+SHAPE = operator.attrgetter("aval.shape")
+_DATA, _IS_ON_HOST = operator.attrgetter("data"), {np.ndarray}.__contains__
 _clock = itertools.count()
 
 
@@ -50,7 +53,9 @@ class Program:
         self.plan, self.interface, self.was_compiled, self._reload = plan, interface, was_compiled, reload
         self.executable = executable
         self.outputs = frozenset(plan.outputs)
+        self._leaves = [leaf for leaf, _ in interface.leaves]
         self.shapes = [shape for _, shape in interface.leaves]
+        self._donated = {leaf: place for place, leaf in enumerate(self._leaves) if leaf in interface.donations}
         self.work = plan.capacities.work(plan.grouping)
         self.is_long = self.work >= LONG
         sizes = executable.get_compiled_memory_stats()
@@ -78,17 +83,17 @@ class Program:
         self, numbers: np.ndarray, leaves: Sequence[Value], released: dict[int, int], fit: Fit
     ) -> list[jax.Array]:
         """A buffer that the program will consume is copied first, unless it is among the `released`."""
-        donations = self.interface.donations
-        arrays = [*self._numbers(numbers)] if self.plan.grouping.dtypes else []
-        for leaf, shape in self.interface.leaves:
-            array = leaves[leaf].data
-            if type(array) is np.ndarray:
-                array = backend.staged(leaves[leaf], shape)
-            elif array.shape != shape:
-                fit([(leaves[other], wanted) for other, wanted in self.interface.leaves])
-                array = backend.staged(leaves[leaf], shape)
-            arrays.append(backend.copied(array) if leaf in donations and leaf not in released else array)
-        return arrays
+        values = list(map(leaves.__getitem__, self._leaves))
+        arrays = list(map(_DATA, values))
+        for place in itertools.compress(itertools.count(), map(_IS_ON_HOST, map(type, arrays))):
+            arrays[place] = backend.staged(values[place], self.shapes[place])
+        if list(map(SHAPE, arrays)) != self.shapes:
+            fit(list(zip(values, self.shapes)))
+            arrays = list(map(backend.staged, values, self.shapes))
+        for leaf, place in self._donated.items():
+            if leaf not in released:
+                arrays[place] = backend.copied(arrays[place])
+        return self._numbers(numbers) + arrays if self.plan.grouping.dtypes else arrays
 
     def start(self, arguments: list[jax.Array]) -> Iterator[list[jax.Array]]:
         """Runs when it is iterated, with no bytecode between the call and the caller's store for Ctrl-C to land on."""

@@ -63,16 +63,16 @@ class Variant:
         #: The arrays for recent runs' numbers.
         self.arguments: dict[bytes, list[jax.Array]] = {}
         self.is_earned = piece.length == 1
-        self._uses, self._least, self._since = 0, LEAST_USES, 0
+        self.uses, self._least, self._since = 0, LEAST_USES, 0
 
     def earn(self, clock: int) -> bool:
         """Notes a use, at a time that is counted in launches."""
-        saved = self._uses * (self._piece.length - 1)
-        if self._uses >= self._least and saved < _LEAST_SHARE * (clock - self._since):
-            self._uses, self._least, saved = 0, 8 * self._least, 0  # or else it would pass one day by chance
-        self._since = self._since if self._uses else clock
-        self._uses += 1
-        self.is_earned = self._uses > self._least and saved * capacity.LAUNCH >= LEAST_PAID * self._piece.price
+        saved = self.uses * (self._piece.length - 1)
+        if self.uses >= self._least and saved < _LEAST_SHARE * (clock - self._since):
+            self.uses, self._least, saved = 0, 8 * self._least, 0  # or else it would pass one day by chance
+        self._since = self._since if self.uses else clock
+        self.uses += 1
+        self.is_earned = self.uses > self._least and saved * capacity.LAUNCH >= LEAST_PAID * self._piece.price
         return self.is_earned
 
     @functools.cached_property
