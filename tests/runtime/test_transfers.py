@@ -69,8 +69,7 @@ def test_a_box_holds_every_element_of_its_view():
         assert set(torch.arange(120).as_strided(view.sizes, view.strides, view.offset).flatten().tolist()) <= inside
 
 
-def test_transfers_are_counted_once_and_laid_to_their_lines():
-    torch_limber.reset_metrics()
+def test_transfers_are_counted_once_and_laid_to_their_lines(cold):
     x = torch.ones(1000).to(DEV) + 1
     assert x.cpu().sum() == 2000 and x[5].item() == 2 and x.sum() > 0
     seen = torch_limber.metrics()

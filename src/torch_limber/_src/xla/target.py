@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..graph.key import Graph
 from .dtypes import cast, widened
 from .guards import EVERYWHERE, Guard
 from .padded import index_dtype
@@ -29,7 +30,7 @@ class Target:
     #: What keeps this back end's compiler from a wrong answer.
     guards: ClassVar[Sequence[Guard]] = EVERYWHERE
 
-    def compile_options(self, is_draft: bool, nodes: int = 0) -> Options:
+    def compile_options(self, is_draft: bool, graph: Graph | None = None) -> Options:
         """With excess precision XLA drops a cast to 16 bits and back, and with it the rounding and the overflow."""
         return {"xla_allow_excess_precision": False}
 

@@ -51,7 +51,7 @@ def load(name: str) -> Executable | None:
 def build(plan: Plan) -> tuple[Executable, Interface, bool]:
     """Also tells whether it had to be compiled."""
     lowering = Lowering(plan)
-    options = backend.target().compile_options(plan.is_draft, plan.grouping.graph.node_count)
+    options = backend.target().compile_options(plan.is_draft, plan.grouping.graph)
     with backend.tracing():
         lowered = lowering.lower()
         name = disk.digest(environment(), repr(options), lowered.as_text())

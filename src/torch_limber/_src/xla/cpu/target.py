@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from ... import debug
+from ...graph.key import Graph
 from ..dtypes import cast, highest, widened
 from ..guards import EVERYWHERE, ON_THE_CPU, extremes_with_nan
 from ..padded import index_dtype
@@ -24,12 +25,13 @@ _OPTIONS: Options = {
 #: These make a small compile several times quicker, and its loops about that much slower.
 _DRAFT_OPTIONS: Options = {
     "xla_backend_optimization_level": 0,
-    "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_multi_thread_eigen": False,  # waking a thread takes longer than a small product
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
 #: Each part of a program is compiled in a thread, and takes mappings of its own.
 _NODES_FOR_A_THREAD = 40
+#: The newer emitters are slower, but compile equal kernels once. That pays where each call comes this often.
+_REPEATS = 12
 #: The CPU back end finds a kernel's gradient for this many images at once, and is up to three times slower for fewer.
 _LANES = 8
 #: From this many keys of 64 bits on, it pays to look whether they need them all.
@@ -40,9 +42,15 @@ class Cpu(Target):
     has_drafts = True
     guards = EVERYWHERE + ON_THE_CPU
 
-    def compile_options(self, is_draft: bool, nodes: int = 0) -> Options:
-        draft = _DRAFT_OPTIONS | {"xla_cpu_parallel_codegen_split_count": min(1 + nodes // _NODES_FOR_A_THREAD, 32)}
-        return super().compile_options(is_draft) | _OPTIONS | (draft if is_draft else {})
+    def compile_options(self, is_draft: bool, graph: Graph | None = None) -> Options:
+        options = super().compile_options(is_draft) | _OPTIONS
+        if not is_draft:
+            return options
+        nodes, patterns = (graph.node_count, graph.patterns) if graph else (0, ())
+        return options | _DRAFT_OPTIONS | {
+            "xla_cpu_parallel_codegen_split_count": min(1 + nodes // _NODES_FOR_A_THREAD, 32),
+            "xla_cpu_use_fusion_emitters": len(patterns) > _REPEATS * len(set(patterns)),
+        }
 
     def tune_process(self) -> None:
         process.keep_freed_memory()
