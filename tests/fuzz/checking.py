@@ -60,7 +60,7 @@ def batch(seed, size):
     """The programs from `seed` on."""
     choice = random.Random(-seed - 1)
     mistake = choice.choice(MISTAKES) if choice.random() < 0.15 else None
-    lengths = CHANGING if choice.random() < 0.05 else [LENGTHS]
+    lengths = CHANGING if choice.random() < 0.03 else [LENGTHS]
     programs = []
     for number in range(seed, seed + size):
         writer = choice.choice([Writer, Overwriter, Calculator])(number)

@@ -10,16 +10,16 @@ from torch_limber._src import debug
 from torch_limber._src.runtime.plan import capacity, pieces
 from torch_limber._src.xla import lowering
 
-#: For each way, how often it is taken, and the settings that it changes.
+#: For each way, how often it is taken, and the settings that it changes. The rare ones are several times dearer.
 GROUPS = [
     {
-        "draft": (5, (capacity, "patience", lambda *_, **__: 1 << 30)),
+        "draft": (15, (capacity, "patience", lambda *_, **__: 1 << 30)),
         "optimised": (1, (capacity, "patience", lambda *_, **__: math.inf)),
     },
-    {"plain": (4, (debug, "mode", "")), "poison": (1, (debug, "mode", "poison"))},
+    {"plain": (7, (debug, "mode", "")), "poison": (1, (debug, "mode", "poison"))},
     {"kept": (1,), "donated": (1, (lowering, "LEAST_DONATION", 0), (pieces, "LEAST_DONATION", 0))},
-    {"recorded": (5, (tracing, "IS_ON", False)), "traced": (1, (tracing, "IS_ON", True))},
-    {"whole": (15, (debug, "unit", "program")), "pieces": (1, (debug, "unit", "pieces"))},
+    {"recorded": (23, (tracing, "IS_ON", False)), "traced": (1, (tracing, "IS_ON", True))},
+    {"whole": (31, (debug, "unit", "program")), "pieces": (1, (debug, "unit", "pieces"))},
 ]
 _SETTINGS = {name: settings for group in GROUPS for name, (_, *settings) in group.items()}
 
