@@ -104,7 +104,7 @@ READS = {
     "unbind": lambda rows: len(rows.unbind()),
     "split": lambda rows: len(rows.split(2)),
     "squeeze": lambda rows: rows.squeeze(0).dim(),
-    "broadcast": lambda rows: (rows + rows.new_ones(5, 3)).dim(),
+    "expand": lambda rows: rows.expand(5, 3).dim(),
     "contiguity of a transpose": lambda rows: rows.t().is_contiguous(),
 }
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import DEV, assert_like_cpu, noise, strides, through_mask
 
 X = noise(5, 4, dtype=torch.float64)
@@ -19,6 +20,10 @@ LAZY = {
     "kron": lambda x: (torch.kron(x, x[0]), torch.block_diag(x, x[0], x.t())),
     "pieces": lambda x: (x.repeat(2, 1).chunk(2), x.chunk(3, 1), x.tensor_split(3)),
     "picks": lambda x: (x.take_along_dim(x.argmax(1, keepdim=True) - 4, 1), x.masked_select(x[:, :1] > 0)),
+    "parts": lambda x: (x.vsplit(5)[1:3], x.hsplit(2), (x + 1).split([2, 3])),
+    "channels": lambda x: (F.local_response_norm(x[..., None], 3, 0.5), F.channel_shuffle(x[..., None], 2)),
+    "bilinear": lambda x: F.bilinear(x, x[:, :2], weight(x, 3, 4, 2), weight(x, 3)),
+    "scaled": lambda x: F.interpolate(x.t()[None], scale_factor=1.7, recompute_scale_factor=True),
 }
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..sizes import Expr, Size, Undecided, equal, exact_quotient, maximum, minimum, provably, require
+from ..sizes import Expr, Size, Undecided, equal, exact_quotient, maximum, minimum, provably, require, require_equal
+from ..sizes.expr import lone_atom
 from .layout import Layout, is_empty, simplified
 from .shapes import inferred, wrap_dim
 
@@ -137,7 +138,10 @@ def split_with_sizes(x: Layout, split_sizes: Sequence[Size], dim: int = 0) -> li
     for length in split_sizes:
         require(length >= 0, f"split_with_sizes expects only non-negative entries, but got {list(split_sizes)}")
     message = f"split_with_sizes expects split_sizes to sum exactly to {x.sizes[dim]}, but got {list(split_sizes)}"
-    require(equal(sum(split_sizes), x.sizes[dim]), message)
+    total, atom = sum(split_sizes), lone_atom(x.sizes[dim])
+    if isinstance(total, int) and atom and atom.op == "symbol":  # autograd has to see that the parts make the whole
+        require_equal(total, x.sizes[dim], message)
+    require(equal(total, x.sizes[dim]), message)
     return _pieces(x, dim, split_sizes)
 
 

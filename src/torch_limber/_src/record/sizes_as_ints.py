@@ -137,10 +137,17 @@ def call_with_dynamic(func: Callable[..., Any], args: Args, kwargs: Kwargs | Non
 
 def _stand_in(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     try:
-        _signature(function).bind(*args, **kwargs)
-    except TypeError:  # `out=`, or one of the other spellings that PyTorch accepts
-        return NotImplemented
-    return _on_device(function, args, kwargs)
+        return _on_device(function, args, kwargs)
+    except TypeError:
+        if _accepts(function, args, kwargs):
+            raise
+    return NotImplemented  # `out=`, or one of the other spellings that PyTorch accepts
+
+
+def _accepts(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> bool:
+    with contextlib.suppress(TypeError):
+        return bool(_signature(function).bind(*args, **kwargs))
+    return False
 
 
 def _is_for_device(args: Args, kwargs: Kwargs) -> bool:

@@ -1,14 +1,19 @@
-"""Floats computed from symbolic sizes, such as `1 / n`. They are carried to the device, and never reasoned about."""
+"""Floats computed from symbolic sizes, such as `1 / n`. They are carried to the device, and hardly reasoned about."""
 
 from __future__ import annotations
 
 import dataclasses
+import fractions
+import functools
+import math
 import operator
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .expr import Expr, Size, Undecided, substitute
+import numpy as np
+
+from .expr import Expr, Size, Undecided, provably_nonnegative, substitute
 
 
 def from_bits(bits: int) -> float:
@@ -25,6 +30,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "from_bits": from_bits,
 }
 _DEEPEST = 16
+_MOST_TRIED = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +51,32 @@ def apply(op: str, *args: Size | float | Real) -> float | Real:
     if depth > _DEEPEST:
         raise Undecided
     return Real(op, args, depth)
+
+
+def floored(number: Real) -> Size | None:
+    """A size times a plain float, rounded down. None unless integers give the same for every value of the size."""
+    if number.op != "mul":
+        return None
+    size, factor = sorted(number.args, key=lambda arg: isinstance(arg, int | float))
+    if isinstance(size, Real) and size.op == "mul" and size.args[1] == 1:  # that is how a size becomes a float
+        size = size.args[0]
+    if not (isinstance(size, Expr) and provably_nonnegative(size) and isinstance(factor, int | float)):
+        return None
+    fraction = _as_fraction(factor, size.high) if 0 < factor < 1024 else None
+    return None if fraction is None else size * fraction.numerator // fraction.denominator
+
+
+@functools.lru_cache(maxsize=256)
+def _as_fraction(factor: float, bound: float) -> fractions.Fraction | None:
+    """A fraction that scales every size up to a bound just as the float does."""
+    fraction = fractions.Fraction(factor)
+    if fraction.numerator < 1024:  # a product with so few bits is exact, whatever the size
+        return fraction
+    if bound > _MOST_TRIED:
+        return None
+    fraction, sizes = fraction.limit_denominator(1000), np.arange(math.floor(bound) + 1)
+    agrees = np.array_equal(sizes * fraction.numerator // fraction.denominator, np.floor(sizes * factor))
+    return fraction if agrees else None
 
 
 def substituted(number: Any, facts: Mapping[int, Size]) -> Any:

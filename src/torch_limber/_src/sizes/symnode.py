@@ -222,13 +222,18 @@ class SizeNode:
         return total
 
     def floor(self) -> SizeNode:
-        return _read_and_apply(math.floor, self) if self.pytype is float else self
+        return self._rounded_down(math.floor)
 
     def ceil(self) -> SizeNode:
         return _read_and_apply(math.ceil, self) if self.pytype is float else self
 
     def trunc(self) -> SizeNode:
-        return _read_and_apply(math.trunc, self) if self.pytype is float else self
+        return self._rounded_down(math.trunc)
+
+    def _rounded_down(self, rounding: Callable[[float], int]) -> SizeNode:
+        if isinstance(self.expr, Real) and (size := reals.floored(self.expr)) is not None:
+            return SizeNode(size, self.scope)
+        return _read_and_apply(rounding, self) if self.pytype is float else self
 
     def round(self, ndigits: int | None = None) -> SizeNode:
         return _read_and_apply(lambda value: round(value, ndigits), self)

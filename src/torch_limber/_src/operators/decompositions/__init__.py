@@ -3,6 +3,7 @@
 from . import (
     assertions,
     attention,
+    broadcasting,
     copies,
     derivatives,
     differences,
@@ -28,6 +29,7 @@ from . import (
 __all__ = [
     "assertions",
     "attention",
+    "broadcasting",
     "copies",
     "derivatives",
     "differences",

@@ -1,17 +1,18 @@
 """Layers for which PyTorch's own way would read a size or a value, or lose the memory format."""
 
-import fractions
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 
 from ...layout.layout import Layout, suggested_format
 from ...record.dispatch import Kernel, composite, decomposes
 from ...record.recorder import apply
 from ...record.shapes import is_dynamic
+from ...record.sizes_as_ints import when_dynamic
 from ...sizes import bounds
 from ...torch_internals import operators
 from ...torch_internals.operators import Op
@@ -23,32 +24,15 @@ aten = torch.ops.aten
 Tensor = torch.Tensor
 #: With more rows than this, the CPU finds Euclidean distances by a matrix product, which is faster and less exact.
 _FEW_ROWS = 25
-_MOST_TRIED = 1 << 20
-
-
-@functools.lru_cache(maxsize=256)
-def _as_fraction(factor: float, bound: int) -> fractions.Fraction | None:
-    """A fraction that scales every size up to a bound just as the float does."""
-    fraction, sizes = fractions.Fraction(factor).limit_denominator(1000), np.arange(bound + 1)
-    agrees = np.array_equal(sizes * fraction.numerator // fraction.denominator, np.floor(sizes * factor))
-    return fraction if agrees else None
-
-
-def _scaled(size: int, factor: float) -> int:
-    numerator, denominator = float(factor).as_integer_ratio() if 0 < factor < 1024 else (0, 0)
-    if 0 < numerator < 1024:  # a product with so few bits is exact, whatever the size
-        return size * numerator // denominator
-    low, high = bounds(size)
-    if low != high and high is not None and high <= _MOST_TRIED and (fraction := _as_fraction(factor, high)):
-        return size * fraction.numerator // fraction.denominator
-    return int(int(size) * factor)
 
 
 def _interpolate(op: Op, x: Tensor, output_size: Sequence[int] | None, *options: Any) -> Tensor:
     *flags, factors = options
     if (output_size is None) == (factors is None) or len(output_size or factors) != x.dim() - 2:
         return NotImplemented
-    return op(x, output_size or list(map(_scaled, x.shape[2:], factors)), *flags, *factors or ())
+    return op(
+        x, output_size or [math.floor(n * float(by)) for n, by in zip(x.shape[2:], factors)], *flags, *factors or ()
+    )
 
 
 for _name in resampling.MODES:
@@ -100,6 +84,25 @@ def _keeping_format(shuffle: Kernel, x: Tensor, count: int) -> Tensor:
     return shuffle(x, count).contiguous(memory_format=suggested_format(Layout.of(x)))
 
 
-for _op in (aten.pixel_shuffle.default, aten.pixel_unshuffle.default, aten.channel_shuffle.default):
+for _op in (aten.pixel_shuffle.default, aten.pixel_unshuffle.default):
     if _shuffle := operators.decomposition(_op):
         decomposes(_op)(functools.partial(_keeping_format, _shuffle))
+
+
+@decomposes(aten.channel_shuffle.default)
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    check(x.dim() > 2, RuntimeError, f"channel_shuffle expects input with > 2 dims, but got {x.dim()}")
+    check(groups > 0, RuntimeError, f"Number of groups to divide channels in must be positive, got {groups}")
+    check(x.size(1) % groups < 1, RuntimeError, f"Number of channels must be divisible by the {groups} groups")
+    places = torch.arange(x.size(1), device=x.device)
+    return _keeping_format(
+        lambda x, _: x.index_select(1, places % groups * (x.size(1) // groups) + places // groups), x, 0
+    )
+
+
+@when_dynamic(F.local_response_norm)
+def local_response_norm(x: Tensor, size: int, *, alpha: float, beta: float, k: float) -> Tensor:
+    if x.dim() < 3 or size < 1 or not x.is_floating_point():
+        return NotImplemented
+    squares = F.pad(x.square(), (*[0, 0] * (x.dim() - 2), size // 2, (size - 1) // 2))
+    return x / (k + alpha * squares.unfold(1, size, 1).mean(-1)) ** beta

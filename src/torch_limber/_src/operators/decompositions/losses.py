@@ -11,6 +11,8 @@ from ...record.dispatch import composite, decomposes
 from ...record.shapes import is_dynamic
 from ...record.sizes_as_ints import when_dynamic
 from ...torch_internals.operators import Op
+from ...torch_internals.symbolic import check
+from .broadcasting import matched
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -31,6 +33,17 @@ def _with_soft_labels(
     if target.is_floating_point() and (reduction, size_average, reduce) == ("mean", None, None):
         return F.cross_entropy(x, target, reduction="none", **options).mean()
     return NotImplemented
+
+
+@when_dynamic(F.binary_cross_entropy_with_logits)
+def _with_matched_weights(x: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """A target must have the shape of the input, so the device can check that. A weight may also be broadcast."""
+    if x.dim() != target.dim():
+        return NotImplemented
+    for have, want in zip(target.shape, x.shape):
+        check(have == want, ValueError, "Target size must be the same as input size")
+    options = {name: matched(given, x.shape) if torch.is_tensor(given) else given for name, given in options.items()}
+    return F.binary_cross_entropy_with_logits(x, target, **options)
 
 
 def _with_lengths_on_device(op: Op, first: int, *arguments: Any) -> Any:

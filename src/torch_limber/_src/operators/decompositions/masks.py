@@ -7,11 +7,13 @@ import torch
 
 from ...record.dispatch import call, decomposes, run
 from ...record.recorder import Recorder, apply
-from ...record.tensor import LimberTensor, upload
+from ...record.tensor import DynamicTensor, LimberTensor, upload
+from ...sizes import Undecided
 from ...torch_internals.symbolic import check
 from ...xla import BINDINGS
 from ...xla.rules import indexing
 from ..counting import coordinates, kept
+from .broadcasting import matched
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -76,4 +78,10 @@ def index_put(
         _check_mask(x, last, len(skipped))  # one value for the whole mask needs no count
         spare = x.dim() - len(skipped) - last.dim()
         return x.masked_fill(last.bool()[(..., *[None] * spare)], values)
-    return run(_index_put, (x, _without_masks(x, indices), values, accumulate), {})
+    plain = _without_masks(x, indices)
+    try:
+        return _index_put((x, plain, values, accumulate), {})
+    except Undecided:
+        if isinstance(values, DynamicTensor) and not values.requires_grad:  # autograd would not know to sum
+            values = matched(values, run(_index, (x, plain), {}).shape)
+    return run(_index_put, (x, plain, values, accumulate), {})

@@ -15,7 +15,8 @@ from ...record.tensor import DynamicTensor
 from ...sizes import bounds, unwrapped
 from ...torch_internals.symbolic import check
 from ..shortcut import is_unwatched
-from .shapes import common_shape, is_one
+from .broadcasting import common_shape, expanded, matched
+from .shapes import is_one
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -39,7 +40,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return aten._unsafe_view(rows.mm(b) if b.dim() == 2 else rows.mv(b), (*a.shape[:-1], *b.shape[1:]))
     left, right = a if a.dim() > 1 else a.unsqueeze(0), b if b.dim() > 1 else b.unsqueeze(1)
     batch = common_shape(left.shape[:-2], right.shape[:-2])
-    left, right = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (left, right))
+    left, right = (expanded(x, [*batch, -1, -1]).reshape(math.prod(batch), *x.shape[-2:]) for x in (left, right))
     return aten._unsafe_view(left.bmm(right), (*batch, *a.shape[-2:-1], *b.shape[-1:] * (b.dim() > 1)))
 
 
@@ -59,8 +60,11 @@ def tensordot(
     ours, theirs = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
     ours, theirs = [d % a.dim() for d in ours], [d % b.dim() for d in theirs]
     for i, j in zip(ours, theirs):
-        if b.size(j) != a.size(i):
-            check(a.size(i) == 1 or b.size(j) == 1, RuntimeError, f"contracted dimensions {i} and {j} need to match")
+        [size] = common_shape([a.size(i)], [b.size(j)])
+        a, b = (matched(x, [size, *[-1] * (x.dim() - dim - 1)]) for x, dim in ((a, i), (b, j)))
+        if is_one(a.size(i)) != is_one(b.size(j)) or b.size(j) != a.size(i):
+            is_lone = (a.size(i) == 1) | (b.size(j) == 1)
+            check(is_lone, RuntimeError, f"contracted dimensions {i} and {j} need to match")
             a, b = a.sum(i, keepdim=True, dtype=a.dtype), b.sum(j, keepdim=True, dtype=b.dtype)
     rows, columns = [d for d in range(a.dim()) if d not in ours], [d for d in range(b.dim()) if d not in theirs]
     product = _grouped(a, rows, ours).mm(_grouped(b, theirs, columns))
@@ -133,7 +137,8 @@ def _aligned(x: Tensor, labels: list[_Label], order: list[_Label]) -> Tensor:
 
 def _sum_of_products(a: Tensor, b: Tensor, summed: list[int]) -> Tensor:
     """The summed dimensions stay, with size 1."""
-    common_shape(a.shape, b.shape)
+    shape = common_shape(a.shape, b.shape)
+    a, b = matched(a, shape), matched(b, shape)
     in_a, in_b = ({d for d in range(x.dim()) if not is_one(x.size(d))} for x in (a, b))
     for dim in summed:
         a = a.sum(dim, keepdim=True, dtype=a.dtype) if dim in in_a - in_b else a
@@ -179,3 +184,13 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     if len(operands) == 1 and summed:
         return pending[0].sum(list(summed))
     return pending[0].view(pending[0].shape[: len(output)]) if summed else pending[0]
+
+
+@when_dynamic(torch.bilinear)
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    torch.bilinear(_speck(a), _speck(b), _speck(weight), None if bias is None else _speck(bias))
+    sizes = (*a.shape, b.size(-1), *(() if bias is None else bias.shape))
+    for have, want in zip(sizes, (*b.shape[:-1], *weight.shape[1:], weight.size(0))):
+        check(have == want, RuntimeError, "bilinear(): the sizes of the inputs, the weight and the bias do not match")
+    product = einsum("...i,oij,...j->...o", a, weight, b).contiguous()
+    return product if bias is None else product + bias

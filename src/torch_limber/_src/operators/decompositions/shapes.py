@@ -1,5 +1,6 @@
 """Functions that cut up or assemble dynamic tensors. PyTorch's own would read the sizes."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -9,22 +10,13 @@ from ...layout.shapes import wrap_dim
 from ...record.sizes_as_ints import when_dynamic
 from ...sizes import bounds, unwrapped
 from ...torch_internals.symbolic import check
+from .broadcasting import common_shape, expanded
 
 Tensor = torch.Tensor
 
 
 def is_one(size: int) -> bool:
     return unwrapped(size) == 1
-
-
-def common_shape(*shapes: Sequence[int]) -> list[int]:
-    """Broadcasts shapes. Two sizes that are not provably equal are read, since either may be 1."""
-    common: list[int] = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for dim, size in enumerate(shape, len(common) - len(shape)):
-            if not is_one(size) and (is_one(common[dim]) or (size != common[dim] and common[dim] == 1)):
-                common[dim] = size
-    return common
 
 
 @when_dynamic(torch.chunk, Tensor.chunk)
@@ -45,6 +37,18 @@ def tensor_split(input: Tensor, sections: int, dim: int = 0) -> Sequence[Tensor]
     each, spare = input.size(dim) // sections, input.size(dim) % sections
     edges = [i * each + torch.sym_min(i, spare) for i in range(sections + 1)]
     return tuple(torch.ops.aten.slice(input, dim, start, end) for start, end in itertools.pairwise(edges))
+
+
+def _split_evenly(dim: int, least_rank: int, input: Tensor, sections: int) -> Sequence[Tensor]:
+    if type(sections) is not int or sections < 1 or input.dim() < least_rank:
+        return NotImplemented
+    dim = min(dim, input.dim() - 1)
+    check(input.size(dim) % sections < 1, RuntimeError, f"the size of dimension {dim} is not divisible by {sections}")
+    return tensor_split(input, sections, dim)
+
+
+for _name, _dim, _rank in (("vsplit", 0, 2), ("hsplit", 1, 1), ("dsplit", 2, 3)):
+    when_dynamic(getattr(torch, _name), getattr(Tensor, _name))(functools.partial(_split_evenly, _dim, _rank))
 
 
 @when_dynamic(torch.block_diag)
@@ -72,7 +76,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     dim = wrap_dim(dim, input.dim())
     others = [[1 if d == dim else size for d, size in enumerate(x.shape)] for x in (input, indices)]
     sizes = [-1 if d == dim else size for d, size in enumerate(common_shape(*others))]
-    return input.expand(sizes).gather(dim, (indices % input.size(dim)).expand(sizes))
+    return expanded(input, sizes).gather(dim, expanded(indices % input.size(dim), sizes))
 
 
 @when_dynamic(torch.masked_select, Tensor.masked_select)
@@ -81,4 +85,4 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype != torch.bool or mask.device != input.device:
         return NotImplemented
     shape = common_shape(input.shape, mask.shape)
-    return input.expand(shape)[mask.expand(shape)]
+    return expanded(input, shape)[expanded(mask, shape)]
