@@ -164,3 +164,24 @@ def test_lists_of_any_length_share_their_pieces(unit, join):
         for length in (19, 20, 21):
             joined(length)
     assert counts["compiles"] == 0
+
+
+def test_a_length_that_happens_to_equal_a_width_needs_no_pieces_of_its_own(cold, unit):
+    unit("pieces")
+
+    def work(length):
+        x = noise(length, 12)
+        torch.testing.assert_close((x.to(DEV).tanh() * 2).sum(0).cpu(), (x.tanh() * 2).sum(0))
+
+    for length in (9, 10):
+        work(length)
+    with counting() as counts:
+        work(12)
+    assert counts["compiles"] == 0
+
+
+def test_a_place_that_has_long_needed_no_program_is_trusted_again(cold):
+    lengths = range(2, 2 + units.ALLOWANCE)
+    for _ in range(10):
+        assert list(map(chain, lengths)) == [1] * units.ALLOWANCE
+    assert chain(9) == 1

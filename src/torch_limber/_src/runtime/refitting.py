@@ -1,5 +1,6 @@
 """Small programs that pad or crop arrays where they are, so that no more of them crosses to the host than is read."""
 
+import collections
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -16,11 +17,15 @@ from .plan.pieces import Variant
 
 Shape: TypeAlias = tuple[int, ...]
 
-#: So few bytes go through the host sooner than a program for them is compiled, unless one change keeps coming back.
-_MOST_THROUGH_HOST, _MOST_TRIPS = 1 << 14, 256
+#: Arrays of so few bytes go through the host sooner than a program for them is compiled...
+_MOST_THROUGH_HOST = 1 << 15
+#: ...unless this many of the latest changes were the same. A rarer one never gets a program, so a loop stops compiling.
+_FREQUENT, _LATEST = 8, 256
 #: A corner is cut out on the device if that spares this many bytes, and three quarters of the array.
 _LEAST_SPARED = 1 << 16
 _CHANGE = "a change of capacity"
+
+_latest: collections.deque[Variant] = collections.deque(maxlen=_LATEST)
 
 
 def fit(wanted: Iterable[tuple[Value, Shape]]) -> None:
@@ -31,8 +36,8 @@ def fit(wanted: Iterable[tuple[Value, Shape]]) -> None:
     values, shapes = zip(*misfits)
     arrays = [value.data for value in values]
     variant = _refitting(arrays, shapes)
-    variant.uses += len(arrays)
-    if variant.uses > _MOST_TRIPS or sum(array.nbytes for array in arrays) > _MOST_THROUGH_HOST:
+    _latest.append(variant)
+    if variant.programs or _latest.count(variant) >= _FREQUENT or max(a.nbytes for a in arrays) > _MOST_THROUGH_HOST:
         for value, array in zip(values, _run(variant, _CHANGE, arrays)):
             value.data, value.is_downloaded = array, False
 

@@ -63,16 +63,16 @@ class Variant:
         #: The arrays for recent runs' numbers.
         self.arguments: dict[bytes, list[jax.Array]] = {}
         self.is_earned = piece.length == 1
-        self.uses, self._least, self._since = 0, LEAST_USES, 0
+        self._uses, self._least, self._since = 0, LEAST_USES, 0
 
     def earn(self, clock: int) -> bool:
         """Notes a use, at a time that is counted in launches."""
-        saved = self.uses * (self._piece.length - 1)
-        if self.uses >= self._least and saved < _LEAST_SHARE * (clock - self._since):
-            self.uses, self._least, saved = 0, 8 * self._least, 0  # or else it would pass one day by chance
-        self._since = self._since if self.uses else clock
-        self.uses += 1
-        self.is_earned = self.uses > self._least and saved * capacity.LAUNCH >= LEAST_PAID * self._piece.price
+        saved = self._uses * (self._piece.length - 1)
+        if self._uses >= self._least and saved < _LEAST_SHARE * (clock - self._since):
+            self._uses, self._least, saved = 0, 8 * self._least, 0  # or else it would pass one day by chance
+        self._since = self._since if self._uses else clock
+        self._uses += 1
+        self.is_earned = self._uses > self._least and saved * capacity.LAUNCH >= LEAST_PAID * self._piece.price
         return self.is_earned
 
     @functools.cached_property
@@ -132,7 +132,14 @@ class Piece:
     def variant(self, rooms: bytes, symbols: tuple[int, ...]) -> Variant:
         if len(self.variants) >= _MOST_VARIANTS:
             del self.variants[next(iter(self.variants))]
-        return self.variants.setdefault((rooms, symbols), Variant(self, rooms, symbols))
+        alike = (found for key, found in self.variants.items() if key[1] == symbols and _serves(key[0], rooms))
+        return self.variants.setdefault((rooms, symbols), next(alike, None) or Variant(self, rooms, symbols))
+
+
+def _serves(rooms: bytes, wanted: bytes) -> bool:
+    """Whether a variant differs only by arguments for constants. A length may equal a width by chance."""
+    pairs = zip(memoryview(rooms).cast("q"), memoryview(wanted).cast("q"))
+    return all(have == want or (want < 0 and have == room(-want)) for have, want in pairs)
 
 
 piece = functools.lru_cache(maxsize=_MOST_PIECES)(Piece)

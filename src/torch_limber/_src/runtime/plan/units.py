@@ -19,6 +19,8 @@ BEATS = 3
 #: A graph is frequent once it has come this often, and in one of every so many cuts. Few at one place can be.
 #: A rarer one loses little in pieces, and waits until that adds up to a compile.
 _FREQUENT = 5
+#: A place is trusted again once this many cuts in a row have had a program.
+_CALM = 32
 #: From this length on, a list has too many variations to compile each.
 LONG_LIST = 4
 _MOST_PLACES = 1 << 10
@@ -44,6 +46,8 @@ class Place:
     def __init__(self, sites: tuple[Site, Site]) -> None:
         self.sites = sites
         self._cuts, self._allowance = 0, ALLOWANCE
+        #: The last cut that had no program.
+        self._lacked = 0
         #: How many graphs have turned out regular here, or frequent; and how many have been sent to pieces of late.
         self._regulars, self._frequents, self._refused = 0, 0, 0
         #: The sizes that every new graph here has had, such as a model's widths.
@@ -74,7 +78,12 @@ class Place:
         """Asked when the graph that was last noted has no program that will do. None sends it to pieces."""
         if debug.unit is not None:
             return "a test asked for that" if debug.unit == "program" else None
-        is_frequent = graph.runs > _FREQUENT + self._frequents and graph.runs * _FREQUENT > graph.last - graph.first
+        if self._cuts - self._lacked > _CALM:
+            self._allowance = ALLOWANCE
+        self._lacked = self._cuts
+        is_frequent = (
+            graph.runs > _FREQUENT + self._frequents and (graph.runs - 1) * _FREQUENT >= graph.last - graph.first
+        )
         if is_frequent and not graph.is_regular:
             graph.is_regular, self._frequents = True, self._frequents + 1
         if graph.is_regular:
