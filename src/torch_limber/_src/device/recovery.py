@@ -20,7 +20,7 @@ from .host_state import HostState
 from .training import is_ours
 
 
-def _starting_backward() -> None:
+def _starting_backward(_roots: object) -> None:
     if work := pending.existing():
         work.passed(Milestone.BACKWARD)
 

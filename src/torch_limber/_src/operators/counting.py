@@ -12,6 +12,7 @@ from ..record.tensor import LimberTensor, forms
 from ..runtime import pending
 from ..sizes import face, node_of, unwrapped
 from ..xla.rules import indexing
+from .turns import note_count
 
 aten = torch.ops.aten
 
@@ -25,7 +26,9 @@ def size_of(count: torch.Tensor, bound: Any, operator: str) -> Any:
     if high == 0:
         return 0
     count = count if count._form is count._storage.value.form else count.clone()  # type: ignore[attr-defined]
-    return face(tape.count(count._storage.value, high, operator), tape)  # type: ignore[attr-defined]
+    size = tape.count(count._storage.value, high, operator)  # type: ignore[attr-defined]
+    note_count(tape)
+    return face(size, tape)
 
 
 def kept(mask: LimberTensor, operator: str) -> Any:

@@ -1,14 +1,19 @@
 """Autograd's own kernels."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.graph import GradientEdge, Node
 from torch.optim import Optimizer
 
 from .hooks import Parameters, Result, unseen_by_dynamo
 from .operators import Kernel, Op
+
+#: What a backward pass starts from.
+Roots: TypeAlias = Sequence[torch.Tensor | GradientEdge]
 
 _aten = torch.library.Library("aten", "IMPL")
 
@@ -38,6 +43,22 @@ def is_reverse_only() -> bool:
 def is_plain() -> bool:
     """Whether nothing but reverse-mode autograd is watching, not even a dispatch mode."""
     return is_reverse_only() and not torch._C._len_torch_dispatch_stack()
+
+
+def next_number() -> int:
+    """Autograd numbers a thread's nodes as it makes them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def numbered_nodes(roots: Roots) -> dict[int, Node]:
+    """The graph behind some results, but for the nodes that hand a leaf its gradient. Those have no number."""
+    ahead = [root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots]
+    nodes: dict[int, Node] = {}
+    while ahead:
+        if (node := ahead.pop()) and (edges := node.next_functions) and node._sequence_nr() not in nodes:
+            nodes[node._sequence_nr()] = node
+            ahead += [earlier for earlier, _ in edges]
+    return nodes
 
 
 def keep_grad_mode_across_steps() -> None:

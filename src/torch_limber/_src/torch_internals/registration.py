@@ -11,13 +11,14 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from . import pinning
+from .autograd import Roots
 from .guard import Guard, swallowed
 from .operators import Kernel, Op
 
 #: The kernels for a namespace stay registered for as long as its library lives.
 _library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
-#: Called as a backward pass begins, unless it is inside another.
-before_backward: list[Callable[[], None]] = []
+#: Called with its roots as a backward pass begins, unless it is inside another.
+before_backward: list[Callable[[Roots], None]] = []
 #: Each is given the tensors whose gradients are asked for, and whether those go to `.grad`. It may give others.
 rewriting_inputs: list[Callable[[tuple[torch.Tensor, ...], bool], tuple[torch.Tensor, ...]]] = []
 
@@ -33,7 +34,7 @@ class _Engine:
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         for callback in before_backward if torch._C._current_graph_task_id() < 0 else ():
-            callback()
+            callback(args[0] if args else kwargs["tensors"])
         for rewrite in rewriting_inputs if len(args) > 4 and args[4] else ():
             args = *args[:4], rewrite(args[4], kwargs.get("accumulate_grad", False)), *args[5:]
         swallowed.error = None
