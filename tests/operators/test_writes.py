@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DEV, assert_like_cpu, noise
+from support import DEV, assert_like_cpu, counting, noise
 
 import torch_limber
 
@@ -140,3 +140,21 @@ def test_an_assertion_fails_late_and_takes_back_what_followed():
     with pytest.raises(RuntimeError, match="the sum is not negative"):
         torch_limber.sync()
     assert x.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("way", ["program", "pieces"])
+def test_a_window_is_written_wherever_it_lies_and_whether_or_not_it_fills_an_axis(plain_and_poison, unit, way):
+    def paste(top, left, rows, columns):
+        def pasted(canvas, picture):
+            canvas[1, top : top + rows, left : left + columns] = picture
+            return canvas
+
+        with counting() as counts:
+            assert_like_cpu(pasted, noise(2, 7, 9), noise(rows, columns, seed=1))
+        return counts["compiles"]
+
+    unit(way)
+    for window in ((0, 0, 5, 6), (1, 3, 6, 5), (2, 4, 5, 5), (0, 2, 6, 6)):
+        paste(*window)
+    compiles = [paste(*window) for window in ((0, 1, 7, 5), (2, 0, 5, 9), (0, 0, 7, 9), (5, 7, 2, 2))]
+    assert way == "pieces" or sum(compiles) <= 1  # a side may outgrow its capacity

@@ -51,7 +51,7 @@ def write(builder: Builder, value: Ref | None, base: Form, view: Form, new: Ref)
     else:
         grid = reshape(builder, ordered, [window.length for window in path])
         new = _into(builder, new, path, view)
-        spans = _spans(path, [window.size != window.length for window in path])
+        spans = _spans(path, [True] * len(path))  # one key, whether or not a window happens to fill its axis
         updated = builder.node("update_window", base.dtype, grid.sizes, x=grid, new=new, **spans)
     order = memory_order(base.layout)
     restored = _permute(builder, reshape(builder, updated, ordered.sizes), _ranks(sorted(order), order))

@@ -1,5 +1,7 @@
 """The structural steps that views and writes are made of."""
 
+import functools
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -7,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..dtypes import cast, is_complex
-from ..padded import Extent, Integer, Padded, merged, refit, regroup, shifted, take
-from ..rule import Array, Length, Lengths, rule
+from ..padded import Extent, Integer, Padded, index_dtype, merged, refit, regroup, shifted, take
+from ..rule import Array, Length, Lengths, is_among, rule
 
 
 @rule(weight=0)
@@ -66,19 +68,29 @@ def corner(x: Array, starts: Lengths, *, out: Extent) -> Array:
 
 @rule()
 def update_window(x: Padded, new: Padded, starts: Lengths, steps: Lengths) -> Array:
-    moved = [axis for axis, start in enumerate(starts) if start is not None]
-    if not any(new.is_padded(axis) or steps[axis] is not None for axis in moved):
-        fitted = refit(new.array, [new.capacities[a] if a in moved else n for a, n in enumerate(x.capacities)])
-        corner = [cast(0 if start is None else start, jnp.int64) for start in starts]
-        return lax.dynamic_update_slice(x.array, fitted, corner, allow_negative_indices=False)
-    spread, inside = new.array, jnp.asarray(True)
-    for axis in moved:
-        index = x.positions(axis) - starts[axis]
-        if steps[axis] is not None:
-            inside, index = inside & (index % steps[axis] == 0), index // steps[axis]
-        inside &= (index >= 0) & (index < new.sizes[axis])
-        spread = take(spread, index.ravel(), axis)
-    return jnp.where(inside, refit(spread, x.capacities), x.array)
+    """Writes a box that holds the window. Where that is larger than the window, it keeps the old elements."""
+    box, corner, masks = new.array, list(starts), []
+    for axis, (start, step, size) in enumerate(zip(starts, steps, new.sizes)):
+        is_whole = size is x.sizes[axis] and is_among(start, 0)
+        if step is None and (is_whole or not new.is_padded(axis)):
+            continue
+        room = x.capacities[axis]
+        length = min(new.capacities[axis], room) if step is None else room
+        corner[axis] = min(start, room - length) if isinstance(start, int) else jnp.minimum(start, room - length)
+        shift = corner[axis] - start
+        index = (
+            lax.broadcasted_iota(index_dtype(room), [length if a == axis else 1 for a in range(x.ndim)], axis) + shift
+        )
+        if step is not None:
+            masks.append(index % step == 0)
+            index //= step
+        masks.append((index >= 0) & (index < size))
+        box = shifted(box, shift, length, axis) if step is None else take(box, index.ravel(), axis)
+    box, corner = refit(box, list(map(min, box.shape, x.capacities))), [cast(start, jnp.int64) for start in corner]
+    if masks:
+        old = lax.dynamic_slice(x.array, corner, box.shape, allow_negative_indices=False)
+        box = jnp.where(functools.reduce(operator.and_, masks), box, old)
+    return lax.dynamic_update_slice(x.array, box, corner, allow_negative_indices=False)
 
 
 def _addresses(view: Extent, start: Integer, steps: Sequence[Integer]) -> jax.Array:
