@@ -52,12 +52,12 @@ def test_an_irregular_loop_stops_compiling_and_gives_the_same_bits_again(cold):
     assert all(map(torch.equal, weights, again)) and counts[-1].compiles == 0
 
 
-def chain(length):
-    x = torch.ones(3).to(DEV)
+def chain(length, size=3):
+    x = torch.ones(size).to(DEV)
     for _ in range(length):
         x = x + 1
     with counting() as counts:
-        assert x.tolist() == [1 + length] * 3
+        assert x.tolist() == [1 + length] * size
     return counts["executions"]
 
 
@@ -185,3 +185,27 @@ def test_a_place_that_has_long_needed_no_program_is_trusted_again(cold):
     for _ in range(10):
         assert list(map(chain, lengths)) == [1] * units.ALLOWANCE
     assert chain(9) == 1
+
+
+def test_a_new_graph_is_compiled_where_new_graphs_have_become_rare(cold):
+    for length in [2, 3, 4, 5] * 5:
+        chain(length)
+    assert chain(9) == 1
+
+
+def test_a_small_graph_gets_a_program_once_new_sizes_have_cost_it_pieces(cold):
+    for length in range(3, 3 + units.ALLOWANCE):
+        chain(length)
+    for size in (3, 6, 12):
+        assert "its pieces had cost" not in str(torch_limber.explain())
+        chain(1, size)
+    assert "its pieces had cost" in str(torch_limber.explain())
+
+
+def test_a_list_of_one_length_stays_one_call_however_its_tensors_grow(unit):
+    unit("pieces")
+    for size in (3, 6, 12, 24, 48, 96):
+        parts = [noise(size, seed=i).to(DEV) for i in range(4)]
+        with counting() as counts:
+            torch.stack(parts).cpu()
+    assert counts["executions"] == 1

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 from support import DEV, counting, noise
@@ -10,6 +11,8 @@ from support import DEV, counting, noise
 import torch_limber
 from torch_limber._src.graph.paths import box_around
 from torch_limber._src.layout import Layout
+from torch_limber._src.runtime import refitting
+from torch_limber._src.runtime.plan import units
 from torch_limber._src.xla import backend
 
 
@@ -83,3 +86,17 @@ def test_a_buffer_is_copied_on_the_device():
     copy = backend.copied(array)
     assert copy.unsafe_buffer_pointer() != array.unsafe_buffer_pointer() and copy.dtype == array.dtype
     assert torch_limber.metrics().uploaded_bytes == 0
+
+
+def test_ever_new_combinations_of_capacities_stop_compiling(cold):
+    def refit(*lengths):
+        tensors = [noise(9000, seed=n).to(DEV) + 1 for n in lengths]
+        values = [tensor._storage.value for tensor in tensors]
+        torch_limber.sync()
+        want = [np.array(value.data) for value in values]
+        with counting() as counts:
+            refitting.fit(zip(values, [(n,) for n in lengths]))
+        assert all(np.array_equal(backend.staged(v, (n,))[:9000], w) for v, n, w in zip(values, lengths, want))
+        return counts["compiles"]
+
+    assert [refit(9500, 9500 + i) for i in range(units.ALLOWANCE + 2)] == [1] * units.ALLOWANCE + [0, 0]

@@ -128,3 +128,32 @@ def test_capacity_follows_a_length_that_keeps_falling(monkeypatch):
 
 def test_a_cache_has_one_capacity_before_and_after_a_step():
     assert capacity.for_sizes([64, 68, 400], [16, 17, 100], [15, 16, 99], capacity.coarse) == [128, 128, 512]
+
+
+def test_a_size_that_is_a_multiple_of_another_by_chance_keeps_room_for_its_peak():
+    assert capacity.for_sizes([4, 4320], [3, 864], [2, 576], capacity.coarse) == [4, 6144]
+    assert capacity.for_sizes([3, 864], [3, 864], [2, 576], capacity.coarse) == [4, 1152]
+
+
+def test_a_size_that_is_back_at_its_first_value_gets_room_all_the_same():
+    def step(rows, columns):
+        with counting() as counts:
+            assert torch.ones(rows, columns).to(DEV).cumsum(1).amin().item() == 1
+        return counts["compiles"]
+
+    assert [step(*sizes) for sizes in ((11, 40), (9, 40), (11, 37), (13, 37))] == [1, 1, 1, 0]
+
+
+def test_a_new_graph_expects_the_sizes_to_vary_that_did_in_one_like_it():
+    def step(rows, columns, is_negated=False):
+        def total(x):
+            y = (x.exp() + 1).log().tanh()
+            return (-y if is_negated else y).sum(1).amax().item()
+
+        x = torch.ones(rows, columns)
+        with counting() as counts:
+            assert total(x.to(DEV)) == pytest.approx(total(x))
+        return counts["compiles"]
+
+    assert [step(*sizes) for sizes in ((11, 40), (13, 40), (13, 37))] == [1, 1, 1]
+    assert [step(*sizes, is_negated=True) for sizes in ((12, 38), (9, 38), (10, 21))] == [1, 0, 0]

@@ -53,6 +53,8 @@ class InPieces:
             spans, self.rooms = [span for span in spans if span[0] < last], [*self.rooms, -1]
         #: The steps before this one leave the leaves alone.
         self._consuming = 0
+        #: The cost of the single calls that had to be compiled for this run.
+        self.compiled = 0
         self._steps = self._steps_for(spans, steady)
         self._checked = [step for step in self._steps if step.program.interface.checks]
         self.is_sure = not (self._checked or self.rooms)
@@ -133,9 +135,11 @@ class InPieces:
         except Failure as failure:
             failure.position = self._position(stretch, failure.position)
             raise
-        label, site = self._job.source(position := self._route.order[stretch.start])
-        if stretch.stop - stretch.start == 1 and len(self._route.graph.edges[position]) >= units.LONG_LIST:
-            units.changing_lists[site] += label.startswith(("aten.cat", "aten.stack"))
+        label, site = self._job.source(self._route.order[stretch.start])
+        if stretch.stop - stretch.start == 1:
+            self.compiled += capacity.compile_cost(program.plan.grouping.graph.node_count)
+            if label.startswith(("aten.cat", "aten.stack")):
+                units.note_list(site, [program.shapes[~edge] for edge in stretch.key.edges[-1]])
         more = f" and {stretch.stop - stretch.start - 1} more" * (stretch.stop - stretch.start > 1)
         report.made_piece(program, label + more, site, seconds)
         return program

@@ -12,7 +12,7 @@ from ..graph import Value
 from ..xla import backend
 from ..xla.program import SHAPE
 from . import report
-from .plan import pieces
+from .plan import pieces, units
 from .plan.pieces import Variant
 
 Shape: TypeAlias = tuple[int, ...]
@@ -37,9 +37,17 @@ def fit(wanted: Iterable[tuple[Value, Shape]]) -> None:
     arrays = [value.data for value in values]
     variant = _refitting(arrays, shapes)
     _latest.append(variant)
-    if variant.programs or _latest.count(variant) >= _FREQUENT or max(a.nbytes for a in arrays) > _MOST_THROUGH_HOST:
+    is_large = max(array.nbytes for array in arrays) > _MOST_THROUGH_HOST
+    if variant.programs or _latest.count(variant) >= _FREQUENT or (is_large and _is_trusted(len(arrays))):
         for value, array in zip(values, _run(variant, _CHANGE, arrays)):
             value.data, value.is_downloaded = array, False
+
+
+def _is_trusted(arrays: int) -> bool:
+    """Arrays from programs that take turns come in ever new combinations, which have to earn their compiles."""
+    site = sites.here()
+    units.refits[site] += arrays > 1
+    return arrays == 1 or units.refits[site] <= units.ALLOWANCE
 
 
 def staged(value: Value, capacities: Shape) -> jax.Array:

@@ -183,7 +183,8 @@ class Run(Job):
         if planner.recurrence.lost:  # so that its first program, if it earns one, knows which numbers vary
             planner.observe(self.numbers)
         attempt = InPieces(self, route, self._place.steady)
-        planner.recurrence.lost += attempt.overhead
+        # A graph that has come before needs new pieces only for new sizes, for which one program would have room.
+        planner.recurrence.lost += attempt.overhead + attempt.compiled * bool(planner.recurrence.lost)
         return attempt
 
     def _one_by_one(self) -> Attempt:
@@ -202,6 +203,8 @@ class Run(Job):
         if program := planner.recall(numbers, outputs, wanted):
             return program
         planner.observe(numbers)
+        if not wanted.tighter:
+            planner.join(numbers, self._place.siblings)
         if planner.needs_probe(numbers):
             self._probe()
         return planner.build(numbers, wanted, outputs, self.released)

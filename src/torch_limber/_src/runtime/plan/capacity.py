@@ -92,8 +92,9 @@ def for_sizes(
     smallest: dict[Fraction, int] = {}
     for i in sorted(range(len(now)), key=now.__getitem__):
         unit = smallest.setdefault(Fraction(now[i], max(first[i], 1)), i)
-        if now[i] != first[i] and now[i] % now[unit] == 0:
-            capacities[i] = capacities[unit] * (now[i] // now[unit])
+        multiple = capacities[unit] * (now[i] // now[unit])
+        if now[i] != first[i] and now[i] % now[unit] == 0 and multiple >= wanted[i]:  # or else the ratio is chance
+            capacities[i] = multiple
     return capacities
 
 

@@ -180,6 +180,14 @@ class Planner:
             self._numbers = SeenNumbers(self.graph, numbers)
         self._numbers.observe(numbers)
 
+    def join(self, numbers: np.ndarray, siblings: collections.deque[SeenNumbers]) -> None:
+        """Before it is compiled, a graph learns from those that were last compiled at its place."""
+        if (seen := self._numbers) and not (self.is_probe or debug.mode):
+            if seen in siblings:
+                siblings.remove(seen)
+            seen.inherit(numbers, siblings)
+            siblings.appendleft(seen)
+
     def needs_probe(self, numbers: np.ndarray) -> bool:
         """Whether some count has never been seen, and its bound is too dear to allocate."""
         if self.is_probe or not self.counts.unseen:
@@ -234,8 +242,8 @@ class Planner:
 
         def capacities(wanted: Sequence[float]) -> Capacities:
             rooms = capacity.for_sizes(wanted, now, first, capacity.coarse)
-            # Under poison a size may be an argument without ever having changed.
-            rooms = [size if size == start == top else r for r, size, start, top in zip(rooms, now, first, peak)]
+            if debug.mode == "poison":  # a size may then be an argument without ever having changed
+                rooms = [size if size == start == top else r for r, size, start, top in zip(rooms, now, first, peak)]
             arguments = dict(zip(grouping.sized, rooms))
             # More room for a size lifts the bound of a count, which may be all that keeps that count's room down.
             counts = [capacity.for_count(count, len(self.counts.peak)) for count in self.counts.peak]

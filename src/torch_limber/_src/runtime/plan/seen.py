@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -19,6 +21,8 @@ _SHORTEST_MEMORY, _LONGEST_MEMORY = 16, 4096
 _ROUND_FLOATS = [0, 0.5, 1, 2, 3, np.inf]
 #: An int this large is the key of a random draw.
 _SURE_TO_CHANGE = 1 << 62
+#: Two graphs are alike if this share of their patterns is common to both.
+_ALIKE = 0.5
 
 
 #: Which of a pattern's numbers have varied in some graph, by whether each is late and its place. A loop of many small
@@ -28,6 +32,16 @@ varied: weakref.WeakKeyDictionary[Pattern, set[tuple[bool, int]]] = weakref.Weak
 
 def _numbers(graph: Graph, position: int, own: set[tuple[bool, int]]) -> list[int]:
     return [graph.starts[position + is_late * len(graph.patterns)] + place for is_late, place in sorted(own)]
+
+
+def _counterparts(graph: Graph, other: Graph) -> np.ndarray:
+    """For each of a graph's numbers, the one that plays its part in another graph, or -1."""
+    found = np.full(len(graph.kinds), -1)
+    blocks = difflib.SequenceMatcher(None, graph.patterns, other.patterns, autojunk=False).get_matching_blocks()
+    for (own, theirs, calls), is_late in itertools.product(blocks, (False, True)):
+        own, theirs = own + is_late * len(graph.patterns), theirs + is_late * len(other.patterns)
+        found[graph.starts[own] : graph.starts[own + calls]] = range(other.starts[theirs], other.starts[theirs + calls])
+    return found
 
 
 class SeenNumbers:
@@ -59,6 +73,27 @@ class SeenNumbers:
         numbers.grouping = grouping
         numbers.allot(plan.capacities.arguments)
         return numbers
+
+    def inherit(self, numbers: np.ndarray, others: Iterable[SeenNumbers]) -> None:
+        """Expects the numbers to vary that have in the graph most like this one, each of which would cost a compile."""
+        own = set(self.graph.patterns)
+        likeness = {other: len(own & (p := set(other.graph.patterns))) / len(own | p) for other in others}
+        other = max(likeness, key=likeness.__getitem__, default=None)
+        if other is None or likeness[other] < _ALIKE or not other.grouping.sized:
+            return
+        source, is_size = _counterparts(self.graph, other.graph), self.graph.is_size
+        moved = (source >= 0) & other.grouping.varies[source]
+        # In a call that the other graph lacks, a size is taken to move with one that it is equal to.
+        twins = dict(zip(numbers[moved & is_size].tolist(), source[moved & is_size].tolist()))
+        for number in np.flatnonzero((source < 0) & is_size).tolist():
+            source[number] = twins.get(int(numbers[number]), -1)
+        moved = (source >= 0) & other.grouping.varies[source]
+        self.first = np.where(moved & ~self.grouping.varies, other.first[source], self.first)
+        self.peak = np.where(moved, np.maximum(other.peak[source], self.peak), self.peak)
+        theirs = np.where(moved, other.grouping.labels[source] + 1, 0)
+        self._regroup(
+            numbers, self.grouping.varies | moved, self.grouping.labels * (theirs.max(initial=0) + 1) + theirs
+        )
 
     def observe(self, numbers: np.ndarray) -> None:
         self.peak = np.maximum(self.peak, numbers)

@@ -8,9 +8,12 @@ compiled after all.
 from __future__ import annotations
 
 import collections
+import math
+from collections.abc import Hashable, Sequence
 
 from ... import debug
 from ...sites import Site
+from .seen import SeenNumbers
 
 #: How many new graphs a place compiles on trust.
 ALLOWANCE = 4
@@ -21,6 +24,9 @@ BEATS = 3
 _FREQUENT = 5
 #: A place is trusted again once this many cuts in a row have had a program.
 _CALM = 32
+#: New graphs are rare if they make up one cut in this many, and there are this many for each doubling of the cuts.
+#: One more, as when a count is 0 or 1 for the first time, is then cheaper to compile than its pieces are.
+_RARE = 3
 #: From this length on, a list has too many variations to compile each.
 LONG_LIST = 4
 _MOST_PLACES = 1 << 10
@@ -36,6 +42,8 @@ class Recurrence:
         #: Likewise when it first came; and how often it has since.
         self.first, self.runs = 0, 0
         self.is_trusted, self.is_regular = False, False
+        #: Whether new graphs had become rare at its place by the time that it first came.
+        self.is_straggler = False
         #: The work that its runs in pieces have cost, beyond what one program would have.
         self.lost = 0
 
@@ -45,7 +53,7 @@ class Place:
 
     def __init__(self, sites: tuple[Site, Site]) -> None:
         self.sites = sites
-        self._cuts, self._allowance = 0, ALLOWANCE
+        self._cuts, self._graphs, self._allowance = 0, 0, ALLOWANCE
         #: The last cut that had no program.
         self._lacked = 0
         #: How many graphs have turned out regular here, or frequent; and how many have been sent to pieces of late.
@@ -53,12 +61,17 @@ class Place:
         #: The sizes that every new graph here has had, such as a model's widths.
         self.steady: frozenset[int] = frozenset()
         self._has_sizes = False
+        #: What is known of the graphs that were last compiled here.
+        self.siblings: collections.deque[SeenNumbers] = collections.deque(maxlen=ALLOWANCE)
 
     def note(self, graph: Recurrence) -> None:
         self._cuts += 1
         if graph.is_regular:
             return
         interval = self._cuts - graph.last if graph.place is self else 0
+        if not interval:
+            self._graphs += 1
+            graph.is_straggler = self._graphs <= min(self._cuts / _RARE, _RARE * math.log2(self._cuts))
         graph.beats = graph.beats + 1 if interval == graph.interval else 1
         graph.first, graph.runs = (graph.first, graph.runs + 1) if interval else (self._cuts, 1)
         graph.place, graph.last, graph.interval = self, self._cuts, interval
@@ -90,6 +103,8 @@ class Place:
             return "it keeps coming back"
         if graph.lost >= price:
             return "its pieces had cost what a compile does"
+        if graph.is_straggler:
+            return "new graphs are rare here"
         if self._allowance and not graph.is_trusted:
             self._allowance, graph.is_trusted = self._allowance - 1, True
         elif not (graph.is_trusted and (self._allowance or graph.interval == 1)):
@@ -100,17 +115,26 @@ class Place:
 
 #: Keyed by the `id` of each site's code, whose own hash reads all of it.
 _places: dict[tuple[str, int, int, int, int], Place] = {}
-#: For each line that passes a long list to one operator, how many pieces that has needed.
-changing_lists: collections.Counter[Site] = collections.Counter()
+#: For each line that passes a long list to one operator, the lists that have needed a piece.
+changing_lists: collections.defaultdict[Site, set[Hashable]] = collections.defaultdict(set)
+#: For each line, how many changes of capacity have been compiled as soon as they came.
+refits: collections.Counter[Site] = collections.Counter()
 
 
 def forget() -> None:
+    refits.clear()
     _places.clear()
     changing_lists.clear()
 
 
+def note_list(site: Site, shapes: Sequence[tuple[int, ...]]) -> None:
+    """Like tensors that outgrow a capacity together are the same list: they have few variations."""
+    if len(shapes) >= LONG_LIST:
+        changing_lists[site].add(len(shapes) if len(set(shapes)) == 1 else tuple(shapes))
+
+
 def has_changing_list(site: Site) -> bool:
-    return changing_lists[site] >= ALLOWANCE
+    return len(changing_lists.get(site, ())) >= ALLOWANCE
 
 
 def place(cut: tuple[str, Site], start: Site) -> Place:
