@@ -1,6 +1,8 @@
 """Random numbers: their distributions, their seeds, and that no capacity can change them."""
 
+import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -185,3 +187,49 @@ def test_bad_parameters_are_refused_as_on_the_cpu(draw):
         draw(torch.ones(3))
     with pytest.raises(wanted.type):
         draw(torch.ones(3).to(DEV)).cpu()
+
+
+def test_a_saved_state_keeps_its_numbers_from_release_to_release():
+    state = torch.tensor([*(5).to_bytes(8, "little"), *(2).to_bytes(8, "little")], dtype=torch.uint8)
+    torch.limber.set_rng_state(state)
+    for generator in (None, torch.Generator(DEV).set_state(state)):
+        assert torch.randint(1000, (4,), device=DEV, generator=generator).tolist() == [131, 652, 802, 847]
+
+
+def test_a_generator_for_the_device_draws_as_the_default_one_does_and_leaves_that_alone():
+    def draws(**given):
+        x, new = torch.full((6,), 0.5).to(DEV), {"device": DEV, **given}
+        made = [torch.rand(6, **new), torch.randn(6, **new), torch.randint(9, (6,), **new), torch.randperm(6, **new)]
+        made += [fill(x.clone(), **given) for fill in (torch.Tensor.exponential_, torch.nn.init.trunc_normal_)]
+        made += [torch.normal(x, x, **given), torch.multinomial(x, 3, **given), torch.bernoulli(x, **given)]
+        return [tensor.tolist() for tensor in made]
+
+    generator = torch.Generator(device=torch.device(DEV, 0)).manual_seed(-7)
+    torch.manual_seed(-7)
+    assert draws(generator=generator) == draws()
+    assert torch.equal(generator.get_state(), torch.limber.get_rng_state())
+    assert (generator.device, generator.initial_seed()) == (torch.device(DEV, 0), 2**64 - 7)
+
+
+def test_a_copy_of_a_generator_goes_on_by_itself():
+    def draw(generator):
+        return torch.rand(4, device=DEV, generator=generator).tolist()
+
+    generator = torch.Generator(DEV)
+    seed, first = generator.seed(), draw(generator)
+    copies = [generator.clone_state(), copy.deepcopy(generator), pickle.loads(pickle.dumps(generator))]
+    copies.append(torch.Generator(DEV).manual_seed(seed).set_offset(generator.get_offset()))
+    second = draw(generator)
+    assert first != second
+    assert [draw(twin) for twin in copies] == [second] * 4
+
+
+def test_generators_of_other_devices_are_as_ever_and_bad_ones_are_refused():
+    assert type(torch.Generator()) is type(pickle.loads(pickle.dumps(torch.Generator("cpu")))) is torch.Generator
+    assert isinstance(torch.Generator(DEV), torch.Generator)
+    with pytest.raises(RuntimeError, match="no device limber:3"):
+        torch.Generator(f"{DEV}:3")
+    with pytest.raises(RuntimeError, match="RNG state"):
+        torch.Generator(DEV).set_state(torch.get_rng_state())
+    with pytest.raises(RuntimeError):
+        torch.Generator(DEV).manual_seed(1.5)

@@ -1,30 +1,97 @@
-"""The device's random state: a seed, and how many draws have been made from it."""
+"""The device's generators. The state of one is a seed, and how many draws have been made from it."""
+
+from __future__ import annotations
 
 import hashlib
 import secrets
 import struct
-from typing import Any
+import weakref
+from typing import TypeAlias
 
 import torch
+from torch.types import Device
 
 from ..runtime import pending
-from ..torch_internals import operators
+from ..torch_internals import generators, operators
+from . import naming
 
 _STATE = struct.Struct("<Qq")
 #: Every key has this top bit, so that calls that differ only in their keys have one signature.
 LEAST_KEY = 1 << 62
-_seed, _draws = torch.initial_seed(), 0
+#: A seed, an offset and a state, as PyTorch pickles them for any generator.
+_Pickled: TypeAlias = tuple[int, int, torch.Tensor]
+
+
+class Generator(torch.Generator):
+    """What `torch.Generator("limber")` gives. To C++ it is one of the CPU's, which is the only kind Python can make."""
+
+    def __new__(cls, device: Device = None) -> Generator:
+        return super().__new__(cls)
+
+    def __init__(self, device: Device = None) -> None:
+        self._seed, self._draws = super().initial_seed(), 0
+        _generators[generators.identity(self)] = self
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return naming.device()
+
+    def manual_seed(self, seed: int) -> Generator:
+        super().manual_seed(seed)  # which refuses what is no seed, and wraps a negative one
+        self._seed, self._draws = super().initial_seed(), 0
+        return self
+
+    def seed(self) -> int:
+        return self.manual_seed(secrets.randbits(64))._seed
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def get_offset(self) -> int:
+        return self._draws
+
+    def set_offset(self, offset: int) -> Generator:
+        if not (isinstance(offset, int) and 0 <= offset < 1 << 63):
+            raise RuntimeError(f"an offset is a number of draws, but got {offset!r}")
+        self._draws = offset
+        return self
+
+    def get_state(self) -> torch.Tensor:
+        return torch.frombuffer(bytearray(_STATE.pack(self._seed, self._draws)), dtype=torch.uint8)
+
+    def set_state(self, new_state: torch.Tensor) -> Generator:
+        if not isinstance(new_state, torch.Tensor) or new_state.dtype != torch.uint8:
+            raise TypeError("RNG state must be a torch.ByteTensor")
+        if new_state.shape != (_STATE.size,):
+            raise RuntimeError("this is not a limber RNG state: pass what get_rng_state() or get_state() returned")
+        seed, draws = _STATE.unpack(bytes(new_state.tolist()))
+        self.manual_seed(seed)._draws = draws
+        return self
+
+    def clone_state(self) -> Generator:
+        return Generator().set_state(self.get_state())
+
+    def __reduce__(self) -> tuple[type[torch.Generator], tuple[torch.device], _Pickled]:
+        return torch.Generator, (self.device,), (self._seed, self._draws, self.get_state())
+
+    def __setstate__(self, state: tuple[int, int | None, torch.Tensor]) -> None:
+        self.set_state(state[2])
+
+
+#: An operator is handed another Python object for a generator than its caller passed.
+_generators: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
+_default = Generator().manual_seed(torch.initial_seed())
 
 
 def next_key(generator: torch.Generator | None = None) -> int:
-    """The key for one draw, of any size. A generator, which is one of the CPU's, gives it in place of the device."""
-    global _draws
-    if generator is not None:
-        options = {"generator": generator, "device": generator.device}
+    """The key for one draw, of any size. A generator of the CPU's gives one of its own numbers for it."""
+    own = _default if generator is None else _generators.get(generators.identity(generator))
+    if own is None:
+        options = {"generator": generator, "device": "cpu"}
         return LEAST_KEY + int(operators.call_on_cpu(torch.randint, (LEAST_KEY, ()), options))
     with pending.lock:
-        _draws += 1
-        return key_of(_seed, _draws)
+        own._draws += 1
+        return key_of(own._seed, own._draws)
 
 
 def key_of(seed: int, draw: int) -> int:
@@ -32,13 +99,12 @@ def key_of(seed: int, draw: int) -> int:
 
 
 def position() -> tuple[int, int]:
-    return _seed, _draws
+    return _default._seed, _default._draws
 
 
 def move_to(seed: int, draws: int) -> None:
-    global _seed, _draws
     with pending.lock:
-        _seed, _draws = seed, draws
+        _default._seed, _default._draws = seed, draws
 
 
 def manual_seed(seed: int) -> None:
@@ -54,16 +120,16 @@ def seed() -> None:
 
 
 def initial_seed() -> int:
-    return _seed
+    return _default._seed
 
 
-def get_rng_state(device: Any = None) -> torch.Tensor:
-    return torch.frombuffer(bytearray(_STATE.pack(_seed, _draws)), dtype=torch.uint8)
+def get_rng_state(device: Device = None) -> torch.Tensor:
+    return _default.get_state()
 
 
-def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
-    if not isinstance(new_state, torch.Tensor) or new_state.dtype != torch.uint8:
-        raise TypeError("RNG state must be a torch.ByteTensor")
-    if new_state.shape != (_STATE.size,):
-        raise RuntimeError("this is not a limber RNG state: pass what torch.limber.get_rng_state() returned")
-    move_to(*_STATE.unpack(bytes(new_state.tolist())))
+def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
+    with pending.lock:
+        _default.set_state(new_state)
+
+
+generators.on_construction(naming.is_ours, Generator)

@@ -1,0 +1,33 @@
+"""`torch.Generator`, for a device that has no generator in C++."""
+
+import ctypes
+from collections.abc import Callable
+
+import torch
+from torch.types import Device
+
+
+def identity(generator: torch.Generator) -> int:
+    """The same for all Python objects that stand for one generator."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def on_construction(is_ours: Callable[[torch.device | str | int], bool], make: Callable[[], torch.Generator]) -> None:
+    """Has `torch.Generator(device)` call `make` for one device.
+
+    The class is written in C, so it takes no `__new__`, and another in its place would be unknown to pickle, Dynamo and
+    all that has imported it. What is left is to give it a metaclass.
+    """
+
+    class Constructing(type(torch.Generator)):  # type: ignore[misc]
+        def __call__(cls, *args: Device, **kwargs: Device) -> torch.Generator:
+            given = [*args, *(place for name, place in kwargs.items() if name == "device")]
+            is_place = len(given) == len(args) + len(kwargs) == 1 and isinstance(given[0], torch.device | str | int)
+            if cls is torch.Generator and is_place and is_ours(given[0]):  # type: ignore[arg-type]
+                return make()
+            return super().__call__(*args, **kwargs)
+
+    # An object's header ends with its type, and holds a reference to that.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(Constructing))
+    header_end = id(torch.Generator) + object.__basicsize__
+    ctypes.c_void_p.from_address(header_end - ctypes.sizeof(ctypes.c_void_p)).value = id(Constructing)
