@@ -26,6 +26,7 @@ from ..torch_internals import tensors
 from ..torch_internals.operators import Op
 from ..torch_internals.storages import reduced
 from ..xla import backend
+from ..xla.dtypes import NOT_IN_NUMPY
 from . import sizes_as_ints, storages
 from .dispatch import NO_KEYWORDS, Args, Kernel, Kwargs, handlers, run
 from .inner import Hook, Inner
@@ -382,7 +383,7 @@ def download(tensor: LimberTensor) -> torch.Tensor:
     """A copy on the CPU. One of a whole, small tensor, as a loop's result is, needs no view of the storage first."""
     with pending.lock, tensors.without_torch_dispatch(), tensors.without_torch_function():
         form, value = final_form(tensor, "a value was read"), tensor._storage.value
-        is_plain = form is value.form and value.data is not None and form.dtype != torch.bfloat16
+        is_plain = form is value.form and value.data is not None and form.dtype not in NOT_IN_NUMPY
         if not (is_plain and form.numel in _SMALL and form.is_contiguous):
             return peek(tensor).resolve_conj().resolve_neg().clone()
         report.value_read(site := sites.here())

@@ -12,16 +12,20 @@ from ..layout import Layout
 from ..runtime import pending, refitting
 from ..torch_internals import tensors
 from ..xla import backend
-from ..xla.dtypes import JAX_DTYPE
+from ..xla.dtypes import JAX_DTYPE, NOT_IN_NUMPY
 
 _MOST_DIMENSIONS = 64
 #: PyTorch would wake its threads to copy this many bytes, and they would then spin on the cores that XLA needs.
 _FOR_ONE_THREAD = range(1 << 15, 1 << 24)
 
 
+def _for_numpy(host: torch.Tensor) -> torch.Tensor:
+    return host.view(NOT_IN_NUMPY[host.dtype]) if host.dtype in NOT_IN_NUMPY else host
+
+
 def _as_array(host: torch.Tensor) -> np.ndarray:
     """A CPU tensor's own memory. `numpy()` would forbid its storage ever to be resized."""
-    return np.from_dlpack(host.view(torch.int16) if host.dtype == torch.bfloat16 else host).view(JAX_DTYPE[host.dtype])
+    return np.from_dlpack(_for_numpy(host)).view(JAX_DTYPE[host.dtype])
 
 
 def form_of_host(tensor: torch.Tensor) -> Form:
@@ -37,7 +41,7 @@ def snapshot(source: torch.Tensor, form: Form) -> Value:
         raise RuntimeError(f"only tensors with up to {_MOST_DIMENSIONS} dims are supported")
     with tensors.without_torch_dispatch(), tensors.without_torch_function():
         host, source = torch.empty(form.sizes, dtype=form.dtype, device="cpu"), source.detach()  # type: ignore[arg-type]
-        data = (host.view(torch.int16) if form.dtype == torch.bfloat16 else host).numpy().view(JAX_DTYPE[form.dtype])
+        data = _for_numpy(host).numpy().view(JAX_DTYPE[form.dtype])
         is_plain = source.is_cpu and type(source) is torch.Tensor and not (source.is_conj() or source.is_neg())
         if is_plain and source.dtype == form.dtype and source.shape == form.sizes and data.nbytes in _FOR_ONE_THREAD:
             np.copyto(data, _as_array(source))

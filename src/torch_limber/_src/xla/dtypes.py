@@ -7,9 +7,12 @@ import torch
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from ..graph.form import DTYPES
+from ..graph.form import DTYPES, FLOAT8
+from . import float8
 
 JAX_DTYPE: dict[torch.dtype, np.dtype] = {dtype: jnp.dtype(str(dtype).removeprefix("torch.")) for dtype in DTYPES}
+#: The dtypes that PyTorch hands to NumPy only as integers of the same width.
+NOT_IN_NUMPY = {torch.bfloat16: torch.int16} | dict.fromkeys(FLOAT8, torch.uint8)
 
 
 def is_float(dtype: DTypeLike) -> bool:
@@ -25,7 +28,7 @@ def is_inexact(dtype: DTypeLike) -> bool:
 
 
 def widened(dtype: DTypeLike) -> np.dtype:
-    """The dtype that arithmetic runs in: float32 for the 16-bit floats."""
+    """The dtype that arithmetic runs in: float32 for the narrower floats."""
     return np.dtype(np.float32) if is_float(dtype) and np.dtype(dtype).itemsize < 4 else np.dtype(dtype)
 
 
@@ -40,6 +43,8 @@ def highest(dtype: DTypeLike) -> float:
 def cast(x: ArrayLike, dtype: DTypeLike) -> jax.Array:
     """Converts an array or a number as the CPU does: integers wrap, and a real dtype drops an imaginary part."""
     dtype = np.dtype(dtype)
+    if float8.is_float8(dtype) and getattr(x, "dtype", None) != dtype:
+        return float8.narrowed(cast(x, jnp.float32), dtype)
     if isinstance(x, int | float | complex):
         x = np.asarray(x)
         with np.errstate(all="ignore"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -18,11 +19,11 @@ from ..graph.pattern import EMPTY, Argument, Computed, Constant, Formula, Node, 
 from ..graph.trace import SLOT_BITS
 from ..sizes import reals
 from ..torch_internals.precision import FULL
-from . import backend, checks, fusion, guards
+from . import backend, checks, float8, fusion, guards
 from .dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
 from .padded import Extent, Padded, Summed, Unmerged, refit
 from .plan import Plan
-from .rule import RULES, Kind, is_built_in
+from .rule import RULES, Kind, Results, Rule, is_built_in
 
 #: Smaller buffers are not worth donating.
 LEAST_DONATION = 1 << 20
@@ -119,7 +120,8 @@ class Lowering:
         if self._passed or self._counts:  # a run that is thrown away must hand back the buffers that it was given
             fits = (count <= room for count, room in zip(self._counts, self.plan.capacities.symbols))
             ok = functools.reduce(operator.and_, fits, failed < 0)
-            arrays.update({slot: jnp.where(ok, arrays[slot], values[~leaf]) for leaf, slot in self.donations.items()})
+            for leaf, slot in self.donations.items():
+                arrays[slot] = float8.moved(lambda new, old: jnp.where(ok, new, old), arrays[slot], values[~leaf])
         results = [arrays[slot] for slot in self.plan.outputs]
         if self.plan.has_status(self.checks):
             results.append(jnp.stack([cast(number, np.int64) for number in (failed, *self._counts)]))
@@ -140,7 +142,9 @@ class Lowering:
         outs = [self._extent(spec, position) for spec in node.results]
         arguments.update({name: outs if name == "outs" else outs[0] for name in rule.wants})
         with checks.collecting() as found, jax.default_matmul_precision(arguments.pop("precision", FULL)):
-            results = rule.lower(**arguments)
+            dtypes = [held[x.place].array.dtype for x in node.operands] + [out.dtype for out in outs]
+            has_float8 = any(map(float8.is_float8, dtypes)) and is_built_in(node.rule) and node.rule != "bitcast"
+            results = _without_float8(rule, arguments, dtypes) if has_float8 else rule.lower(**arguments)
         for check in found if not self.plan.is_probe else ():
             self._passed.append(check.holds)
             self.checks.append(Failure(position, check.kind, check.message))
@@ -208,6 +212,23 @@ class Lowering:
                 value = _OPERATIONS[term.op](*map(self._value, term.args))
             self._values[term] = weakly_typed(value)
         return self._values[term]
+
+
+def _without_float8(rule: Rule, arguments: dict[str, Any], dtypes: list[np.dtype]) -> Results:
+    """A rule that only moves elements is given bytes for them. Any other works in float32, and is rounded after."""
+    as_bytes = rule.only_moves and len(dtypes) > 1 and len(set(dtypes)) == 1
+
+    def stand_in(x: Any) -> Any:
+        if not (isinstance(x, Extent | jax.Array) and float8.is_float8(x.dtype)):
+            return x
+        if isinstance(x, Padded):
+            return x.like(stand_in(x.array))
+        if isinstance(x, Extent):
+            return dataclasses.replace(x, dtype=np.dtype(np.uint8 if as_bytes else np.float32))
+        return x.view(np.uint8) if as_bytes else x.astype(np.float32)
+
+    result: Any = rule.lower(**jax.tree.map(stand_in, arguments))
+    return getattr(result, "array", result).view(dtypes[0]) if as_bytes else result
 
 
 def _fitted(result: Any, out: Extent) -> jax.Array:

@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from . import float8
 from .dtypes import cast
 
 Along: TypeAlias = int | Iterable[int] | None
@@ -79,7 +80,8 @@ class Extent:
         if mask is None:
             return array
         shape = jnp.broadcast_shapes(mask.shape, array.shape)  # as `jnp.where` does, in a third of the time to trace
-        return lax.select(*(_broadcast(x, shape) for x in (mask, array, cast(otherwise, array.dtype))))
+        mask, array, other = (_broadcast(x, shape) for x in (mask, array, cast(otherwise, array.dtype)))
+        return float8.moved(functools.partial(lax.select, mask), array, other)
 
 
 def _broadcast(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -167,6 +169,8 @@ def refit(array: jax.Array, capacities: Sequence[int]) -> jax.Array:
     """Pads or crops each axis at its end."""
     if array.shape == tuple(capacities):
         return array
+    if float8.is_float8(array.dtype):
+        return float8.moved(lambda codes: refit(codes, capacities), array)
     if any(have > want for have, want in zip(array.shape, capacities, strict=True)):
         array = lax.slice(array, [0] * array.ndim, list(map(min, array.shape, capacities)))
     padding = [(0, want - have, 0) for have, want in zip(array.shape, capacities)]

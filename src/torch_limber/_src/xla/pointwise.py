@@ -64,7 +64,7 @@ def pointwise(
             complex_inputs = any(isinstance(x, Form) and x.dtype.is_complex for x in operands)
             if operands and (dtype == torch.bool or (complex_inputs and not dtype.is_complex)):
                 return common_dtype(operands[0], operands[-1])
-            return torch.promote_types(dtype, torch.float32) if widen and dtype.is_floating_point else dtype
+            return torch.float32 if dtype.is_floating_point and dtype.itemsize < (4 if widen else 2) else dtype
 
         def with_common(results: list[Form], **arguments: Promotable) -> dict[str, Hashable | Sequence[Hashable]]:
             own = hooks["constants"](**arguments) if "constants" in hooks else {}

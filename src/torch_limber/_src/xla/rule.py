@@ -82,6 +82,7 @@ class Hooks(TypedDict, total=False):
     precision: Family
     weight: int
     sample: int
+    only_moves: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -115,6 +116,8 @@ class Rule:
     weight: int = 1
     #: What the miniature's tensors are filled with.
     sample: int = 0
+    #: Whether its one result holds nothing but zeros and elements of its operands, whose bits it must then keep.
+    only_moves: bool = False
     #: For the parameters that an overload does not have.
     defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
 

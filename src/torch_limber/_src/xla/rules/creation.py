@@ -102,7 +102,7 @@ def scalar_tensor(s: Scalar) -> Scalar:
     return s
 
 
-@rule(aten.clone, aten._to_copy, forms=like, weight=0)
+@rule(aten.clone, aten._to_copy, forms=like, weight=0, only_moves=True)
 def clone(self: Array) -> Array:
     return self
 
@@ -129,7 +129,7 @@ def _copy(self: Form, src: Promotable) -> Form:
     return like(self)
 
 
-@rule(aten.copy.default, forms=_copy, unused=["self"], weight=0)
+@rule(aten.copy.default, forms=_copy, unused=["self"], weight=0, only_moves=True)
 def copy(src: Array, *, out: Extent) -> Array:
     return jnp.broadcast_to(cast(src, out.dtype), out.capacities)
 

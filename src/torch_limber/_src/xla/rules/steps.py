@@ -18,12 +18,12 @@ def convert(x: Array) -> Array:
     return x
 
 
-@rule(weight=0)
+@rule(weight=0, only_moves=True)
 def broadcast(x: Array, *, out: Extent) -> Array:
     return jnp.broadcast_to(x, out.capacities)
 
 
-@rule(weight=0)
+@rule(weight=0, only_moves=True)
 def permute(x: Padded, axes: Sequence[int]) -> Padded:
     moved = x.permuted(axes)
     return Padded(
@@ -31,7 +31,7 @@ def permute(x: Padded, axes: Sequence[int]) -> Padded:
     )
 
 
-@rule(weight=0)
+@rule(weight=0, only_moves=True)
 def reshape(x: Padded, groups: Sequence[tuple[int, int]], *, out: Extent) -> Array | Padded:
     if groups == ((x.ndim - 1, 1), (1, 1)) and any(map(x.is_padded, range(1, x.ndim - 1))):
         return merged(x, out)
@@ -42,7 +42,7 @@ def reshape(x: Padded, groups: Sequence[tuple[int, int]], *, out: Extent) -> Arr
     return regroup(x, out, groups)
 
 
-@rule(weight=0)
+@rule(weight=0, only_moves=True)
 def extend(x: Padded, *, out: Extent) -> Array:
     return refit(x.filled(0), out.capacities)
 
@@ -53,7 +53,7 @@ def flip_signs(x: Array, conj: bool, neg: bool) -> Array:
     return -x if neg else x
 
 
-@rule(weight=0)
+@rule(weight=0, only_moves=True)
 def window(x: Array, starts: Lengths, steps: Lengths, *, out: Extent) -> Array:
     for axis, (start, step) in enumerate(zip(starts, steps)):
         if start is not None:
@@ -61,12 +61,12 @@ def window(x: Array, starts: Lengths, steps: Lengths, *, out: Extent) -> Array:
     return x
 
 
-@rule(weight=0)
+@rule(weight=0, only_moves=True)
 def corner(x: Array, starts: Lengths, *, out: Extent) -> Array:
     return lax.dynamic_slice(x, starts, out.capacities, allow_negative_indices=False)
 
 
-@rule()
+@rule(only_moves=True)
 def update_window(x: Padded, new: Padded, starts: Lengths, steps: Lengths) -> Array:
     """Writes a box that holds the window. Where that is larger than the window, it keeps the old elements."""
     box, corner, masks = new.array, list(starts), []
@@ -98,12 +98,12 @@ def _addresses(view: Extent, start: Integer, steps: Sequence[Integer]) -> jax.Ar
     return jnp.broadcast_to(sum(offsets, start), view.capacities)
 
 
-@rule(weight=4)
+@rule(weight=4, only_moves=True)
 def gather_strided(x: Array, start: Length, steps: Lengths, *, out: Extent) -> Array:
     return take(x, _addresses(out, start, steps), 0)
 
 
-@rule(weight=8)
+@rule(weight=8, only_moves=True)
 def scatter_strided(x: Array, new: Padded, start: Length, steps: Lengths) -> Array:
     return x.at[new.where_real(_addresses(new, start, steps), len(x))].set(new.array, mode="drop")
 
