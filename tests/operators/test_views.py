@@ -1,5 +1,7 @@
 """Every view operator, read and written, forward and backward."""
 
+import copy
+
 import pytest
 import torch
 from support import DEV, assert_like_cpu, noise, nothing_runs, through_mask
@@ -161,3 +163,14 @@ def test_an_expanded_selection_may_be_written_to_only_if_it_turns_out_empty():
     assert x[x < 0].expand(2, -1).add_(1).tolist() == [[], []]
     with pytest.raises(RuntimeError, match="single memory location"):
         x[x > 0].expand(2, -1).add_(1).cpu()
+
+
+def test_signs_are_kept_or_resolved_where_the_cpu_does_so():
+    def handled(x):
+        twin, rebound = copy.deepcopy([x.conj()[1:], x.conj().imag]), x.clone()
+        rebound.data = x.conj()
+        made = *twin, rebound, x.clone().conj().set_(x), x.new_empty(0).set_(x.conj())
+        elements = torch.tensor([x.conj()[0, 1], x.conj().imag[1, 1]])
+        return [(t + 0, t.is_conj(), t.is_neg()) for t in made], elements
+
+    assert_like_cpu(handled, noise(3, 2, dtype=torch.complex64))

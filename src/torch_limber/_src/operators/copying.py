@@ -129,3 +129,5 @@ def register_kernels() -> None:
     registration.register_kernel(
         aten._copy_from.default, "PrivateUse1", lambda a, b, *_: call(aten.copy_.default, b, a)
     )
+    for key in ("Conjugate", "Negative"):  # to resolve a sign PyTorch would copy, and so come back for ever
+        registration.register_kernel(aten._copy_from.default, key, torch.library.fallthrough_kernel)

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 @handles(aten.set_.default)
 def _set_empty(x: LimberTensor) -> LimberTensor:
     form = dense_form(x.dtype, [0])
-    return change(x, form, wrap(form, Storage(Value(form, sites.here()))), None)
+    return change(x, x._form.with_layout(form.layout), wrap(form, Storage(Value(form, sites.here()))), None)
 
 
 @handles(aten.set_.source_Tensor)
@@ -29,7 +29,8 @@ def _set_tensor(x: LimberTensor, source: torch.Tensor) -> LimberTensor:
         raise RuntimeError(
             f"set_() cannot give a {x.dtype} tensor on {x.device} a {source.dtype} one on {source.device}"
         )
-    return change(x, forms(source, pending.current().tape)[0], source, source._scope)
+    layout = forms(source, pending.current().tape)[0].layout
+    return change(x, x._form.with_layout(layout), source, source._scope)
 
 
 @handles(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset)

@@ -135,7 +135,8 @@ class LimberTensor(torch.Tensor):
                 tape = pending.current().tape
                 return wrap(forms(self, tape)[0], storage._storage, tape if self._scope else None, storage._handle())
 
-            new = memo[id(self)] = become(run(over_the_copy, (), {}).requires_grad_(self.requires_grad), type(self))
+            twin = run(over_the_copy, (), {}).resolve_conj().resolve_neg()
+            new = memo[id(self)] = become(twin.requires_grad_(self.requires_grad), type(self))
             new.grad = copy.deepcopy(self.grad, memo)
         vars(new).update(copy.deepcopy(LimberTensor.__getstate__(self), memo))
         return new
@@ -273,7 +274,13 @@ def assign_data(old: torch.Tensor, new: torch.Tensor) -> None:
 
 def _rebind(old: LimberTensor, new: Any) -> None:
     with tensors.without_subclass_function():
-        tensors.set_data(old, new)
+        if isinstance(new, LimberTensor):  # PyTorch takes a tensor with other signs for one of another type
+            tensors.set_signs(old, new.is_conj(), new.is_neg())
+        try:
+            tensors.set_data(old, new)
+        except (RuntimeError, TypeError):
+            tensors.set_signs(old, old._form.conj, old._form.neg)
+            raise
     adopt(old, new)
 
 
