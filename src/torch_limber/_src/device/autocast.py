@@ -56,6 +56,12 @@ def in_float32_and_back(op: Op) -> None:
     registration.register_kernel(op, _KEY, kernel)
 
 
+def attend(op: Kernel, *args: Any, **kwargs: Any) -> Any:
+    """Calls flex attention with its query, key and value in the lower precision. Nothing inside it is cast."""
+    with registration.without_key(_KEY):
+        return op(*_cast(args[:3], torch.get_autocast_dtype(NAME)), *args[3:], **kwargs)
+
+
 registration.fall_through(_KEY)
 for _op in registration.operators_with_kernel("AutocastCPU"):
     registration.register_kernel(_op, _KEY, _kernel(_op))

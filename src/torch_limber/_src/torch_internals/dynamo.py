@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch.fx import GraphModule
 
+from . import higher_order
 from .imports import when_imported
 
 Compiled = Callable[..., object]
@@ -94,6 +95,8 @@ def _patch(device: Device) -> None:
             case = is_given, *[value.device for value in variables.values() if type(value) is torch.Tensor]
             if reason := failures.get(code, {}).get(case):
                 raise Declined(reason)
+            if is_given and higher_order.is_wrapper(code):
+                raise Declined("")  # nobody has asked for it
             if not is_given:
                 with contextlib.suppress(_Met):
                     return convert(self, frame, *args)
@@ -184,7 +187,7 @@ def example(node: torch.fx.Node) -> object:
 def is_operator(target: object) -> bool:
     """Whether a node's target is one of PyTorch's own, which does nothing but call operators."""
     if isinstance(target, torch._ops.HigherOrderOperator):
-        return target.name() == "autograd_function_apply"
+        return target.name() in ("autograd_function_apply", "flex_attention")
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(target).startswith(("aten.", "prims."))
     module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
