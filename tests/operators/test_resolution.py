@@ -22,9 +22,9 @@ def test_a_decomposition_gets_the_cpus_strides():
 def test_a_decomposition_refuses_what_the_cpu_refuses():
     flags = torch.ones(2, 2, dtype=torch.bool)
     with pytest.raises(NotImplementedError):
-        flags.trace()
+        torch.celu(flags)
     with pytest.raises(NotImplementedError):
-        flags.to(DEV).trace()
+        torch.celu(flags.to(DEV))
 
 
 def test_an_error_names_the_real_sizes():

@@ -95,7 +95,8 @@ def assert_all_like_cpu(functions, *inputs, **tolerance):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_functions_of_one_element(dtype):
-    assert_all_like_cpu(UNARY, elements(dtype))
+    as_on_cuda = [name for name in UNARY if dtype == torch.bool and name.startswith("abs")]
+    assert_all_like_cpu({name: f for name, f in UNARY.items() if name not in as_on_cuda}, elements(dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

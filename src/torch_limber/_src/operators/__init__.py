@@ -1,9 +1,31 @@
 """What an aten call records. Importing a module registers its operators, and `resolution` finds a way for the rest."""
 
 from ..record import dispatch
-from . import copying, decompositions, fused_optimizers, linear, metadata, resizing, resolution, views
+from . import (
+    copying,
+    decompositions,
+    fused_optimizers,
+    like_cuda,
+    linear,
+    metadata,
+    resizing,
+    resolution,
+    torchscript,
+    views,
+)
 
-__all__ = ["copying", "decompositions", "fused_optimizers", "linear", "metadata", "resizing", "resolution", "views"]
+__all__ = [
+    "copying",
+    "decompositions",
+    "fused_optimizers",
+    "like_cuda",
+    "linear",
+    "metadata",
+    "resizing",
+    "resolution",
+    "torchscript",
+    "views",
+]
 
 dispatch.handlers.resolve = resolution.resolve
 copying.register_kernels()

@@ -11,6 +11,7 @@ from ..record.recorder import apply
 from ..record.tensor import LimberTensor, forms
 from ..runtime import pending
 from ..sizes import face, node_of, unwrapped
+from ..torch_internals import torchscript
 from ..xla.rules import indexing
 from .turns import note_count
 
@@ -19,7 +20,7 @@ aten = torch.ops.aten
 
 def size_of(count: torch.Tensor, bound: Any, operator: str) -> Any:
     """The size that a 0-dim integer tensor will turn out to hold. `bound` is a size that it cannot pass, or None."""
-    if debug.mode == "eager":
+    if debug.mode == "eager" or torchscript.state.is_running:
         return int(count)
     tape = pending.current().tape
     high = math.inf if bound is None else tape.most(unwrapped(bound))

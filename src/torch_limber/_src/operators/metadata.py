@@ -11,7 +11,7 @@ from ..record.dispatch import composite, handles
 from ..record.storages import DeviceStorage
 from ..record.tensor import LimberTensor, forms, wrap
 from ..runtime import pending
-from ..torch_internals import tensors
+from ..torch_internals import tensors, torchscript
 from .resizing import change, grow, numbers_in
 
 aten = torch.ops.aten
@@ -41,6 +41,8 @@ def _set_storage(
     size: Sequence[int] | None = None,
     stride: Sequence[int] = (),
 ) -> torch.Tensor:
+    if torchscript.state.is_running:
+        raise RuntimeError("TorchScript cannot reach a limber storage: move a module to the CPU for torch.jit.save")
     if not (isinstance(x, LimberTensor) and isinstance(source, DeviceStorage)):
         raise RuntimeError(f"a tensor on {x.device} cannot be set to a storage on {source.device}")
     tape = pending.current().tape

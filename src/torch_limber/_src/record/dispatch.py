@@ -76,6 +76,21 @@ def decomposes(*ops: Op | Packet) -> Callable[[Function], Function]:
     return register
 
 
+def ahead_of(op: Op) -> Callable[[Function], Function]:
+    """Like `decomposes`, for a few special calls. It leaves the rest to any decomposition that is there already."""
+
+    def register(function: Function) -> Function:
+        def first(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            return rest(*args, **kwargs) if result is NotImplemented and rest else result
+
+        rest = DECOMPOSITIONS.get(op)
+        DECOMPOSITIONS[op] = first if rest else function
+        return function
+
+    return register
+
+
 def composite(*ops: Op) -> Callable[[Function], Function]:
     """Replaces how PyTorch breaks up `ops` above autograd, which then differentiates the function's own calls.
 

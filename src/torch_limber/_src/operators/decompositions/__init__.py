@@ -22,8 +22,10 @@ from . import (
     sampling,
     segments,
     shapes,
+    synchronized_norm,
     transformer,
     unique_and_counts,
+    wide_products,
 )
 
 __all__ = [
@@ -48,6 +50,8 @@ __all__ = [
     "sampling",
     "segments",
     "shapes",
+    "synchronized_norm",
     "transformer",
     "unique_and_counts",
+    "wide_products",
 ]

@@ -16,6 +16,7 @@ from ...record.dispatch import composite
 from ...record.recorder import apply
 from ...record.tensor import DynamicTensor, LimberTensor
 from ...sizes import unwrapped
+from ...torch_internals import torchscript
 from ...torch_internals.autograd import is_plain, is_reverse_only
 from ...torch_internals.symbolic import check
 from ...xla.rules.recurrence import GATES, cell_step, recurrence
@@ -174,6 +175,8 @@ def _whole_cell(
 ) -> tuple[Tensor, ...] | None:
     """Three operators, where PyTorch's way takes twenty and twice as many for the gradient. None leaves it that way."""
     if not is_plain() or torch.is_autocast_enabled(x.device.type) or not x.dtype.is_floating_point:
+        return None
+    if torchscript.is_tracing():  # it records a cell by its parts
         return None
     for part in (x, *state):
         if type(part) is not LimberTensor and type(part) is not DynamicTensor:

@@ -135,7 +135,8 @@ def normal_of_size(
 def normal_of_tensors(mean: Tensor | float, std: Tensor | float = 1.0, generator: Generator | None = None) -> Tensor:
     _rehearse(aten.normal, mean, std)
     if isinstance(mean, Tensor) and isinstance(std, Tensor):
-        mean, std = torch.broadcast_tensors(mean, std)
+        place = std.device if mean.is_cpu else mean.device
+        mean, std = torch.broadcast_tensors(*[x if x.dim() else x.to(place) for x in (mean, std)])
     like = next(given for given in (mean, std) if isinstance(given, Tensor))
     return _draw(sampling.normal, like, generator, mean, std, memory_format=torch.contiguous_format)
 
