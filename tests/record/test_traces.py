@@ -109,6 +109,13 @@ def test_writes_reach_aliases_and_results_stay_views():
     assert compare(function, [case(pick) for pick in picks] * 2, between=write) == 4
 
 
+def test_a_view_that_is_given_another_storage_is_not_taken_for_one_of_its_base():
+    def function(a, b):
+        return [a[0].set_(b)]
+
+    compare(function, [(noise(4, 3), noise(2, 3) + n) for n in range(2)])
+
+
 def test_a_write_is_seen_by_autograd():
     double, x = Traced(lambda x: [x.mul_(2)]), noise(3).to(DEV)
     loss = (noise(3).to(DEV).requires_grad_() * x).sum()

@@ -28,7 +28,7 @@ class Form:
             raise TypeError(f"limber does not support {dtype}: convert to another dtype, or keep the tensor on the CPU")
         self.dtype, self.layout, self.conj, self.neg = dtype, layout, conj, neg
         self.sizes: tuple[Size, ...] = layout.sizes
-        self.ndim = len(self.sizes)
+        self.ndim, self.is_signed = len(self.sizes), conj or neg
         self.symbolic = Expr in map(type, (*layout.sizes, *layout.strides, layout.offset))
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """The tensor class: a form over a storage.
 
-Every operator arrives in `__torch_dispatch__`. The other methods are those that PyTorch never dispatches. Below the
-class come the functions that make a tensor, change one in place and read one.
+Operators arrive in `__torch_dispatch__`, but for a shortcut in arithmetic. The other methods are those that PyTorch
+never dispatches. Below the class come the functions that make a tensor, change one in place and read one.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from ..graph import Form, Storage, Tape, access, form_of
 from ..layout.layout import Layout, preserved
 from ..runtime import pending, report
 from ..sizes import face
-from ..torch_internals import tensors
+from ..torch_internals import autograd, tensors
 from ..torch_internals.operators import Op
 from ..torch_internals.storages import reduced
 from ..xla import backend
@@ -34,10 +34,33 @@ from .naming import device
 from .scopes import base_form, known
 from .transfer import form_of_host, over, snapshot, storage_bytes
 
+aten = torch.ops.aten
+
 #: The attributes that say which tensor this is. All others are the user's.
 STATE = ("_form", "_storage", "_scope", "_born")
 _SMALL = range(1, 1 << 12)
-_STRIDED, _make_wrapper = torch.strided, tensors.make_wrapper
+_STRIDED, _make_wrapper, _is_grad_enabled = torch.strided, tensors.make_wrapper, torch.is_grad_enabled
+
+
+def _arithmetic(name: str, op: Op) -> Kernel:
+    """Where nothing is to be differentiated or observed, this spares the trip through PyTorch's dispatcher."""
+    usual, key = getattr(torch.Tensor, name), id(op)
+
+    @functools.wraps(usual)
+    def method(self: LimberTensor, other: Any) -> Any:
+        is_ours = type(other) is LimberTensor
+        if (
+            type(self) is not LimberTensor
+            or not (is_ours or type(other) is float)
+            or (_is_grad_enabled() and (self.requires_grad or (is_ours and other.requires_grad)))
+            or self._form.is_signed
+            or (is_ours and other._form.is_signed)
+            or autograd.is_observed()
+        ):
+            return usual(self, other)
+        return run(handlers.get(key) or handlers.of(op), (self, other), NO_KEYWORDS)
+
+    return method
 
 
 class LimberTensor(torch.Tensor):
@@ -56,13 +79,18 @@ class LimberTensor(torch.Tensor):
             return NotImplemented
         return run(handlers.get(id(op)) or handlers.of(op), args, kwargs or NO_KEYWORDS)
 
+    __add__ = _arithmetic("__add__", aten.add.Tensor)
+    __sub__ = _arithmetic("__sub__", aten.sub.Tensor)
+    __mul__ = _arithmetic("__mul__", aten.mul.Tensor)
+    __truediv__ = _arithmetic("__truediv__", aten.div.Tensor)
+
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> LimberTensor:
         """Libraries copy a parameter with `type(parameter)(data, requires_grad)`. All else comes from `wrap`."""
         return cast(LimberTensor, Parameter(data, requires_grad))
 
     def as_subclass(self, cls: type) -> torch.Tensor:  # type: ignore[override]
         with tensors.without_subclass_function():
-            return become(torch.ops.aten.alias(self), cls)
+            return become(aten.alias(self), cls)
 
     # Gradients
 
@@ -188,7 +216,7 @@ def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch
         tensor = _make_wrapper(*_static_arguments(form))
     if alias_of is not None:
         tensors.share_storage(tensor, alias_of)
-    if form.conj or form.neg:
+    if form.is_signed:
         tensors.set_signs(tensor, form.conj, form.neg)
     tensor._form, tensor._storage = form, storage
     if tape is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 import operator
 import threading
@@ -52,6 +53,11 @@ class _Doubts(threading.local):
 
 
 doubts = _Doubts()
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _constant(number: int) -> SizeNode:
+    return SizeNode(number, None, bool if type(number) is bool else int)
 
 
 def _read_and_apply(function: Callable[..., float], *nodes: SizeNode) -> SizeNode:
@@ -183,7 +189,7 @@ class SizeNode:
     sym_max = _binary("max", maximum, max)
     sym_and = and_ = _binary("and_", both)
     sym_or = or_ = _binary("or_", either)
-    eq = _binary("eq", equal)
+    _eq = _binary("eq", equal)
     ne = _binary("ne", lambda a, b: 1 - equal(a, b))
     lt = _binary("lt", operator.lt)
     le = _binary("le", operator.le)
@@ -196,6 +202,10 @@ class SizeNode:
     sym_cos, sym_cosh, sym_sin, sym_sinh = map(_by_value, (math.cos, math.cosh, math.sin, math.sinh))
     sym_tan, sym_tanh, sym_log2 = map(_by_value, (math.tan, math.tanh, math.log2))
     sym_asin, sym_acos, sym_atan = map(_by_value, (math.asin, math.acos, math.atan))
+
+    def eq(self, other: SizeNode) -> SizeNode:
+        """Autograd compares each gradient's sizes with its tensor's, which are the very same nodes."""
+        return _constant(True) if other is self and self.pytype is int else self._eq(other)
 
     def neg(self) -> SizeNode:
         return self.mul(self.wrap_int(-1))
@@ -243,8 +253,7 @@ class SizeNode:
 
     pos = clone
 
-    def wrap_int(self, number: int) -> SizeNode:
-        return SizeNode(number, None, int)
+    wrap_int = staticmethod(_constant)
 
     def wrap_float(self, number: float) -> SizeNode:
         return SizeNode(number, None, float)

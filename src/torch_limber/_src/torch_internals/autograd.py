@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.autograd.graph import GradientEdge, Node
 from torch.optim import Optimizer
 
@@ -16,6 +16,8 @@ from .operators import Kernel, Op
 Roots: TypeAlias = Sequence[torch.Tensor | GradientEdge]
 
 _aten = torch.library.Library("aten", "IMPL")
+_are_transforms_active, _dispatch_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
+_has_function_mode, _is_jit_tracing = torch._C._is_torch_function_mode_enabled, torch._C._is_tracing
 
 
 def intercept(op: Op, key: str, kernel: Kernel) -> Kernel:
@@ -32,7 +34,7 @@ def autograd_kernel(op: Op) -> Kernel:
 
 def is_transforming() -> bool:
     """Whether a `torch.func` transform is running."""
-    return torch._C._are_functorch_transforms_active()
+    return _are_transforms_active()
 
 
 def is_reverse_only() -> bool:
@@ -42,7 +44,12 @@ def is_reverse_only() -> bool:
 
 def is_plain() -> bool:
     """Whether nothing but reverse-mode autograd is watching, not even a dispatch mode."""
-    return is_reverse_only() and not torch._C._len_torch_dispatch_stack()
+    return not (_are_transforms_active() or forward_ad._current_level >= 0 or _dispatch_modes())
+
+
+def is_observed() -> bool:
+    """Whether a mode, a transform, a tracer or a profiler would see a call."""
+    return _has_function_mode() or _is_jit_tracing() or profiler._is_profiler_enabled or not is_plain()
 
 
 def next_number() -> int:

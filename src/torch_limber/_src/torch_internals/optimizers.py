@@ -1,4 +1,4 @@
-"""The functions in which PyTorch's optimizers update their lists."""
+"""The functions in which PyTorch's optimizers update their lists, and in which it clips their gradients."""
 
 import functools
 import importlib
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import ParamSpec
 
 import torch
+from torch.nn.utils import clip_grad
 
 Parameters = ParamSpec("Parameters")
 
@@ -22,6 +23,14 @@ def before_foreach(name: str, update: Callable[Parameters, bool]) -> None:
 
     vars(implementation)["_torchdynamo_inline"] = original  # Dynamo captures this in the wrapper's place
     setattr(module, attribute, implementation)
+
+
+def around_total_norm(norm: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Puts a function in place of the one that gradient clipping finds its norm with, and returns that one."""
+    original = clip_grad._get_total_norm
+    vars(norm)["_torchdynamo_inline"] = original
+    clip_grad._get_total_norm = norm  # type: ignore[assignment]
+    return original
 
 
 def count_step(counters: list[torch.Tensor]) -> None:

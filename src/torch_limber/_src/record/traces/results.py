@@ -110,6 +110,8 @@ def _can_be_made(alias: LimberTensor, source: LimberTensor, is_view: bool, tape:
     form, whole = known(alias._form, tape), known(source._form, tape)
     if (form.dtype, form.conj, form.neg) != (whole.dtype, whole.conj, whole.neg):
         return False
+    if alias._storage is not source._storage:  # after `set_`, a view still names its old base
+        return False
     if not alias.requires_grad:
         return not (is_view and source.requires_grad)
     numbers = (*form.sizes, *whole.sizes, form.layout.offset)

@@ -47,10 +47,14 @@ class Cpu(Target):
         if not is_draft:
             return options
         nodes, patterns = (graph.node_count, graph.patterns) if graph else (0, ())
-        return options | _DRAFT_OPTIONS | {
-            "xla_cpu_parallel_codegen_split_count": min(1 + nodes // _NODES_FOR_A_THREAD, 32),
-            "xla_cpu_use_fusion_emitters": len(patterns) > _REPEATS * len(set(patterns)),
-        }
+        return (
+            options
+            | _DRAFT_OPTIONS
+            | {
+                "xla_cpu_parallel_codegen_split_count": min(1 + nodes // _NODES_FOR_A_THREAD, 32),
+                "xla_cpu_use_fusion_emitters": len(patterns) > _REPEATS * len(set(patterns)),
+            }
+        )
 
     def tune_process(self) -> None:
         process.keep_freed_memory()
