@@ -36,9 +36,9 @@ _is_library = _Verdicts()
 def here(skip: int = 1) -> Site:
     """The innermost caller outside PyTorch, JAX and limber. The first `skip` frames are known to be inside."""
     frame: FrameType = sys._getframe(skip)
-    while _is_library[frame.f_code.co_filename] and (caller := frame.f_back):
+    while _is_library[(code := frame.f_code).co_filename] and (caller := frame.f_back):
         frame = caller
-    return frame.f_code, frame.f_lasti
+    return code, frame.f_lasti
 
 
 def describe(site: Site) -> str:

@@ -218,3 +218,9 @@ def test_scalars_change_without_a_compile():
         for a in (2.0, 0.5, 3.0):
             torch.testing.assert_close(apply(x, a).cpu(), apply(host, a))
     assert counts["compiles"] == 0
+
+
+def test_an_exponent_that_changes_takes_a_root_when_it_comes_to_a_half():
+    x = torch.tensor([-math.inf, -1.0, -0.0, 0.0, 4.0, math.inf, math.nan])
+    for exponent in (0.3, 0.7, 0.5, -0.3, -0.7, -0.5):
+        torch.testing.assert_close(1 / (x.to(DEV) ** exponent).cpu(), 1 / x**exponent, equal_nan=True)

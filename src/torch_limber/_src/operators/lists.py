@@ -42,7 +42,7 @@ def handler(op: Op) -> Handler | None:
         return run(handlers.of(single), args, kwargs)
 
     def every(args: Args, kwargs: Kwargs) -> Sequence[torch.Tensor]:
-        recorder = copy_on_device if name == "copy_" else handlers.of(single)
+        recorder = copy_on_device if name == "copy_" else getattr(handlers.of(single), "__self__", None)
         lists = [arg for arg in args if isinstance(arg, list | tuple)]
         if isinstance(recorder, Recorder) and all(map(are_ours, lists if name == "copy_" else lists[:1])):
             results = record_rows(recorder, args, kwargs, args[0] if is_in_place else ())

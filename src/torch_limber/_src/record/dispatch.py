@@ -6,6 +6,7 @@ operator, one of PyTorch's decompositions, and last the CPU.
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import threading
 from collections.abc import Callable
@@ -36,7 +37,11 @@ class _Handlers(dict[int, Handler]):
     resolve: Callable[[Op], Handler]
 
     def of(self, op: Op) -> Handler:
-        return self.get(id(op)) or self.setdefault(id(op), self.resolve(op))
+        """Python enters a bound method sooner than it calls an object."""
+        if (handler := self.get(id(op))) is None:
+            handler = self.resolve(op)
+            handler = self.setdefault(id(op), handler if inspect.isfunction(handler) else handler.__call__)
+        return handler
 
 
 handlers = _Handlers()

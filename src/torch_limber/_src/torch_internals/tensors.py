@@ -1,12 +1,13 @@
 """Making wrapper tensors, and changing them in place."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import torch
 import torch.utils._foreach_utils
 import torch.utils._pytree
+from torch._library import simple_registry
 from torch.optim.optimizer import _foreach_supported_types
 
 make_wrapper = torch.Tensor._make_wrapper_subclass
@@ -47,6 +48,12 @@ def prefer_foreach(classes: Sequence[type]) -> None:
     """Lets optimizers and gradient clipping take their `foreach` path for these classes."""
     _foreach_supported_types.extend(classes)  # type: ignore[arg-type]
     torch.utils._foreach_utils._foreach_supported_types.extend(classes)  # type: ignore[arg-type]
+
+
+def skip_dispatch_rules(classes: Collection[type]) -> None:
+    """Before each `__torch_dispatch__`, PyTorch looks in Python for a rule that others have registered for the class."""
+    find = simple_registry.find_torch_dispatch_rule
+    simple_registry.find_torch_dispatch_rule = lambda op, kind: None if kind in classes else find(op, kind)  # type: ignore[assignment, misc]
 
 
 def is_ordinary(tensor: Any) -> bool:

@@ -99,7 +99,11 @@ def power(x: Array, exponent: Scalar) -> Array:
         return lax.integer_pow(x, int(exponent))
     if is_among(exponent, 0.5, -0.5):
         return lax.sqrt(x) if exponent > 0 else lax.rsqrt(x)
-    return _power(x, cast(exponent, x.dtype))
+    general = _power(x, cast(exponent, x.dtype))
+    if isinstance(exponent, int | float | complex) or not jnp.issubdtype(x.dtype, jnp.floating):
+        return general
+    # An exponent that changes may come to a half, and the root of -inf or of -0.0 is not their power.
+    return jnp.where(exponent == 0.5, lax.sqrt(x), jnp.where(exponent == -0.5, lax.rsqrt(x), general))
 
 
 @pointwise(aten.addcmul)
