@@ -41,6 +41,7 @@ CASES = {
     faults.quotients_rearranged: (lambda x, y: (x / y / y, (x / y) / (y / x)), WILD, torch.full([12], 1e20)),
     faults.signs_assumed: (lambda x, n: (x.abs() >= 0, x.relu() >= 0, (n * n).abs()), WILD, torch.tensor([12]).char()),
     faults.products_left_unrounded: (lambda x: (x * 0.3).softmax(-1), 1e12 * noise(8, 16)),
+    faults.overflows_left_unrounded: (lambda x, y: x.exp() - y, torch.full([16], 100.0), torch.full([16], math.inf)),
     faults.angles_of_nothing: (lambda x: torch.atan2(*[((x > 0) ^ (x > 0)).float()] * 2), noise(64)),
     faults.bytes_saturated: (lambda x: ((x * x).amax(1), (x + x).float().sum(0)), (40 * noise(64, 80)).long().char()),
     faults.products_fused_into_a_sum: (lambda m, x: (m @ x.T).square().sum(0), torch.eye(3), ROWS),

@@ -52,10 +52,10 @@ def _arithmetic(name: str, op: Op) -> Kernel:
         if (
             type(self) is not LimberTensor
             or not (is_ours or type(other) is float)
+            or autograd.is_observed()
             or (_is_grad_enabled() and (self.requires_grad or (is_ours and other.requires_grad)))
             or self._form.is_signed
             or (is_ours and other._form.is_signed)
-            or autograd.is_observed()
         ):
             return usual(self, other)
         return run(handlers.get(key) or handlers.of(op), (self, other), NO_KEYWORDS)

@@ -29,6 +29,7 @@ LAUNCH = 60_000
 LARGE = 200
 #: A capacity counts as nearly full from this share on.
 NEARLY_FULL = 0.85
+_FEW_RUNS, _SHORT = 32, 16
 
 
 def compile_cost(nodes: int) -> int:
@@ -51,6 +52,16 @@ def rung(size: float, per_octave: int) -> int:
 def coarse(size: float) -> int:
     """Lengths tend to stop at a power of two. Long axes get more rungs, since doubling them may not fit in memory."""
     return rung(size, 1 if size <= 128 else 2)
+
+
+def thrifty(size: float) -> int:
+    """A short axis, as a batch's is, gets half steps too. It has few of them to climb."""
+    return rung(size, 2) if size <= _SHORT else coarse(size)
+
+
+def is_heavy(work: int, nodes: int) -> bool:
+    """Whether a few runs cost what the compile does, so that room to spare is dearer than another program."""
+    return _FEW_RUNS * work > compile_cost(nodes)
 
 
 def fine(size: float) -> int:

@@ -239,9 +239,11 @@ class Planner:
         assert seen is not None
         grouping = seen.grouping
         now, first, peak, room = map(grouping.sizes, (numbers, seen.first, seen.peak, seen.room))
+        exact = Capacities(dict(zip(grouping.sized, now)), self.counts.peak)
+        is_heavy = capacity.is_heavy(exact.work(grouping), self.graph.node_count)
 
         def capacities(wanted: Sequence[float]) -> Capacities:
-            rooms = capacity.for_sizes(wanted, now, first, capacity.coarse)
+            rooms = capacity.for_sizes(wanted, now, first, capacity.thrifty if is_heavy else capacity.coarse)
             if debug.mode == "poison":  # a size may then be an argument without ever having changed
                 rooms = [size if size == start == top else r for r, size, start, top in zip(rooms, now, first, peak)]
             arguments = dict(zip(grouping.sized, rooms))
@@ -249,8 +251,8 @@ class Planner:
             counts = [capacity.for_count(count, len(self.counts.peak)) for count in self.counts.peak]
             return Capacities(arguments, [int(room) for room in map(min, counts, grouping.bounds(arguments))])
 
-        overflowed = any(0 < r < size for size, r in zip(now, room))
-        rising = [overflowed and size == top > capacity.NEARLY_FULL * r for size, top, r in zip(now, peak, room)]
+        looks_ahead = not is_heavy and any(0 < r < size for size, r in zip(now, room))
+        rising = [looks_ahead and size == top > capacity.NEARLY_FULL * r for size, top, r in zip(now, peak, room)]
         wanted = [max(top, r + up) for top, r, up in zip(peak, room, rising)]
         choices = [capacities([max(w, top * headroom) for w, top in zip(wanted, peak)]) for headroom in _HEADROOM]
         # Sizes that trade against each other, as batch and length do under a token budget, never peak together.

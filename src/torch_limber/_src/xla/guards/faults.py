@@ -140,6 +140,12 @@ def products_left_unrounded(step: Step) -> Picked:
     return [x for x, other in pairs if x.products & other.sources or abs(other.number or 0) >= 1 << 10]
 
 
+@guard(rounded, "add", "sub")
+def overflows_left_unrounded(step: Step) -> Picked:
+    """The CPU's `exp` ends in a product. As part of a fused multiply-add it stays finite, so `inf - inf` is no NaN."""
+    return [x for x in _inexact(step.operands, "exp") if step.others(x)[0].number is None]
+
+
 @guard(stored, "atan2")
 def angles_of_nothing(step: Step) -> Picked:
     """openxla/xla#44705: where it finds out late that both operands are 0, the compiler takes `atan2` to be NaN."""
@@ -219,4 +225,10 @@ EVERYWHERE = (
     biases_left_unscaled,
     starts_swapped,
 )
-ON_THE_CPU = (sums_of_a_high_rank, products_fused_into_a_sum, bytes_saturated, nans_clamped_away)
+ON_THE_CPU = (
+    overflows_left_unrounded,
+    sums_of_a_high_rank,
+    products_fused_into_a_sum,
+    bytes_saturated,
+    nans_clamped_away,
+)
