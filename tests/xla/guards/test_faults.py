@@ -165,3 +165,21 @@ def test_reports_from_gpus():
         )
 
     assert_like_cpu(function, noise(8, 8), noise(8, 8, seed=1), reads=2, atol=1e-4, rtol=1e-5)
+
+
+def mirrored_twice(x):
+    x = x + 1
+    x[:-2] = x[:-2].flip(0)
+    x[::2] = x[::2].flip(0)
+    return x
+
+
+@pytest.mark.parametrize("way", ["draft", "optimised"])
+def test_a_kernel_does_not_overwrite_what_it_reads_past_a_barrier(way):
+    with running(way):
+        assert_like_cpu(mirrored_twice, noise(576))
+
+
+def test_xla_still_needs_barriers_apart(monkeypatch, oldest_xla):
+    monkeypatch.setattr(cpu.Cpu, "needs_barriers_apart", lambda *_: False)
+    assert_still_wrong(mirrored_twice, noise(576))

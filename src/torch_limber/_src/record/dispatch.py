@@ -40,7 +40,7 @@ class _Handlers(dict[int, Handler]):
         """Python enters a bound method sooner than it calls an object."""
         if (handler := self.get(id(op))) is None:
             handler = self.resolve(op)
-            handler = self.setdefault(id(op), handler if inspect.isfunction(handler) else handler.__call__)
+            handler = self.setdefault(id(op), handler if inspect.isfunction(handler) else handler.__call__)  # type: ignore[operator]
         return handler
 
 

@@ -103,8 +103,7 @@ def recipe_for(
     for template in templates:
         if recipe := template.filled(ints, forms):
             if debug.verify:
-                built, filled = build(tokens, results, Builder).fragment, recipe.fragment
-                assert built == filled or built.pattern is not filled.pattern, f"{built.label} has a wrong template"
+                _verify(recipe.fragment, build(tokens, results, Builder).fragment)
             return recipe
     recipe = build(tokens, results, Builder)
     before, attempts = earlier.pop(position, (None, _MOST_ATTEMPTS))
@@ -117,6 +116,12 @@ def recipe_for(
     if len(earlier) > _MOST_POSITIONS:
         del earlier[next(iter(earlier))]
     return recipe
+
+
+def _verify(filled: Fragment, built: Fragment) -> None:
+    """Equal forms are two objects once their cache has dropped the first."""
+    one, other = ((f.numbers, f.symbols, [(form.dtype, form.layout) for form in f.forms]) for f in (filled, built))
+    assert one == other or built.pattern is not filled.pattern, f"{built.label} has a wrong template"
 
 
 def _outline(tokens: Sequence[Token], ints: list[int], forms: list[Form]) -> tuple[Hashable, ...]:

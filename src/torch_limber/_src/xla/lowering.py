@@ -78,7 +78,7 @@ class Lowering:
             if leaves[leaf].size * leaves[leaf].dtype.itemsize >= LEAST_DONATION
         }
 
-    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
+    def lower(self, platform: str | None = None, has_barriers_apart: bool = False) -> jax.stages.Lowered:
         """For the device, or for a `platform` that need not be there."""
         count = len(self.grouping.leaders)
         numbers = [jax.ShapeDtypeStruct((count,), dtype) for dtype in self.grouping.dtypes]
@@ -90,6 +90,7 @@ class Lowering:
         rules = {node.rule for pattern in set(self.graph.patterns) for node in pattern.nodes}
         function = backend.target().rewritten(program, rules) if all(map(is_built_in, rules)) else program
         function = guards.guarded(function, backend.target().guards)
+        function = guards.guarded(function, guards.barriers.APART) if has_barriers_apart else function
         with jax.default_matmul_precision(FULL):
             traced = jax.jit(function, donate_argnums=donated, keep_unused=True).trace(*numbers, *self.leaves.values())
             return traced.lower(lowering_platforms=(platform,) if platform else None)

@@ -34,6 +34,10 @@ class Target:
         """With excess precision XLA drops a cast to 16 bits and back, and with it the rounding and the overflow."""
         return {"xla_allow_excess_precision": False}
 
+    def needs_barriers_apart(self, hlo: Callable[[], str]) -> bool:
+        """Given a compiled program that had barriers: whether it has to be made again (`guards/barriers.py`)."""
+        return False
+
     def tune_process(self) -> None:
         """Called once the back end is up, unless the user has forbidden it."""
 

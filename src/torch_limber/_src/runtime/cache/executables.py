@@ -48,17 +48,21 @@ def load(name: str) -> Executable | None:
     return None
 
 
-def build(plan: Plan) -> tuple[Executable, Interface, bool]:
+def build(plan: Plan, has_barriers_apart: bool = False) -> tuple[Executable, Interface, bool]:
     """Also tells whether it had to be compiled."""
-    lowering = Lowering(plan)
-    options = backend.target().compile_options(plan.is_draft, plan.grouping.graph)
+    lowering, target = Lowering(plan), backend.target()
+    options = target.compile_options(plan.is_draft, plan.grouping.graph)
     with backend.tracing():
-        lowered = lowering.lower()
-        name = disk.digest(environment(), repr(options), lowered.as_text())
-        if was_compiled := (executable := load(name)) is None:
+        lowered = lowering.lower(has_barriers_apart=has_barriers_apart)
+        name = disk.digest(environment(), repr(options), text := lowered.as_text())
+        executable = load(name)
+        if was_compiled := executable is None:
             executable = interrupts.aside(functools.partial(_compile_and_store, name, lowered, options))
     if was_compiled and not plan.is_draft:
-        backend.target().compiled()
+        target.compiled()
+    is_in_doubt = "optimization_barrier" in text and not has_barriers_apart
+    if is_in_doubt and target.needs_barriers_apart(lambda: executable.hlo_modules()[0].to_string()):
+        return build(plan, has_barriers_apart=True)
     leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
     return executable, Interface(name, leaves, lowering.donations, lowering.checks), was_compiled
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ from jax import Array, lax
 from ... import debug
 from ...graph.key import Graph
 from ..dtypes import cast, highest, widened
-from ..guards import EVERYWHERE, ON_THE_CPU, extremes_with_nan
+from ..guards import EVERYWHERE, ON_THE_CPU, barriers, extremes_with_nan
 from ..padded import index_dtype
 from ..target import Function, Options, Target, dot
 from . import process, transposes
@@ -55,6 +55,9 @@ class Cpu(Target):
                 "xla_cpu_use_fusion_emitters": len(patterns) > _REPEATS * len(set(patterns)),
             }
         )
+
+    def needs_barriers_apart(self, hlo: Callable[[], str]) -> bool:
+        return barriers.may_overwrite_an_operand(hlo())
 
     def tune_process(self) -> None:
         process.keep_freed_memory()
