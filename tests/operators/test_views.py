@@ -174,3 +174,12 @@ def test_signs_are_kept_or_resolved_where_the_cpu_does_so():
         return [(t + 0, t.is_conj(), t.is_neg()) for t in made], elements
 
     assert_like_cpu(handled, noise(3, 2, dtype=torch.complex64))
+
+
+@pytest.mark.parametrize("length", [6, 7, 12])
+def test_a_result_is_laid_out_as_on_the_cpu_where_two_strides_are_equal(length):
+    def results(x):
+        windows = x.unfold(0, 4, 1)
+        return windows + 1, windows * windows, windows.t().exp(), windows.flip(0)
+
+    assert [y.stride() for y in results(noise(length).to(DEV))] == [y.stride() for y in results(noise(length))]

@@ -135,9 +135,10 @@ def _in_numbers(layout: Layout) -> tuple[list[int], list[int]]:
 
 
 def innermost_first(layout: Layout) -> list[int]:
-    """The dimensions by rising stride. Of two with one stride, a dimension of size 1 comes first."""
+    """The dimensions by rising stride. Of two with one stride the shorter comes first, as in PyTorch's kernels."""
     sizes, strides = _in_numbers(layout)
-    return sorted(range(len(sizes)), key=lambda d: (strides[d], sizes[d] != 1, -d))
+    ranks = [size if stride and 0 not in sizes else size != 1 for size, stride in zip(sizes, strides)]
+    return sorted(range(len(sizes)), key=lambda d: (strides[d], ranks[d], -d))
 
 
 def packed(sizes: Sequence[Any], order: Sequence[int], keep_zeros: bool = False) -> Layout:
