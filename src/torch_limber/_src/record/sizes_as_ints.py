@@ -40,6 +40,7 @@ _KEEP_SYMBOLIC = {
     torch.sym_sum,
 }
 _NOT_REPEATABLE = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_MAY_HOLD_SIZE = {tuple, list, torch.Size, slice, *FACES}
 _STAND_INS: dict[Any, Callable[..., Any]] = {}
 _signature = functools.cache(inspect.signature)
 _escaped: weakref.WeakSet[Scope] = weakref.WeakSet()
@@ -48,7 +49,7 @@ _escaped: weakref.WeakSet[Scope] = weakref.WeakSet()
 def _holds_size(item: Any) -> bool:
     kind = type(item)
     if kind in (tuple, list, torch.Size):
-        return any(map(_holds_size, item))
+        return not _MAY_HOLD_SIZE.isdisjoint(map(type, item)) and any(map(_holds_size, item))
     return kind in FACES or (kind is slice and _holds_size((item.start, item.stop, item.step)))
 
 

@@ -22,6 +22,8 @@ from ..padded import Extent, Integer, index_dtype, take
 
 #: Windows up to this wide are unrolled, which lets XLA fuse them.
 MOST_UNROLLED = 12
+#: Up to this many taps are a gather each. XLA fuses those, and is many times slower to reduce along a short axis.
+_MOST_GATHERS = 4
 
 
 def per_axis(values: int | Sequence[int], rank: int, name: str) -> tuple[int, ...]:
@@ -58,7 +60,13 @@ class Taps:
             return windows
         return jnp.where(along(self.valid, self.axis, windows.ndim), windows, cast(otherwise, windows.dtype))
 
+    def _column(self, place: int) -> Taps:
+        index, valid, weights = (x if x is None else x[:, place, None] for x in (self.index, self.valid, self.weights))
+        return Taps(self.axis, index, valid, weights)
+
     def sum(self, array: jax.Array) -> jax.Array:
+        if self.index is not None and 1 < (width := self.index.shape[1]) <= _MOST_GATHERS:
+            return functools.reduce(operator.add, (self._column(place).sum(array) for place in range(width)))
         windows = self._weighted(self._read(array))
         return windows.squeeze(self.axis + 1) if windows.shape[self.axis + 1] == 1 else windows.sum(self.axis + 1)
 
