@@ -12,8 +12,11 @@ from .fragment import Builder, Number, Ref
 from .paths import Window, memory_order, windows
 
 
-def read(builder: Builder, value: Ref, base: Form, view: Form) -> Ref:
-    """The elements of `view`, from a storage that holds `value` laid out as `base`."""
+def read(builder: Builder, value: Ref, base: Form, view: Form, may_move: bool = False) -> Ref:
+    """The elements of `view`, from a storage that holds `value` laid out as `base`.
+
+    A view that `may_move` has one key wherever it starts. Any other that starts at 0 needs no node.
+    """
     if view is base:
         return value
     if is_empty(view.layout):
@@ -27,7 +30,7 @@ def read(builder: Builder, value: Ref, base: Form, view: Form) -> Ref:
             flat = reshape(builder, value, [base.numel])
             value = builder.node("gather_strided", view.dtype, view.sizes, x=flat, **_addressing(view))
         else:
-            value = _through(builder, value, path, view)
+            value = _through(builder, value, path, view, may_move)
     return _signed(builder, value, view)
 
 
@@ -128,10 +131,10 @@ def _spans(path: Sequence[Window], partial: Sequence[bool]) -> dict[str, list[Nu
     }
 
 
-def _through(builder: Builder, value: Ref, path: Sequence[Window], view: Form) -> Ref:
+def _through(builder: Builder, value: Ref, path: Sequence[Window], view: Form, may_move: bool) -> Ref:
     grid = reshape(builder, value, [window.length for window in path])
     sizes = [window.size for window in path]
-    spans = _spans(path, [(window.size == 1) != (window.length == 1) for window in path])
+    spans = _spans(path, [may_move or (window.size == 1) != (window.length == 1) for window in path])
     taken = builder.node("window", grid.dtype, sizes, x=grid, **spans) if any(spans["starts"]) else grid.sized(sizes)
     dims = [dim for window in path for dim in window.dims]
     ordered = _permute(builder, reshape(builder, taken, [view.sizes[d] for d in dims]), _ranks(sorted(dims), dims))

@@ -123,7 +123,8 @@ class Recorder:
         arguments, for_hooks, given = self._arguments(tokens, keywords, late)
         target = given[0] if self.in_place else None
         operands = [operand for name in rule.kinds for operand in _tensors(arguments[name])]
-        if target and target not in operands and not access.covers(target.base, target.form):
+        is_pasted = target is not None and not access.covers(target.base, target.form)
+        if target and is_pasted and target not in operands:
             operands.append(target)
         builder = new_builder([operand.base for operand in operands], list(map(type, late)))
         stored = dict(zip(operands, builder.inputs))
@@ -138,7 +139,8 @@ class Recorder:
             if isinstance(argument, list):
                 return [lowered(name, item) for item in argument]
             if isinstance(argument, TensorArgument):
-                ref = access.read(builder, stored[argument], argument.base, argument.form)
+                # What is pasted into a window is often cropped to fit, at whichever edges it sticks out.
+                ref = access.read(builder, stored[argument], argument.base, argument.form, may_move=is_pasted)
                 sizes = ref.sizes or (1,) * needs_an_axis
                 axes = (
                     range(len(sizes)) if rule.exact is True else [a % len(sizes) for a in exact.get(name, ()) if sizes]
