@@ -5,9 +5,12 @@ import sys
 
 import pytest
 import torch
-from support import DEV, assert_like_cpu, counting, noise, nothing_runs, through_mask
+from accelerators import crossing
+from documented import follow
+from support import DEV, assert_like_cpu, counting, noise, nothing_runs, through_mask, to_host
 
 import torch_limber
+from torch_limber._src.runtime import report
 
 ops = pytest.importorskip("torchvision.ops")
 
@@ -50,6 +53,13 @@ def test_nms_gives_a_bounded_size_and_runs_nothing():
         kept = ops.nms(boxes, scores, 0.3)
         assert torch_limber.bounds(kept.shape[0]) == (0, 30)
         assert torch_limber.bounds(boxes[kept[:5]].shape[0]) == (0, 5)
+
+
+def test_the_recipe_in_the_docs():
+    given = {"boxes": boxes_in(20, 30), "scores": noise(30), "features": noise(1, 2, 20, 20)}
+    with nothing_runs():
+        got = follow("torchvision", **{name: tensor.to(DEV) for name, tensor in given.items()}).pooled
+    torch.testing.assert_close(got.cpu(), follow("torchvision", **given).pooled)
 
 
 def test_batched_nms():
@@ -185,18 +195,55 @@ def test_deform_conv2d_of_a_selection(poison, images):
 # All of them
 
 
+def everything(x, boxes, scores, offset, weight):
+    pooled = [pool(x, boxes) for pool in POOLS.values()]
+    return ops.nms(boxes[:, 1:], scores, 0.3), *pooled, ops.deform_conv2d(x, offset, weight)
+
+
 def test_autocast_computes_in_float32_and_gives_the_inputs_dtype():
     x, offset, weight, *_ = deformable_inputs(2, (3, 3), (5, 6), 1, 1, 1)
     x, boxes, scores = x.bfloat16(), regions(16), noise(16).bfloat16()
-
-    def everything(x, boxes, scores, offset, weight):
-        pooled = [pool(x, boxes) for pool in POOLS.values()]
-        return ops.nms(boxes[:, 1:], scores, 0.3), *pooled, ops.deform_conv2d(x, offset, weight)
 
     kept, *want = everything(x.float(), boxes, scores.float(), offset, weight)
     with torch.autocast(DEV, torch.bfloat16):
         got = everything(*(tensor.to(DEV) for tensor in (x, boxes, scores, offset, weight)))
     torch.testing.assert_close([result.cpu() for result in got], [kept, *(result.bfloat16() for result in want)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bits_are_computed_in_float32(dtype):
+    x, offset, weight, *_ = deformable_inputs(2, (3, 3), (5, 6), 1, 1, 1)
+    inputs = [tensor.to(dtype) for tensor in (x, regions(16), noise(16), offset, weight)]
+    kept, *want = everything(*(tensor.float() for tensor in inputs))
+    got = everything(*(tensor.to(DEV) for tensor in inputs))
+    torch.testing.assert_close(to_host(got), (kept, *(result.to(dtype) for result in want)))
+
+
+def detect(x, boxes, scores):
+    return ops.roi_align(x, [boxes[ops.nms(boxes, scores, 0.3)[:6]]], 2).square().sum()
+
+
+def test_torch_compile_traces_them():
+    def step(function, device, count):
+        x = noise(1, 2, 20, 20).to(device).requires_grad_()
+        total = function(x, boxes_in(20, count, seed=count).to(device), noise(count).to(device))
+        return to_host((total, torch.autograd.grad(total, x)))
+
+    compiled = torch.compile(detect)
+    torch_limber.reset_metrics()
+    for count in (9, 12, 15):
+        torch.testing.assert_close(step(compiled, DEV, count), step(detect, "cpu", count))
+    assert report.log.totals["trace"] and not report.log.totals["untraced"] and not torch_limber.metrics().size_reads
+
+
+def test_they_lower_for_accelerators():
+    def work():
+        x, offset, weight, *_ = deformable_inputs(2, (3, 3), (5, 6), 1, 1, 1)
+        x, boxes, scores, offset, weight = (t.to(DEV) for t in (x, regions(3000), noise(3000), offset, weight))
+        kept, *results = everything(x.requires_grad_(), boxes, scores, offset, weight)
+        return kept, results, torch.autograd.grad(sum(result.sum() for result in results), x)
+
+    assert not crossing.remarks(crossing.plans_of(work)).keys() & crossing.PLATFORMS.keys()
 
 
 def on_device(*sizes, dtype=torch.float32):

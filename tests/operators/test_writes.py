@@ -143,18 +143,18 @@ def test_an_assertion_fails_late_and_takes_back_what_followed():
 
 
 @pytest.mark.parametrize("way", ["program", "pieces"])
-def test_a_window_is_written_wherever_it_lies_and_whether_or_not_it_fills_an_axis(plain_and_poison, unit, way):
+def test_a_window_is_written_wherever_it_lies_and_however_its_source_is_cropped(plain_and_poison, unit, way):
     def paste(top, left, rows, columns):
         def pasted(canvas, picture):
-            canvas[1, top : top + rows, left : left + columns] = picture
+            canvas[1, top : top + rows, left : left + columns] = picture[0, left % 2 :, top % 2 :][:rows, :columns]
             return canvas
 
         with counting() as counts:
-            assert_like_cpu(pasted, noise(2, 7, 9), noise(rows, columns, seed=1))
+            assert_like_cpu(pasted, noise(2, 7, 9), noise(1, 8, 10, seed=1))
         return counts["compiles"]
 
     unit(way)
-    for window in ((0, 0, 5, 6), (1, 3, 6, 5), (2, 4, 5, 5), (0, 2, 6, 6)):
+    for window in ((0, 0, 5, 6), (1, 3, 6, 4), (2, 4, 5, 5), (0, 2, 6, 6)):
         paste(*window)
     compiles = [paste(*window) for window in ((0, 1, 7, 5), (2, 0, 5, 9), (0, 0, 7, 9), (5, 7, 2, 2))]
     assert way == "pieces" or sum(compiles) <= 1  # a side may outgrow its capacity

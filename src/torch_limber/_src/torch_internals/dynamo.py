@@ -185,10 +185,10 @@ def example(node: torch.fx.Node) -> object:
 
 
 def is_operator(target: object) -> bool:
-    """Whether a node's target is one of PyTorch's own, which does nothing but call operators."""
+    """Whether a node's target is one of PyTorch's own or torchvision's, which does nothing but call operators."""
     if isinstance(target, torch._ops.HigherOrderOperator):
         return target.name() in ("autograd_function_apply", "flex_attention")
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        return str(target).startswith(("aten.", "prims."))
+        return str(target).startswith(("aten.", "prims.", "torchvision."))
     module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
     return module.partition(".")[0] in ("torch", "_operator", "operator", "math", "builtins", "einops")
