@@ -52,6 +52,18 @@ def test_generation_gives_the_cpus_text(capsys, monkeypatch):
     assert tokens == 8 and compiles < 16
 
 
+@pytest.mark.long
+def test_a_detector_learns_and_finds_what_it_does_on_the_cpu(capsys, monkeypatch):
+    pytest.importorskip("torchvision")
+    from examples import detect
+
+    # The samplers draw from another random stream on each device.
+    monkeypatch.setattr(torch, "randperm", lambda count, device: torch.arange(count, device=device))
+    printed = on_both(detect, ["--steps", "2", "--tests", "1"], capsys)
+    got, want = (numbers(r"loss (\S+)\nfound (\d+) of (\d+) shapes, with (\d+)", text) for text in printed)
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-3)
+
+
 def test_fine_tuning_gives_the_cpus_loss(capsys, monkeypatch):
     # Dropout draws from another random stream on each device.
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

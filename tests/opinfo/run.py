@@ -31,6 +31,8 @@ strides, gradients, in-place and `out=` forms, and errors. Each entry is in one 
 An operator's own numbers (a power, a slope, a shift, a diagonal, padding, a norm's order) may change on every call.
 The exceptions are compiled anew for each value: the window of a convolution or a pooling, the length of a Fourier
 transform, and a number of repetitions, as in `diff` and `matrix_power`.
+
+torchvision's operators are listed under [integrations](integrations.md#torchvision).
 """
 READING = """\
 All of these run on the device, and only a size that depends on data is read. The test is harsh: it takes the first, or
