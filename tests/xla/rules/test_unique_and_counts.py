@@ -58,7 +58,12 @@ def test_bincount_and_repeat_interleave(dynamic, poison):
     assert_like_cpu(count, COUNTS, noise(9, 3), dynamic=dynamic)
 
 
+def test_a_confusion_matrix_reads_no_size():
+    assert_like_cpu(lambda n: n.bincount(minlength=9).reshape(3, 3).diag(), COUNTS)
+
+
 REFUSED = {
+    "more bins than a matrix has": lambda n: (n + 4).bincount(minlength=4).view(2, 2),
     "a negative bin": lambda n: (n - 1).bincount(),
     "too few weights": lambda n: n.bincount(n[1:]),
     "float bins": lambda n: n.float().bincount(),

@@ -93,8 +93,9 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Te
         message = "weights should be 1-d and have the same length as input"
         check(weights.dim() == 1 and weights.shape[0] == x.shape[0], RuntimeError, message)
         dtype = torch.float32 if weights.dtype == torch.float32 else torch.float64
-    size = torch.sym_max(size_of(apply(unique_and_counts.bins_needed, x), None, "bincount"), minlength)
-    return apply(unique_and_counts.tally, x, weights, size, dtype=dtype)
+    # As a sum and not a maximum, the size can be solved for its symbol when the bins are reshaped to a matrix.
+    more = size_of((apply(unique_and_counts.bins_needed, x) - minlength).clamp(min=0), None, "bincount")
+    return apply(unique_and_counts.tally, x, weights, minlength + more, dtype=dtype)
 
 
 @decomposes(aten.repeat_interleave.Tensor)
