@@ -7,9 +7,11 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 OLDEST_TORCH := torch==2.11.*
 NEWEST_TORCH := torch
+# torchvision is built for one release of torch, so `make zoo` has an environment of its own.
+ZOO := torch==2.14.1 torchvision==0.29.1 diffusers peft timm torch-geometric torchmetrics
 QUICK_TESTS := tests/sizes tests/layout tests/record tests/operators tests/device tests/runtime
 
-.PHONY: demo test test-long lint bench fuzz fuzz-programs fuzz-faults opinfo opinfo-to-jax lower compat compat-oldest compat-newest package clean
+.PHONY: demo test test-long lint bench zoo fuzz fuzz-programs fuzz-faults opinfo opinfo-to-jax lower compat compat-oldest compat-newest package clean
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/installed
@@ -30,6 +32,10 @@ lint: $(VENV)/with-lint $(VENV)/with-test
 
 bench: $(VENV)/with-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+zoo: $(VENV)-zoo/installed
+	$(VENV)-zoo/bin/python -m benchmarks --workloads zoo --backends limber --steps 60 --patience 600 --cold-only \
+		--chart build/zoo.svg $(ARGS)
 
 fuzz: fuzz-programs fuzz-faults
 
@@ -70,13 +76,18 @@ package: $(VENV)/installed
 	); done
 
 clean:
-	rm -rf $(VENV) $(VENV)-compat-* build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(VENV)-compat-* $(VENV)-zoo build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install $(TORCH) --editable .
+	touch $@
+
+$(VENV)-zoo/installed: pyproject.toml Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install $(ZOO) --editable ".[bench]"
 	touch $@
 
 $(VENV)/with-%: $(VENV)/installed

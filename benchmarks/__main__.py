@@ -13,7 +13,7 @@ from tqdm import tqdm
 from . import report
 from .backends import BACKENDS
 from .measure import Failed, Job, check, launch
-from .workloads import FAMILIES, WORKLOADS
+from .workloads import FAMILIES, OWN, WORKLOADS
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -23,7 +23,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "--workloads",
         nargs="+",
         choices=[*FAMILIES, *WORKLOADS],
-        default=FAMILIES,
+        default=OWN,
         metavar="NAME",
         help="of: %(choices)s",
     )

@@ -75,6 +75,7 @@ class Limber(_OnJax):
     def split(self) -> dict[str, float]:
         explanation, metrics = self._limber.explain(), self._limber.metrics()
         counts = {"size reads": metrics.size_reads, "fallbacks": sum(metrics.fallbacks.values())}
+        counts |= {"compiles": metrics.compiles, "value reads": metrics.value_reads}
         return {**explanation.seconds, "padding waste": explanation.padding_waste, **counts}
 
 

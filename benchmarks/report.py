@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from .measure import Run
-from .workloads import FAMILIES
+from .workloads import FAMILIES, LIBRARIES
 
 _COLOURS = {
     "eager": "#9a9a9a",
@@ -84,7 +84,23 @@ def tables(results: Results, steps: int) -> str:
             "fallbacks",
         ]
         parts.append(_table("One steady step on limber, with times in milliseconds", headers, splits))
+    if models := _models(results):
+        headers = ["model", "library", "compiles", "late compiles", "size reads", "value reads", "fallbacks", "speed"]
+        title = f"Compiles in {steps} steps and in their second half; reads and fallbacks in a steady step"
+        parts.append(_table(title, headers, models))
     return "\n\n".join(parts)
+
+
+def _models(results: Results) -> list[list[str]]:
+    """The table of other libraries' models in docs/integrations.md."""
+    rows = []
+    for library, workloads in LIBRARIES.items():
+        for name, workload in workloads.items():
+            if "limber" in (row := results.get(name, {})) and (run := row["limber"].cold).split:
+                each = [run.split[what] / len(run.steady_steps) for what in ("size reads", "value reads", "fallbacks")]
+                counts = [f"{round(count, 1):g}" for count in (run.compiles, run.split["compiles"], *each)]
+                rows.append([workload.__doc__.rstrip("."), library, *counts, f"{_speed(row, 'limber'):.2f}x"])
+    return rows
 
 
 def _split(run: Run) -> list[str]:

@@ -6,10 +6,11 @@ import pytest
 from support import IS_LONG
 
 import torch_limber
+from benchmarks import report
 from benchmarks.__main__ import main
 from benchmarks.backends import Converted, JaxByHand
 from benchmarks.measure import Failed, Job, Run, check, measure
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import FAMILIES, OWN
 
 #: The others take longer to compile.
 QUICK = ("filtered_mlp", "ray_march", "masked_lm", "parse_trees")
@@ -23,14 +24,14 @@ def two_steps(workload, backend):
     return measure(Job(workload, backend, "cpu", steps=2, patience=math.inf))
 
 
-@pytest.mark.parametrize("workload", cases(WORKLOADS))
+@pytest.mark.parametrize("workload", cases(OWN))
 def test_limber_gives_eagers_results_with_no_read_and_no_fallback(workload):
     with torch_limber.strict():
         run = two_steps(workload, "limber")
     assert run.results == pytest.approx(two_steps(workload, "eager").results, rel=1e-3)
 
 
-@pytest.mark.parametrize("workload", [name for name in WORKLOADS if name not in QUICK])
+@pytest.mark.parametrize("workload", [name for name in OWN if name not in QUICK])
 def test_the_other_workloads_run_in_eager(workload):
     assert math.isfinite(measure(Job(workload, "eager", "cpu", steps=1, patience=math.inf)).results[0])
 
@@ -58,3 +59,13 @@ def test_the_command_prints_its_tables_and_draws_the_chart(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert printed.count("| filtered_mlp") == 4 and "padding waste" in printed
     assert "filtered_mlp" in chart.read_text()
+
+
+def test_the_zoo_has_a_table_of_its_own():
+    counts = {"compiles": 1, "size reads": 5, "value reads": 2, "fallbacks": 0}
+    times = dict.fromkeys(["keying", "compiling", "waiting", "padding waste"], 0.0)
+    runs = {"eager": Run([0.1] * 4, [], 0, 0, {}), "limber": Run([9, 9, 0.4, 0.4], [], 7, 0, counts | times)}
+    row = {backend: report.Result(run, None) for backend, run in runs.items()}
+    lines = report.tables(dict.fromkeys(FAMILIES["zoo"], row), steps=4).splitlines()
+    cells = [cell.strip() for cell in lines[-len(FAMILIES["zoo"])].strip("|").split("|")]
+    assert cells == ["Faster R-CNN, training", "torchvision", "7", "1", "2.5", "1", "0", "0.25x"]

@@ -7,6 +7,7 @@ from .irregular import Augmentation, ParseTrees, PowerIteration, StochasticDepth
 from .language import Decoding, MaskedLM, StaticGPT, VarlenBert
 from .narrow import DeepBert, DeepConvnet, DeepDecoding
 from .selection import FilteredMLP, MixtureOfExperts, TripletMining
+from .zoo import LIBRARIES
 
 _REGULAR: dict[str, type[Workload]] = {
     "filtered_mlp": FilteredMLP,
@@ -30,7 +31,10 @@ _IRREGULAR: dict[str, type[Workload]] = {
     "power_iteration": PowerIteration,
 }
 _NARROW: dict[str, type[Workload]] = {"deep_bert": DeepBert, "deep_decoding": DeepDecoding, "deep_convnet": DeepConvnet}
+_ZOO = {name: workload for workloads in LIBRARIES.values() for name, workload in workloads.items()}
 
 #: Each stresses another part of a back end, and so has a mean of its own.
-FAMILIES = {"regular": _REGULAR, "irregular": _IRREGULAR, "narrow": _NARROW}
-WORKLOADS = _REGULAR | _IRREGULAR | _NARROW
+FAMILIES = {"regular": _REGULAR, "irregular": _IRREGULAR, "narrow": _NARROW, "zoo": _ZOO}
+#: Those that need no environment of their own.
+OWN = _REGULAR | _IRREGULAR | _NARROW
+WORKLOADS = OWN | _ZOO

@@ -39,6 +39,17 @@ class Workload(nn.Module):
         return wrap(step)
 
 
+class Inference(Workload):
+    """A model whose `forward` takes a batch and sums up its answers in one number. One step answers one batch."""
+
+    def stepper(self, wrap: Callable[[Step], Step]) -> Step:
+        return torch.no_grad()(wrap(self.eval()))
+
+
+def between(least: int, most: int) -> int:
+    return int(torch.randint(least, most + 1, ()))
+
+
 def perceptron(widths: list[int], activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
     first, *others = itertools.starmap(nn.Linear, itertools.pairwise(widths))
     return nn.Sequential(first, *(module for linear in others for module in (activation(), linear)))

@@ -9,7 +9,7 @@ from accelerators import crossing, gaps
 from opinfo.comparing import OPERATORS
 from support import DEV, IS_LONG
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import OWN
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True], ids=["static", "dynamic"])
@@ -22,11 +22,11 @@ def test_an_operator_lowers(name, is_dynamic):
 
 
 @pytest.mark.one_in(9)
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", OWN)
 def test_a_benchmarks_step_lowers_and_holds_no_float64_array(name):
     def step():
         torch.manual_seed(0)
-        workload = WORKLOADS[name]().to(DEV)
+        workload = OWN[name]().to(DEV)
         return workload, workload.stepper(lambda step: step)(*(x.to(DEV) for x in workload.batch()))
 
     plans = crossing.plans_of(step)
