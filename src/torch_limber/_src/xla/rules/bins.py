@@ -150,7 +150,7 @@ class Bins(NamedTuple):
     across: Side
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, ...]:
         return *self.down.starts.shape, self.across.starts.shape[1]
 
     @property

@@ -42,7 +42,7 @@ def _windows(
     return list(map(Window, kernel, stride, padding, dilation))
 
 
-def _points(weight: Array, offset: Array, mask: Array | None, groups: int) -> _Point:
+def _points(groups: int, weight: Array, offset: Array, mask: Array | None) -> _Point:
     outputs, inputs, rows, columns = weight.shape
     count, (images, _, *pixels) = rows * columns, offset.shape
     return _Point(
@@ -99,10 +99,10 @@ def _result_sizes(
     pixels = [(size + 2 * w.padding - w.span) // w.stride + 1 for size, w in zip(x.sizes[2:], windows)]
     for size in pixels:
         require(size > 0, f"Calculated output size too small: {pixels}")
-    for name, tensor, numbers in (("offset", offset, 2), ("mask", mask, 1)):
+    for name, given, numbers in (("offset", offset, 2), ("mask", mask, 1)):
         expected = [x.sizes[0], numbers * offset_groups * math.prod(kernel), *pixels]
-        if tensor is not None:
-            require_same(tensor.sizes, expected, f"{name} should have the sizes {expected}, but got {tensor}")
+        if given is not None:
+            require_same(given.sizes, expected, f"{name} should have the sizes {expected}, but got {given}")
     return x.sizes[0], outputs, *pixels
 
 
@@ -119,7 +119,7 @@ def deformed(
     """`steps` are the stride, the padding and the dilation. `groups` are those of the weight and of the offsets."""
     dtype, windows = widened(x.dtype), _windows(weight.shape[2:], *steps)
     pixels = jnp.moveaxis(cast(x.array, dtype), 1, 3)
-    points = _points(*jax.tree.map(lambda array: cast(array, dtype), (weight, offset, mask)), groups[0])
+    points = _points(groups[0], *jax.tree.map(lambda array: cast(array, dtype), (weight, offset, mask)))
     zeros = jnp.zeros((*points.offset.shape[1:4], len(weight)), dtype)
     total, _ = lax.scan(lambda total, point: (total + _term(pixels, point, x, windows), None), zeros, points)
     return jnp.moveaxis(total, 3, 1)
@@ -152,10 +152,10 @@ def deformed_backward(
     dtype, windows = widened(x.dtype), _windows(weight.capacities[2:], *steps)
     incoming, pixels = (jnp.moveaxis(tensor.astype(dtype).filled(0), 1, 3) for tensor in (grad, x))
     # An offset in the padding points off the image, so that it reads no pixel and passes on no gradient.
-    fills = (weight, 0), (offset, -(1 << 24)), (mask, 0)
-    given = [tensor and tensor.astype(dtype).filled(value) for tensor, value in fills]
-    points, back_to_given = jax.vjp(lambda *arrays: _points(*arrays, groups[0])[1:], *given)
-    places = _points(*given, groups[0]).place
+    offsets, masks = offset.astype(dtype).filled(-(1 << 24)), None if mask is None else mask.astype(dtype).filled(0)
+    given = weight.astype(dtype).filled(0), offsets, masks
+    points, back_to_given = jax.vjp(lambda *arrays: _points(groups[0], *arrays)[1:], *given)
+    places = _points(groups[0], *given).place
 
     def one_point(total: Array, point: _Point) -> tuple[Array, tuple[Array, ...]]:
         _, back = jax.vjp(lambda p, parts: _term(p, _Point(point.place, *parts), x, windows), pixels, point[1:])
