@@ -29,7 +29,7 @@ def around_total_norm(norm: Callable[..., torch.Tensor]) -> Callable[..., torch.
     """Puts a function in place of the one that gradient clipping finds its norm with, and returns that one."""
     original = clip_grad._get_total_norm
     vars(norm)["_torchdynamo_inline"] = original
-    clip_grad._get_total_norm = norm  # type: ignore[assignment]
+    clip_grad._get_total_norm = norm
     return original
 
 

@@ -53,7 +53,7 @@ def prefer_foreach(classes: Sequence[type]) -> None:
 def skip_dispatch_rules(classes: Collection[type]) -> None:
     """Before each `__torch_dispatch__`, PyTorch looks in Python for a rule that was registered for the class."""
     find = simple_registry.find_torch_dispatch_rule
-    simple_registry.find_torch_dispatch_rule = lambda op, kind: None if kind in classes else find(op, kind)  # type: ignore[assignment, misc]
+    simple_registry.find_torch_dispatch_rule = lambda op, kind: None if kind in classes else find(op, kind)  # type: ignore[assignment]
 
 
 def is_ordinary(tensor: Any) -> bool:
