@@ -16,6 +16,7 @@ import torch_limber
 from torch_limber._src import debug
 from torch_limber._src.runtime.plan import seen, units
 from torch_limber._src.runtime.run import forget_programs
+from torch_limber._src.torch_internals import symbolic
 
 debug.verify = True
 torch.backends.cudnn.allow_tf32 = False  # or an accelerator's convolutions would not match the CPU's
@@ -46,6 +47,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def nothing_pending():
     """An error that a test leaves on the device fails that test, and not the next. Nor do its graphs count."""
+    symbolic.set_function_modes([])  # an earlier test's garbage may still hold an unread size
     units.forget()
     seen.varied.clear()
     yield

@@ -7,8 +7,6 @@ import torch
 from faults.injecting import FAULTS_PER_LOOP, check_bad_batches, check_seed, loop_of
 from faults.training_loops import Loop, Model
 
-from torch_limber._src.torch_internals import symbolic
-
 LOOPS = {
     "host scalars, and no read": (
         Loop("NAdam", reads_every=0, schedule="decay", average="by hand"),
@@ -38,7 +36,6 @@ def test_random_loops_with_random_faults_agree_with_the_cpu(unit, is_compiled):
 
 
 def test_a_cpu_model_that_assigns_a_buffer_is_still_compiled_whole():
-    symbolic.set_function_modes([])  # an earlier test may still hold an unread size
     model = Model(Loop(has_statistics=True))
     torch.compile(model, backend="eager", fullgraph=True)(torch.arange(4))
     assert model.centre.any()

@@ -71,6 +71,32 @@ def test_calls_on_the_cpu_are_still_compiled():
         assert len(graphs) == count
 
 
+@pytest.mark.parametrize("device", ["cpu", DEV])
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_an_unread_size_that_is_held_elsewhere_hinders_nothing(device, fullgraph):
+    rows, graphs = torch.arange(5.0).to(DEV), []
+    held = rows[rows > 1].shape[0]
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": fullgraph}
+    got = torch.compile(lambda x: x[x > 0].sin().sum() if x.device.type == DEV else x.relu().sin().sum(), **options)
+    torch.testing.assert_close(got(noise(4).to(device)).cpu(), noise(4).relu().sin().sum())
+    assert (len(graphs), events("trace"), held) == (device == "cpu", device == DEV, 3)
+
+
+@pytest.mark.parametrize("device", ["cpu", DEV])
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_function_may_use_an_unread_size(device, fullgraph):
+    rows = torch.arange(5.0).to(DEV)
+    shape = rows[rows > 1].shape
+    count, x = shape[0], noise(4).to(device)
+    for function, args in [
+        (lambda x, n: x[:n] + n, [count]),
+        (lambda x: x[:3] + torch.ones(count, device=device).sum(), []),
+        (lambda x: x[:3] + torch.full(shape, 3.0, device=device), []),
+    ]:
+        got = torch.compile(function, backend="eager", fullgraph=fullgraph)(x, *args)
+        torch.testing.assert_close(got.cpu(), noise(4)[:3] + 3)
+
+
 def test_a_whole_step_with_its_optimizer():
     def run(device):
         net = model().to(device)

@@ -1,10 +1,13 @@
 """XLA's code grows linearly with a model's depth."""
 
+import math
+
 import pytest
 from support import DEV, noise
 from torch import nn
 
 import torch_limber
+from torch_limber._src.xla.cpu import target
 
 
 def transformer(x, weight):
@@ -34,7 +37,8 @@ def instructions(layer, depth):
 
 
 @pytest.mark.parametrize("layer", [transformer, resnet, recurrent])
-def test_each_layer_adds_as_many_instructions(layer, unit):
+def test_each_layer_adds_as_many_instructions(layer, unit, monkeypatch):
     unit("program")
+    monkeypatch.setattr(target, "_REPEATS", math.inf)  # or the deepest alone would get the other emitters
     shallow, middling, deep = (instructions(layer, depth) for depth in (2, 6, 10))
     assert deep - middling <= 1.1 * (middling - shallow)

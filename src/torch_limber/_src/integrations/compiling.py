@@ -17,8 +17,8 @@ from ..record.naming import NAME
 from ..record.sizes_as_ints import Mode
 from ..record.tensor import DynamicTensor, LimberTensor, wrap
 from ..runtime import report
-from ..sizes import Expr
-from ..torch_internals import dynamo, symbolic
+from ..sizes import Expr, node_of
+from ..torch_internals import dynamo
 from .captured import Captured
 
 
@@ -31,7 +31,7 @@ class _Device:
     def is_ours(self, value: object) -> bool:
         if isinstance(value, torch.Tensor):
             return isinstance(value, LimberTensor) or value.device.type == NAME
-        return isinstance(value, torch.device) and value.type == NAME
+        return node_of(value) is not None or (isinstance(value, torch.device) and value.type == NAME)
 
     def is_given(self, variables: Mapping[str, object]) -> bool:
         ours = [found for value in variables.values() for found in self._ours_in(value, 3)]
@@ -42,8 +42,6 @@ class _Device:
         for found in ours:
             if isinstance(found, torch.Tensor):
                 _require_plain(found)
-        if ours and Mode in map(type, symbolic.function_modes()):
-            raise dynamo.Declined("the program holds a size that only the device knows")
         return bool(ours)
 
     def _ours_in(self, item: object, depth: int) -> list[object]:
@@ -85,4 +83,5 @@ def _require_plain(tensor: torch.Tensor) -> None:
 
 
 def register() -> None:
+    dynamo.see_through(Mode)  # it acts only on our sizes, and no capture is given one
     dynamo.serve(_Device())

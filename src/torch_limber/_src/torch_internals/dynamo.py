@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import torch
 from torch.fx import GraphModule
+from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 
 from . import higher_order
 from .imports import when_imported
@@ -59,6 +60,11 @@ class Device(Protocol):
 
 def serve(device: Device) -> None:
     when_imported("torch._dynamo", lambda: _patch(device))
+
+
+def see_through(mode: type[TorchFunctionMode]) -> None:
+    """Has Dynamo take a mode for one that passes every call on."""
+    vars(mode.__torch_function__)["_torchdynamo_inline"] = BaseTorchFunctionMode.__torch_function__
 
 
 def _patch(device: Device) -> None:
@@ -121,6 +127,8 @@ def _patch(device: Device) -> None:
             return wrap(self, value)
         if not for_device:
             raise _Met
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            raise Declined("it uses a size that only the device knows")
         if not isinstance(value, torch.Tensor):
             return wrap(self, value)
         capture, output = for_device[-1], self.tx.output
