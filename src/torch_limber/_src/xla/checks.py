@@ -41,6 +41,8 @@ def ensure(holds: jax.Array | bool, kind: type[Exception], message: str, over: E
 def in_range(index: Padded, size: Integer, kind: type[Exception], message: str, wrap: bool = False) -> jax.Array:
     """Checks an index against a size, and with `wrap` counts a negative one from the end. Its padding stays garbage."""
     array = index.array.astype(jnp.promote_types(index.dtype, jnp.int32))
+    if index.is_within(size):
+        return array
     array = jnp.where(array < 0, array + size, array) if wrap else array
     ensure((array >= 0) & (array < size), kind, message, over=index)
     return array

@@ -21,7 +21,7 @@ from ..sizes import reals
 from ..torch_internals.precision import FULL
 from . import backend, checks, float8, fusion, guards
 from .dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
-from .padded import Extent, Padded, Summed, Unmerged, refit
+from .padded import Coordinates, Extent, Hint, Padded, refit
 from .plan import Plan
 from .rule import RULES, Kind, Results, Rule, is_built_in
 
@@ -43,7 +43,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 class Held(NamedTuple):
     array: jax.Array
     terms: tuple[Term, ...]
-    hint: Unmerged | Summed | None = None
+    hint: Hint = None
     #: Of the chain that leads up to it: see `fusion`.
     weight: int = 0
 
@@ -172,13 +172,16 @@ class Lowering:
         array = refit(array, [self.plan.capacities.of(term) for term in terms])
         if kind is not Kind.PADDED:
             return array
-        return Padded(array, [self._size(term) for term in terms], hint if tuple(terms) == had else None)
+        is_same = tuple(terms) == had or (
+            isinstance(hint, Coordinates) and hint.axis is None and _squeezed(terms) == _squeezed(had)
+        )
+        return Padded(array, [self._size(term) for term in terms], hint if is_same else None)
 
     def _extent(self, spec: Spec, position: int) -> Extent:
         terms = [self.grouping.resolve(size, position) for size in spec.sizes]
         return Extent(JAX_DTYPE[spec.dtype], tuple(map(self._size, terms)), tuple(map(self.plan.capacities.of, terms)))
 
-    def _hold(self, array: jax.Array, spec: Spec, position: int, hint: Unmerged | Summed | None = None) -> Held:
+    def _hold(self, array: jax.Array, spec: Spec, position: int, hint: Hint = None) -> Held:
         if debug.mode == "poison":
             array = self._extent(spec, position).where_real(array, _poison(array.dtype))
         return Held(array, tuple(self.grouping.resolve(size, position) for size in spec.sizes), hint)
@@ -213,6 +216,10 @@ class Lowering:
                 value = _OPERATIONS[term.op](*map(self._value, term.args))
             self._values[term] = weakly_typed(value)
         return self._values[term]
+
+
+def _squeezed(terms: Sequence[Term]) -> list[Term]:
+    return [term for term in terms if term != 1]
 
 
 def _without_float8(rule: Rule, arguments: dict[str, Any], dtypes: list[np.dtype]) -> Results:

@@ -92,9 +92,9 @@ def _broadcast(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 class Padded(Extent):
     array: jax.Array
     #: What the rule that made the array also knew about it, and a later one may use to save work.
-    hint: Unmerged | Summed | None
+    hint: Hint
 
-    def __init__(self, array: jax.Array, sizes: Sequence[Integer], hint: Unmerged | Summed | None = None) -> None:
+    def __init__(self, array: jax.Array, sizes: Sequence[Integer], hint: Hint = None) -> None:
         super().__init__(array.dtype, tuple(sizes), array.shape)
         object.__setattr__(self, "array", array)
         object.__setattr__(self, "hint", hint)
@@ -102,6 +102,12 @@ class Padded(Extent):
     @property
     def unmerged(self) -> Unmerged | None:
         return self.hint if isinstance(self.hint, Unmerged) else None
+
+    def is_within(self, size: Integer) -> bool:
+        """Whether each real element is known to be a position on an axis of this size."""
+        return isinstance(self.hint, Coordinates) and all(
+            limit is size or (type(limit) is type(size) is int and limit <= size) for limit in self.hint.sizes
+        )
 
     def sums(self, axis: int, dtype: DTypeLike) -> jax.Array:
         """The sums along an axis, which stays with the size 1."""
@@ -158,6 +164,17 @@ class Summed(NamedTuple):
 
     axis: int
     sums: jax.Array
+
+
+class Coordinates(NamedTuple):
+    """Positions on axes of these sizes, as a mask gives them. They need no check when they are used as an index."""
+
+    sizes: tuple[Integer, ...]
+    #: The array's axis that has a slice for each of the sizes. Without one, there is a single size.
+    axis: int | None = None
+
+
+Hint: TypeAlias = Unmerged | Summed | Coordinates | None
 
 
 def merged(parts: Padded, out: Extent) -> Padded:

@@ -13,7 +13,7 @@ from ...sizes import Size
 from ..backend import target
 from ..checks import ensure
 from ..dtypes import cast
-from ..padded import Extent, Padded, index_dtype
+from ..padded import Coordinates, Extent, Padded, index_dtype
 from ..rule import Array, Length, aten, rule
 from .creation import require_broadcastable
 
@@ -25,9 +25,10 @@ def _coordinate_forms(x: Form, count: Size) -> list[Form]:
 
 
 @rule(forms=_coordinate_forms, weight=8)
-def coordinates(x: Padded, count: Length, *, outs: Sequence[Extent]) -> list[Array]:
-    """For each axis, the coordinates of the `count` elements that are not zero."""
-    return _coordinates(x, outs[0].capacities[0])
+def coordinates(x: Padded, count: Length, *, outs: Sequence[Extent]) -> list[Padded]:
+    """For each axis, the coordinates of the `count` elements that are not zero. Any further ones are garbage."""
+    found = _coordinates(x, outs[0].capacities[0])
+    return [Padded(array, outs[0].sizes, Coordinates((size,))) for array, size in zip(found, x.sizes)]
 
 
 def _coordinates(x: Padded, room: int) -> list[Array]:
@@ -45,8 +46,9 @@ def _nonzero_form(x: Form, count: Size) -> Form:
 
 
 @rule(forms=_nonzero_form, weight=8)
-def nonzero(x: Padded, count: Length, *, out: Extent) -> Array:
-    return jnp.stack(_coordinates(x, out.capacities[0]), axis=1)
+def nonzero(x: Padded, count: Length, *, out: Extent) -> Padded:
+    hint = Coordinates(x.sizes, axis=1 if x.ndim > 1 else None)
+    return Padded(jnp.stack(_coordinates(x, out.capacities[0]), axis=1), out.sizes, hint)
 
 
 def _first_result_axis(indices: Sequence[Form | None]) -> int:
@@ -77,11 +79,12 @@ def _selector(x: Padded, indices: Sequence[Padded | None], drop_padding: bool) -
             selector.append(slice(None))
             continue
         size, array = x.sizes[axis], cast(index.array, jnp.int64)
-        array = jnp.where(array < 0, array + size, array)
-        fine = (array >= 0) & (array < size)
-        for other in present:  # an index that is broadcast against an empty one is never used
-            fine = fine if other is index else fine | (other.count() == 0)
-        ensure(fine, IndexError, _OUT_OF_BOUNDS.format(axis), over=index)
+        if not index.is_within(size):
+            array = jnp.where(array < 0, array + size, array)
+            fine = (array >= 0) & (array < size)
+            for other in present:  # an index that is broadcast against an empty one is never used
+                fine = fine if other is index else fine | (other.count() == 0)
+            ensure(fine, IndexError, _OUT_OF_BOUNDS.format(axis), over=index)
         array = index.where_real(array, x.capacities[axis]) if drop_padding else array
         selector.append(array.astype(index_dtype(x.capacities[axis])))
     return tuple(selector)

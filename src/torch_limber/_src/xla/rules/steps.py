@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..dtypes import cast, is_complex
-from ..padded import Extent, Integer, Padded, index_dtype, merged, refit, regroup, shifted, take
+from ..padded import Coordinates, Extent, Integer, Padded, Unmerged, index_dtype, merged, refit, regroup, shifted, take
 from ..rule import Array, Length, Lengths, is_among, rule
 
 
@@ -26,9 +26,12 @@ def broadcast(x: Array, *, out: Extent) -> Array:
 @rule(weight=0, only_moves=True)
 def permute(x: Padded, axes: Sequence[int]) -> Padded:
     moved = x.permuted(axes)
-    return Padded(
-        moved.array, moved.sizes, x.unmerged and x.unmerged._replace(is_transposed=not x.unmerged.is_transposed)
-    )
+    match x.hint:
+        case Unmerged(parts, is_transposed):
+            return Padded(moved.array, moved.sizes, Unmerged(parts, not is_transposed))
+        case Coordinates(sizes, int(axis)):
+            return Padded(moved.array, moved.sizes, Coordinates(sizes, axes.index(axis)))
+    return moved
 
 
 @rule(weight=0, only_moves=True)
@@ -54,11 +57,14 @@ def flip_signs(x: Array, conj: bool, neg: bool) -> Array:
 
 
 @rule(weight=0, only_moves=True)
-def window(x: Array, starts: Lengths, steps: Lengths, *, out: Extent) -> Array:
-    for axis, (start, step) in enumerate(zip(starts, steps)):
-        if start is not None:
-            x = shifted(x, start, out.capacities[axis], axis, step)
-    return x
+def window(x: Padded, starts: Lengths, steps: Lengths, *, out: Extent) -> Array | Padded:
+    array, moved = x.array, [axis for axis, start in enumerate(starts) if start is not None]
+    for axis in moved:
+        array = shifted(array, starts[axis], out.capacities[axis], axis, steps[axis])
+    match x.hint:
+        case Coordinates(sizes, int(axis)) if moved == [axis] and out.is_one(axis) and type(starts[axis]) is int:
+            return Padded(array, out.sizes, Coordinates((sizes[starts[axis]],)))
+    return array
 
 
 @rule(weight=0, only_moves=True)
