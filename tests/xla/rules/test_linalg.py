@@ -71,3 +71,9 @@ def test_a_new_side_compiles_nothing():
     with counting() as counts:
         torch.testing.assert_close(solved(11, DEV), solved(11, "cpu"))
     assert counts["compiles"] == 0
+
+
+@pytest.mark.parametrize("dynamic", [0, -1])
+def test_least_squares_has_a_gradient_whichever_size_depends_on_data(dynamic):
+    a, b = noise(2, 5, 3, dtype=torch.float64), noise(2, 5, 2, seed=1, dtype=torch.float64)
+    assert_like_cpu(lambda a, b: linalg.lstsq(a, b, driver="gels")[:2], a, b, dynamic=dynamic, grad=True, reads=1)

@@ -157,7 +157,7 @@ def lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | Non
     check(a.dim() - b.dim() in (0, 1), RuntimeError, "torch.linalg.lstsq: B must have A's dimensions, or one fewer")
     is_vector = _is_vector(b, a)
     b = b.unsqueeze(-1) if is_vector else b
-    rows, columns = map(int, a.shape[-2:])
+    *_, rows, columns = map(int, (*b.shape, *a.shape))  # PyTorch's derivative takes plain sizes only
     check(b.shape[-2] == rows, RuntimeError, "torch.linalg.lstsq: input.size(-2) should match other.size(-2)")
 
     u, values, vh = torch.linalg.svd(a, full_matrices=False)
