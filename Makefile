@@ -11,6 +11,10 @@ NEWEST_TORCH := torch
 ZOO := torch==2.14.1 torchvision==0.29.1 diffusers peft timm torch-geometric torchmetrics
 QUICK_TESTS := tests/sizes tests/layout tests/record tests/operators tests/device tests/runtime
 
+# Most installed modules are never imported, and the others by many processes: Python compiles each on its first use.
+INSTALL := install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-long lint bench zoo fuzz fuzz-programs fuzz-faults opinfo opinfo-to-jax lower compat compat-oldest compat-newest package clean
 .PRECIOUS: $(VENV)/with-%
 
@@ -82,14 +86,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install $(TORCH) --editable .
+	$(BIN)/pip $(INSTALL) $(TORCH) --editable .
 	touch $@
 
 $(VENV)-zoo/installed: pyproject.toml Makefile
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install $(ZOO) --editable ".[bench]"
+	$(@D)/bin/pip $(INSTALL) $(ZOO) --editable ".[bench]"
 	touch $@
 
 $(VENV)/with-%: $(VENV)/installed
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[$*]"
+	$(BIN)/pip $(INSTALL) --quiet $(TORCH) --editable ".[$*]"
 	touch $@
