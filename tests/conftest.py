@@ -14,9 +14,9 @@ from support import IS_LONG
 
 import torch_limber
 from torch_limber._src import debug
+from torch_limber._src.record import sizes_as_ints
 from torch_limber._src.runtime.plan import seen, units
 from torch_limber._src.runtime.run import forget_programs
-from torch_limber._src.torch_internals import symbolic
 
 debug.verify = True
 torch.backends.cudnn.allow_tf32 = False  # or an accelerator's convolutions would not match the CPU's
@@ -47,7 +47,8 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def nothing_pending():
     """An error that a test leaves on the device fails that test, and not the next. Nor do its graphs count."""
-    symbolic.set_function_modes([])  # an earlier test's garbage may still hold an unread size
+    sizes_as_ints._escaped.clear()  # an earlier test's garbage may still hold an unread size
+    sizes_as_ints._retire()
     units.forget()
     seen.varied.clear()
     yield
