@@ -15,10 +15,10 @@ from jax.extend import core
 
 from . import origins
 from .origins import Origin
+from .repeats import Atom, without_repeats
 
 #: Gives the same values as it is given, in a way that XLA cannot see through.
 Remedy: TypeAlias = Callable[[Array], Array]
-Atom: TypeAlias = core.Var | core.Literal
 
 #: The calls that XLA inlines, each with the parameter that holds its body.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -64,7 +64,7 @@ class _Rewriter:
 
     def rewrite(self, closed: core.ClosedJaxpr, inputs: Sequence[Origin]) -> tuple[core.ClosedJaxpr, list[Origin]]:
         """A body that needs no guard stays the same object, which JAX lowers only once."""
-        jaxpr = closed.jaxpr
+        jaxpr = without_repeats(closed.jaxpr)
         known = dict(zip(jaxpr.invars, inputs))
         known.update(zip(jaxpr.constvars, map(origins.constant, closed.consts)))
 
@@ -82,10 +82,10 @@ class _Rewriter:
                 )
             else:
                 bit = next(self.bits) if name in _PRODUCTS and operands[0].is_inexact else 0
-                results = [origins.of_result(equation, operands, var.aval, bit) for var in equation.outvars]
+                results = [origins.of_result(equation, operands, var.aval, bit) for var in equation.outvars]  # type: ignore[arg-type]
                 equations += self._guarded(equation, operands, results) if name in self._guards else [equation]
             known.update(zip(equation.outvars, results))
-        is_same = len(equations) == len(jaxpr.eqns) and all(a is b for a, b in zip(equations, jaxpr.eqns))
+        is_same = len(equations) == len(closed.eqns) and all(a is b for a, b in zip(equations, closed.eqns))
         rewritten = closed if is_same else core.ClosedJaxpr(jaxpr.replace(eqns=equations), closed.consts)
         return rewritten, list(map(origin, jaxpr.outvars))
 
