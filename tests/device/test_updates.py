@@ -115,3 +115,36 @@ def test_dynamo_still_traces_an_update_on_the_cpu():
     _step(compiled, 0), _step(eager, 0)
     assert ["_foreach_addcdiv" in graph.code for graph in graphs] == [True]
     torch.testing.assert_close(_outcome(compiled), _outcome(eager))
+
+
+def _many_weights(device):
+    weights = [noise(3, seed=seed).to(device).requires_grad_() for seed in range(210)]
+    return weights, [{"params": weights[:100]}, {"params": weights[100:], "weight_decay": 0.0}]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_adams_first_update_is_the_program_of_all_later_ones(fused):
+    def run(device):
+        weights, groups = _many_weights(device)
+        optimizer, compiles = optim.AdamW(groups, fused=fused or None), []
+        for seed in range(3):
+            for weight in weights[1:]:
+                weight.grad = noise(3, seed=seed).to(device)
+            with counting() as counts:
+                optimizer.step()
+            compiles.append(counts["compiles"])
+        return to_host([weights, optimizer.state_dict()["state"]]), compiles
+
+    got, compiles = run(DEV)
+    assert compiles[1:] == [0, 0]
+    torch.testing.assert_close(got, run("cpu")[0])
+
+
+def test_a_first_step_that_is_taken_back_leaves_no_state():
+    weights, groups = _many_weights(DEV)
+    optimizer, before = optim.AdamW(groups), to_host(weights)
+    with pytest.raises(IndexError, match=r"took back 1 optimizer step and 1 backward pass\.\nVariables"):
+        weights[0][torch.tensor([3]).to(DEV)].sum().backward()
+        optimizer.step()
+    assert not optimizer.state
+    torch.testing.assert_close(to_host(weights), before, rtol=0, atol=0)

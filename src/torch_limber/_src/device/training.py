@@ -20,6 +20,7 @@ from ..runtime import pending
 from ..torch_internals.autograd import keep_grad_mode_across_steps
 from ..torch_internals.checkpointing import before_recomputation
 from ..torch_internals.hooks import Parameters, Result
+from ..torch_internals.optimizers import make_state
 from .host_state import HostState
 
 #: With fewer weights than this, in fewer tensors than this, a second program on each step costs more than it saves.
@@ -43,6 +44,11 @@ _starts: weakref.WeakKeyDictionary[Optimizer, _Start] = weakref.WeakKeyDictionar
 def is_ours(optimizer: Optimizer) -> bool:
     devices = [parameter.device.type for group in optimizer.param_groups for parameter in group["params"][:1]]
     return NAME in devices and pending.existing() is not None
+
+
+def _is_large(optimizer: Optimizer) -> bool:
+    sizes = [parameter.numel() for group in optimizer.param_groups for parameter in group["params"]]
+    return len(sizes) >= _LEAST_TENSORS or bool(sum(sizes) >= _LEAST_WEIGHTS)
 
 
 def _is_nested() -> bool:
@@ -97,6 +103,9 @@ def _save(optimizer: Optimizer, is_update: bool = True) -> None:
         work, state = pending.current(), HostState(optimizer)
         if not state.is_complete:
             work.confirm(_BEGAN)
+        elif is_update and not (optimizer in _is_separate or work.tape.calls) and _is_large(optimizer):
+            make_state(optimizer)  # apart from the first update, which is then the same graph as all later ones
+            work.close(_BEGAN)
         start = _starts[optimizer] = _Start(work.tape, len(work.tape.calls), state)
         # An update goes with its first call. What a step did before its closure failed stays, as on the CPU.
         start.tape.undo.append((start.position + is_update, state.restore))
@@ -115,8 +124,7 @@ def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
             work.passed(Milestone.END_OF_SPLIT_STEP)
         is_update = _is_separate.get(optimizer, False) and start.position == 0
         if optimizer not in _is_separate:
-            sizes = [parameter.numel() for group in optimizer.param_groups for parameter in group["params"]]
-            _is_separate[optimizer] = len(sizes) >= _LEAST_TENSORS or bool(sum(sizes) >= _LEAST_WEIGHTS)
+            _is_separate[optimizer] = _is_large(optimizer)
         work.confirm(_FINISHED, is_update)
 
 

@@ -33,6 +33,12 @@ def around_total_norm(norm: Callable[..., torch.Tensor]) -> Callable[..., torch.
     return original
 
 
+def make_state(optimizer: torch.optim.Optimizer) -> None:
+    """Has Adam make the zeros that its first step would. Any other optimizer is left alone."""
+    for group in optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
+        optimizer._init_group(group, [], [], [], [], [], [])  # type: ignore[attr-defined]
+
+
 def count_step(counters: list[torch.Tensor]) -> None:
     """Adds 1 to counters on the CPU. A bare number would be made into a tensor for each."""
     torch._foreach_add_(counters, torch.ones((), device="cpu"), alpha=1.0)
