@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from support import DEV, counting
@@ -90,3 +92,14 @@ def test_a_checkpoint_keeps_its_activations_out_of_memory(reentrant):
     got, saved = most_memory(lambda block, x: checkpoint(block, x, use_reentrant=reentrant))
     torch.testing.assert_close(got, want)
     assert saved < 0.5 * plain
+
+
+@pytest.mark.parametrize(("length", "lingers"), [(8, True), (1 << 22, False)])
+def test_only_small_buffers_outlast_their_run_and_only_until_the_next(length, lingers):
+    x = torch.ones(length, device=DEV)
+    torch_limber.sync()
+    y, value = x + 1, weakref.ref(x._storage.value)
+    torch_limber.sync()
+    del x
+    assert (value() is not None) == lingers
+    assert y[:2].sum().item() == 4 and value() is None

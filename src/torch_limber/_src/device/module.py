@@ -10,8 +10,7 @@ from torch.types import Device
 from ..graph.form import DTYPES
 from ..record.naming import NAME, is_ours
 from ..record.random_state import get_rng_state, initial_seed, manual_seed, manual_seed_all, seed, set_rng_state
-from ..runtime import memory
-from ..runtime.pending import sync
+from ..runtime import memory, pending
 from ..xla import backend, startup
 from .streams import Event, Stream, current_stream, default_stream, set_stream, stream
 
@@ -118,7 +117,7 @@ def device(device: Device) -> Iterator[None]:
 
 def synchronize(device: Device = None) -> None:
     _check(device)
-    sync()
+    pending.sync()
 
 
 def get_device_properties(device: Device = None) -> Properties:
@@ -158,6 +157,7 @@ seed_all = seed
 
 def memory_stats(device: Device = None) -> dict[str, int]:
     _check(device)
+    empty_cache()
     amounts = {"current": memory.allocated(), "peak": memory.peak()}
     return {f"{kind}_bytes.all.{when}": n for kind in ("allocated", "reserved") for when, n in amounts.items()}
 
@@ -170,12 +170,12 @@ def max_memory_allocated(device: Device = None) -> int:
     return memory_stats(device)["allocated_bytes.all.peak"]
 
 
-# limber keeps no pool of its own, so it reserves what it allocates, and has no cache to empty.
+# limber keeps no pool of its own, so it reserves what it allocates.
 memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 
 
 def empty_cache() -> None:
-    pass
+    pending.free_spent()
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
@@ -186,6 +186,7 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 def reset_peak_memory_stats(device: Device = None) -> None:
     _check(device)
+    empty_cache()
     memory.reset_peak()
 
 

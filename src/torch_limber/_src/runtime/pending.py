@@ -38,12 +38,16 @@ class Pending:
                 "Keep forked workers on the CPU, or use the 'spawn' start method."
             )
         self.tape = Tape(self)
+        #: How many handlers of operators the thread is inside.
+        self.depth = 0
         self.limit = limits.Limit()
         #: `attend` wants to be called once the tape has this many calls.
         self.alarm = self.limit.calls
         #: The tapes that have been cut and not yet settled. Only the first may be running.
         self._queue: list[Tape] = []
         self._runs: dict[Tape, Run] = {}
+        #: The run that settled last, if its buffers are few enough to be freed once the device has work again.
+        self._spent: Run | None = None
         self._forecaster = Forecaster()
         #: Whether the thread has waited for a value since it last confirmed its work.
         self.has_read = False
@@ -118,6 +122,7 @@ class Pending:
             try:
                 if run:
                     run.launch()
+                    self._spent = None
                     if len(self._queue) == 1 and tape.failure is None and may_leave(run):
                         return
                     if len(self._queue) > 1 and (behind := self._runs.get(self._queue[1])):
@@ -132,6 +137,7 @@ class Pending:
                 value.form, value.tape = value.form.substituted(counts) if value.form.symbolic else value.form, None
             self._queue = self._queue[1:]
             self._runs.pop(tape, None)
+            self._spent = run if run and run.may_linger else self._spent
             tape.close()
         if (unreported := self._unreported) is not None:
             if self is local.pending:
@@ -248,6 +254,13 @@ def sync() -> None:
     with lock:
         for work in {current(), *_everyone}:
             work.cut("sync()")
+
+
+def free_spent() -> None:
+    """Frees what no tensor holds any more."""
+    with lock:
+        for work in _everyone:
+            work._spent = None
 
 
 def _after_fork() -> None:

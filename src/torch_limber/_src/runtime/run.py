@@ -31,6 +31,7 @@ from .plan.stretches import Route, branches
 from .whole import Whole
 
 MOST_KEYS = 256
+_MOST_LINGERING = 1 << 24
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory")
 
 #: The graphs that have programs, so that a stream of others, each seen once, does not push them out.
@@ -109,6 +110,12 @@ class Run(Job):
     def is_sure(self) -> bool:
         """Whether what was launched has neither a check to fail nor a count to overflow."""
         return self._attempt is not None and self._attempt.is_sure
+
+    @property
+    def may_linger(self) -> bool:
+        """Whether to keep it past its end costs little memory, and keeps no size symbolic."""
+        attempt = self._attempt
+        return isinstance(attempt, Whole) and attempt.program.footprint <= _MOST_LINGERING and not attempt.rooms
 
     def has_passed(self, is_idle: bool) -> bool:
         """Whether no check can fail any more. If not, the caller will wait, and with `is_idle` for nothing else."""
