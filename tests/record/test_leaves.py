@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import DEV, noise, strides, to_host
 from torch.autograd.graph import get_gradient_edge
+from torch.utils.checkpoint import checkpoint
 
 from torch_limber._src.record.dispatch import handlers
 from torch_limber._src.record.traces import Traced
@@ -42,6 +43,21 @@ def test_no_gradient_is_detached(monkeypatch):
     assert not detached and all(leaf.grad is not None and not leaf.grad.requires_grad for leaf in leaves)
 
 
+def test_the_leaves_nodes_are_left_out():
+    leaves = [noise(3, seed=seed).to(DEV).requires_grad_() for seed in range(8)]
+    loss = Traced(lambda *weights: [torch.stack([weight.sin() for weight in weights])])(*leaves)[0].sum()
+    gc.collect()
+    with torch.profiler.profile() as profile:
+        loss.backward()
+    assert sum(event.name == "torch::autograd::AccumulateGrad" for event in profile.events()) == 1
+    torch.testing.assert_close([leaf.grad for leaf in leaves], [leaf.cos() for leaf in leaves])
+
+
+def _without_a_trace(loss):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        loss.backward()
+
+
 @pytest.mark.parametrize(
     "use",
     [
@@ -53,6 +69,16 @@ def test_no_gradient_is_detached(monkeypatch):
         lambda f, x, w: [(y := f(x, w).sum()).backward(retain_graph=True), y.backward()],
         lambda f, x, w: [y := f(x, w), w.requires_grad_(False), y.sum().backward()],
         lambda f, x, w: [setattr(w, "grad_dtype", torch.float64), f(x, w).sum().backward()],
+        lambda f, x, w: f(x * 2, w).sum().backward(),
+        lambda f, x, w: f(x * 2, w.t().t()).sum().backward(),
+        lambda f, x, w: torch.autograd.backward([f(x, w).sum(), f(w, x).sum(), (x * x).sum()]),
+        lambda f, x, w: torch.autograd.backward([f(x, w), w], [x.detach(), x.detach()]),
+        lambda f, x, w: [y := f(x, w), y.retain_grad(), (y * w).sum().backward(), y.grad],
+        lambda f, x, w: [y := f(x, w), x.requires_grad_(False), y.sum().backward()],
+        lambda f, x, w: [y := f(x, w), setattr(w, "grad", x.detach() * 3), y.sum().backward()],
+        lambda f, x, w: checkpoint(torch.mul, f(x, w), w, use_reentrant=True).sum().backward(),
+        lambda f, x, w: _without_a_trace((f(x * 2, w) * w).sum()),
+        lambda f, x, w: _without_a_trace(f(x, w).sum()),
     ],
 )
 def test_gradients_go_where_autograd_would_put_them(use):
@@ -74,6 +100,17 @@ def test_a_hook_sees_the_gradient(kind, is_late):
         else:
             node.register_hook(lambda _, gradients: seen.extend(gradients))
         (loss if is_late else f(x, w).sum()).backward()
+        assert len(seen) == 1
+        return seen
+
+    compare(use)
+
+
+def test_a_hook_that_is_added_during_the_pass_sees_the_gradient():
+    def use(f, x, w):
+        seen, y = [], f(x, w)
+        y.register_hook(lambda _: w.register_hook(lambda gradient: seen.append(gradient) or gradient * 2) and None)
+        y.sum().backward()
         assert len(seen) == 1
         return seen
 

@@ -1,41 +1,129 @@
-"""Gives leaves their gradients ahead of autograd, whose node for each leaf would dispatch a `detach` to Python."""
+"""Gives leaves their gradients ahead of autograd, whose node for each leaf would dispatch a `detach` to Python.
+
+Even with nothing to do, those nodes take a tenth of a narrow model's step. So a pass is told to leave them out.
+"""
+
+from __future__ import annotations
 
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
+import torch.distributed as dist
 from torch.autograd import Function
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, Node
 from torch.utils.hooks import RemovableHandle
+
+from . import tensors
+from .autograd import Roots
 
 _Hook: TypeAlias = Callable[..., object]
 _Hooks: TypeAlias = OrderedDict[int, _Hook]
 
-
-class _Pass(threading.local):
-    #: Whether the innermost backward pass adds to the `.grad` of every leaf that it reaches.
-    fills_every_leaf = False
+#: A larger graph is not walked: beside its other nodes, those of the leaves hardly count.
+_MOST_NODES = 256
 
 
-current_pass = _Pass()
+class Filler:
+    """The inputs of a custom function that fills its leaves itself. The function's node has this as its `filler`."""
+
+    has_been_made = False
+
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        Filler.has_been_made = True
+        #: None stands for an input that is no leaf.
+        self.leaves = [x if x.is_leaf else None for x in inputs]
+        others = [node for x, leaf in zip(inputs, self.leaves) if leaf is None and (node := x.grad_fn)]
+        #: The nodes that still have to run. It takes at least one for the function's own to run.
+        self.following = others or [node for x in inputs[:1] for node in _next(torch.ops.aten.alias(x).grad_fn)]
+
+    def release(self) -> None:
+        self.leaves, self.following = [None] * len(self.leaves), []
+
+    def remainder(self, gradients: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+        """What the function is to return. If its leaves' nodes are left out, those that it has not filled run here."""
+        if self not in local.current.spared:
+            return gradients
+        pairs = enumerate(zip(self.leaves, gradients))
+        left = {i: (leaf, gradient) for i, (leaf, gradient) in pairs if not (gradient is None or leaf is None)}
+        if not left:
+            return gradients
+        roots, theirs = zip(*left.values())
+        torch.autograd.backward(roots, theirs)
+        return [None if i in left else gradient for i, gradient in enumerate(gradients)]
+
+
+class Pass(NamedTuple):
+    """A backward pass."""
+
+    #: Whether it adds to the `.grad` of every leaf that it reaches.
+    fills_every_leaf: bool = False
+    #: What the engine is asked for instead, if anything, and the fillers whose leaves it then leaves out.
+    inputs: tuple[GradientEdge, ...] = ()
+    spared: Collection[Filler] = ()
+
+
+class _Local(threading.local):
+    #: The innermost.
+    current = Pass()
+
+
+local = _Local()
 #: A node does not tell whether it has hooks, so this holds those of all nodes.
 _node_hooks: weakref.WeakValueDictionary[int, _Hooks] = weakref.WeakValueDictionary()
 
 
+def to_every_leaf(roots: Roots) -> Pass:
+    """A pass that leaves out what it can. Hooks that C++ has put on a node, as DDP's are, cannot be seen."""
+    whole = Pass(True)
+    if not Filler.has_been_made or any(_node_hooks.values()) or (dist.is_available() and dist.is_initialized()):
+        return whole
+    with tensors.without_torch_function():
+        nodes = [root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots]
+        seen, ends, fillers = set(nodes), [], set[Filler]()
+        for node in nodes:
+            if node is None or len(nodes) > _MOST_NODES:
+                return whole
+            following: list[Node]
+            if isinstance(node, BackwardCFunction):
+                filler = getattr(node, "filler", None)  # another function may be a checkpoint, which forbids inputs
+                if not (isinstance(filler, Filler) and filler.following and all(map(_is_vacant, filler.leaves))):
+                    return whole
+                following = filler.following
+                fillers.add(filler)
+            elif not (following := _next(node)):
+                ends.append(GradientEdge(node, 0))
+            nodes += [other for other in dict.fromkeys(following) if other not in seen]
+            seen.update(following)
+    return Pass(True, tuple(ends), fillers) if fillers else whole
+
+
+def _next(node: Node) -> list[Node]:
+    return [other for other, _ in node.next_functions if other]
+
+
+def _is_vacant(leaf: torch.Tensor | None) -> bool:
+    """Whether it still wants a gradient, has none, and has no hook."""
+    if leaf is None:
+        return True
+    is_watched = leaf._backward_hooks or leaf._post_accumulate_grad_hooks
+    return not is_watched and leaf.requires_grad and leaf.is_leaf and leaf.grad is None
+
+
 def may_fill() -> bool:
     """Whether a leaf's node would do nothing but fill `.grad`, as far as that is the same for all leaves."""
-    return current_pass.fills_every_leaf and not any(_node_hooks.values())
+    return local.current.fills_every_leaf and not any(_node_hooks.values())
 
 
 def fill(leaf: torch.Tensor, gradient: torch.Tensor) -> bool:
     """Says whether the leaf has taken a gradient that is laid out as it is, and whose memory nothing else has."""
-    is_watched = leaf._backward_hooks or leaf._post_accumulate_grad_hooks
-    if is_watched or leaf.grad is not None or not leaf.requires_grad or leaf.grad_dtype is not gradient.dtype:
-        return False
-    leaf.grad = gradient
-    return True
+    if has_taken := _is_vacant(leaf) and leaf.grad_dtype is gradient.dtype:
+        leaf.grad = gradient
+    return has_taken
 
 
 def note_node_hooks() -> None:

@@ -38,10 +38,14 @@ class _Engine:
         accumulates, has_inputs = kwargs.get("accumulate_grad", False), len(args) > 4 and bool(args[4])
         for rewrite in rewriting_inputs if has_inputs else ():
             args = *args[:4], rewrite(args[4], accumulates), *args[5:]
+        this = leaves.Pass(accumulates and not (has_inputs or kwargs.get("inputs")))
+        if this.fills_every_leaf and len(args) > 4 and not args[3]:  # which asks for a graph
+            this = leaves.to_every_leaf(args[0])
+            args = *args[:4], this.inputs, *args[5:]
         swallowed.error = None
-        has_threads, outer = torch._C._is_multithreading_enabled(), leaves.current_pass.fills_every_leaf
+        has_threads, outer = torch._C._is_multithreading_enabled(), leaves.local.current
         try:
-            leaves.current_pass.fills_every_leaf = accumulates and not (has_inputs or kwargs.get("inputs"))
+            leaves.local.current = this
             torch._C._set_multithreading_enabled(False)
             with pinning.in_backward():
                 return self._engine.run_backward(*args, **kwargs)
@@ -50,7 +54,7 @@ class _Engine:
                 raise
         finally:
             torch._C._set_multithreading_enabled(has_threads)
-            leaves.current_pass.fills_every_leaf = outer
+            leaves.local.current = outer
         try:
             raise swallowed.error
         finally:

@@ -105,7 +105,7 @@ class _Backward:
             self.saved = frozenset(tape.unpacked)
             self.guards = Guards(tape, given)
             self.inputs = self._places(variant.recording, again, tangents)
-            self.bases = [known(value.form, tape) for value in self.script.inputs]
+            self.bases = tuple([known(value.form, tape) for value in self.script.inputs])
 
     def _places(self, forward: Recording, again: Recording, tangents: list[LimberTensor]) -> list[int]:
         """Each input's place among the arguments, the fresh results, the residuals and the incoming gradients."""
@@ -156,7 +156,7 @@ class Flight:
         outputs = [fresh[place] for place in recording.differentiable]
         self.inner = {place: Inner(_leaf_like(outputs[place], self._tape)) for place in recording.inner}
         sources = [self._tensors[place] for place in recording.sources]
-        self._leaves = [source if source.is_leaf else None for source in sources]
+        self.filler = leaves.Filler(sources)
         _Replayed.apply(self, outputs, *sources, *[inner.probe for inner in self.inner.values()])
 
     def backward(self, gradients: Gradients) -> Gradients:
@@ -168,11 +168,12 @@ class Flight:
         except Untraceable as refusal:
             report.log.note("untraced", f"a backward pass, since {refusal}", sites.here())
             found, used = self._recomputed(gradients), frozenset()
+        found = self.filler.remainder(found)
         if not ambient.keeps_graph():
             self._spent, self._before, self._residuals = self._spent | used, {}, [None] * len(self._residuals)
             if self._spent and len(self._spent) == len(variant.recording.saved):
                 self._args, self._tensors, self._watched = (), [], [None] * len(self._watched)
-                self._leaves = [None] * len(self._leaves)
+                self.filler.release()
         return found
 
     def _replayed(self, gradients: Gradients) -> tuple[Gradients, frozenset[int]]:
@@ -240,10 +241,10 @@ class Flight:
 
     def _play(self, backward: _Backward, take: Take, tangents: list[LimberTensor]) -> list[Argument]:
         tape = pending.current().tape
-        storages = [*(None if tensor is None else tensor._storage for tensor in self._watched), *self._residuals]
+        storages = [None if tensor is None else tensor._storage for tensor in self._watched] + self._residuals
         storages += [tangent._storage for tangent in tangents]
         inputs = [storage.value for place in backward.inputs if (storage := storages[place])]
-        bases = [value.form for value in inputs], list(map(take.known.form, backward.bases))
+        bases = tuple([value.form for value in inputs]), take.known.forms(backward.bases)
         if bases[0] != bases[1] and [known(f, tape) for f in bases[0]] != [known(f, tape) for f in bases[1]]:
             raise Untraceable("what it had saved has been freed or laid out anew")
         floats = backward.guards.floats(self._floats, take.known) or {}
@@ -253,7 +254,7 @@ class Flight:
     def _fill_leaves(self, gradients: list[Any], places: Sequence[int]) -> None:
         """Autograd is left with None for each gradient that a leaf takes here."""
         for place in places:
-            leaf, gradient = self._leaves[place], gradients[place]
+            leaf, gradient = self.filler.leaves[place], gradients[place]
             form = gradient._form
             if type(leaf) is LimberTensor and leaf._form is form and form.is_dense and leaves.fill(leaf, gradient):
                 gradients[place] = None
@@ -322,7 +323,7 @@ class _Replayed(torch.autograd.Function):
     def forward(
         ctx: FunctionCtx, flight: Flight, outputs: list[LimberTensor], *_: LimberTensor
     ) -> tuple[LimberTensor, ...]:
-        ctx.flight, ctx.inner = flight, flight.inner  # type: ignore[attr-defined]
+        ctx.flight, ctx.inner, ctx.filler = flight, flight.inner, flight.filler  # type: ignore[attr-defined]
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 

@@ -49,7 +49,7 @@ class Results:
             if not _can_be_made(alias, source, is_view, tape):
                 tape.refuse("its results share memory in a way that a view cannot give")
         self._aliases = [(places[id(source)], _form(alias, tape), is_view) for alias, source, is_view in aliases]
-        self._forms = [_form(tensor, tape) for tensor in self.fresh]
+        self._forms = tuple([_form(tensor, tape) for tensor in self.fresh])
         self._items = [_Tensor(places[id(r)]) if id(r) in found else _number(r, tape) for r in results]
         roots_of = [bases.get(id(result), result) for result in results]
         #: For each fresh tensor, a result that is that tensor or a view of it, and which of the two.
@@ -66,7 +66,7 @@ class Results:
         """The fresh tensors."""
         return [
             wrap(form, Storage(value), tape if form.symbolic or value.form.symbolic else None)
-            for form, value in zip(map(sizes.form, self._forms), values)
+            for form, value in zip(sizes.forms(self._forms), values)
         ]
 
     def assembled(self, made: list[LimberTensor], sizes: Known, floats: dict[int, Size], tape: Tape) -> list[Argument]:

@@ -30,6 +30,7 @@ class Known(dict[Size, Size]):
     def __init__(self, facts: dict[int, Size]) -> None:
         self.facts = facts
         self._forms: dict[Form, Form] = {}
+        self._lists: dict[tuple[Form, ...], tuple[Form, ...]] = {}
 
     def __missing__(self, size: Size) -> Size:
         return self.setdefault(size, substitute(size, self.facts) if isinstance(size, Expr) else size)
@@ -38,6 +39,9 @@ class Known(dict[Size, Size]):
         if not form.symbolic:
             return form
         return self._forms.get(form) or self._forms.setdefault(form, form.substituted(self.facts))
+
+    def forms(self, forms: tuple[Form, ...]) -> tuple[Form, ...]:
+        return self._lists.get(forms) or self._lists.setdefault(forms, tuple(map(self.form, forms)))
 
 
 class Start(NamedTuple):
