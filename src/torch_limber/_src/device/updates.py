@@ -5,7 +5,7 @@ where the rules give the same answers. An option that is not named here, if it i
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,19 +18,19 @@ from ..torch_internals.optimizers import before_foreach, count_step
 from ..xla import Rule
 from ..xla.rules import optimizers
 
-_KIND, _IS_CPU = operator.attrgetter("_form.dtype", "_form.sizes"), operator.attrgetter("is_cpu")
+_KIND, _IS_CPU = operator.attrgetter("dtype", "sizes"), operator.attrgetter("is_cpu")
 #: A narrower dtype is rounded after each term.
 _DTYPES = {torch.float32, torch.float64}
 
 
 def _is_usual(lists: Sequence[Sequence[Tensor | None]], numbers: Sequence[float | Tensor]) -> bool:
     """Whether each parameter has the dtype and the sizes of its gradient and state, and nothing else is watching."""
-    if not all(set(map(type, tensors)) == {LimberTensor} for tensors in lists):
+    if not all(len(tensors) == len(lists[0]) and set(map(type, tensors)) == {LimberTensor} for tensors in lists):
         return False
     if torch.is_grad_enabled() or not autograd.is_plain() or not all(isinstance(n, int | float) for n in numbers):
         return False
-    first, *others = (list(map(_KIND, tensors)) for tensors in lists)
-    return all(map(first.__eq__, others)) and _DTYPES.issuperset(map(operator.itemgetter(0), first))
+    rows = set(zip(*([tensor._form for tensor in tensors] for tensors in lists)))  # type: ignore[union-attr]
+    return all(row[0].dtype in _DTYPES and len(set(map(_KIND, row))) == 1 for row in rows)
 
 
 def _record(rule: Rule, lists: Sequence[Sequence[Tensor]], options: Kwargs) -> bool:
@@ -65,9 +65,13 @@ def _adam(
     count_step(steps)
     counts = list(map(Tensor.item, steps))
     decay = None if not weight_decay else "decoupled" if decoupled_weight_decay else "coupled"
+
+    def by_step(formula: Callable[[float], float]) -> float | list[float]:
+        return float(formula(counts[0])) if len(set(counts)) == 1 else [float(formula(count)) for count in counts]
+
     options = {
-        "rate": [float(lr / (1 - beta1**count)) for count in counts],
-        "correction": [float((1 - beta2**count) ** 0.5) for count in counts],
+        "rate": by_step(lambda count: lr / (1 - beta1**count)),
+        "correction": by_step(lambda count: (1 - beta2**count) ** 0.5),
         "share1": float(1 - beta1),
         "beta2": float(beta2),
         "share2": float(1 - beta2),

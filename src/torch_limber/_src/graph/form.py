@@ -23,6 +23,8 @@ DTYPES = (
 class Form:
     """A dtype and a layout. Forms are shared and hash by identity, so a repeated call is cheap to recognise."""
 
+    __slots__ = ("__dict__", "conj", "description", "dtype", "is_signed", "layout", "ndim", "neg", "sizes", "symbolic")
+
     def __init__(self, dtype: torch.dtype, layout: Layout, conj: bool, neg: bool) -> None:
         if dtype not in DTYPES:
             raise TypeError(f"limber does not support {dtype}: convert to another dtype, or keep the tensor on the CPU")
@@ -30,6 +32,8 @@ class Form:
         self.sizes: tuple[Size, ...] = layout.sizes
         self.ndim, self.is_signed = len(self.sizes), conj or neg
         self.symbolic = Expr in map(type, (*layout.sizes, *layout.strides, layout.offset))
+        #: What PyTorch has been told in order to make a tensor of this form, unless it is symbolic.
+        self.description: tuple[object, ...] = ()
 
     def __repr__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.sizes)}"

@@ -16,7 +16,9 @@ from .pattern import Computed, Pattern, Term
 from .tape import Call
 from .trace import SLOT_BITS, Trace
 
-_LATE, _NUMBERS = operator.attrgetter("late"), operator.attrgetter("fragment.numbers")
+_FRAGMENT, _EDGES, _LATE, _NUMBERS, _PATTERN, _SYMBOLS = map(
+    operator.attrgetter, ("fragment", "edges", "late", "fragment.numbers", "pattern", "symbols")
+)
 
 
 class Key(NamedTuple):
@@ -28,9 +30,8 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, calls: Sequence[Call]) -> Key:
-        fragments, edges, _, _, _ = zip(*calls)
-        patterns, _, _, _, symbols = zip(*fragments)
-        return cls(patterns, edges, symbols)
+        fragments = list(map(_FRAGMENT, calls))
+        return cls(tuple(map(_PATTERN, fragments)), tuple(map(_EDGES, calls)), tuple(map(_SYMBOLS, fragments)))
 
     def expanded(self) -> tuple[Key, dict[int, int] | None]:
         """The key with each trace's calls in its place, and the slot that each value then has, if any has moved."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from types import NoneType
 from typing import Any, NamedTuple, Protocol
 
 from .. import sites
@@ -21,30 +23,27 @@ from .trace import SLOT_BITS, Trace
 _new_tuple = tuple.__new__
 
 
+@dataclasses.dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Value:
     """The elements of a storage at one moment. They never change, though they may be pending, or lost to an error."""
 
+    #: Dense and at offset 0. If it is symbolic, its symbols are those of `tape`.
+    form: Form
+    site: Site
+    #: The tape that makes this value, until its run is known to have succeeded.
+    tape: Tape | None = None
+    slot: int = -1
     #: A NumPy array that is still to be uploaded, or a device array that may be padded.
     data: Any = None
     #: JAX keeps the host's copy of an array that it has downloaded.
-    is_downloaded = False
+    is_downloaded: bool = False
     error: Failure | None = None
     #: For a mask, the number of elements that each view of it keeps.
     counts: dict[Any, Any] | None = None
     #: Which tape or upload it came from, for the runtime's forecasts.
     origin: tuple[int, int, int] | None = None
     #: Gives its storage. It has none if Ctrl-C fell between its making and the storage's.
-    owner: Callable[[], Storage | None] = type(None)
-
-    def __init__(self, form: Form, site: Site, tape: Tape | None = None, slot: int = -1, data: Any = None) -> None:
-        #: Dense and at offset 0. If it is symbolic, its symbols are those of `tape`.
-        self.form = form
-        self.site = site
-        #: The tape that makes this value, until its run is known to have succeeded.
-        self.tape = tape
-        self.slot = slot
-        if data is not None:
-            self.data = data
+    owner: Callable[[], Storage | None] = NoneType
 
     @property
     def is_held(self) -> bool:
@@ -113,6 +112,8 @@ class Tape(Scope):
 
     #: Whether any CPU tensor may be an operand, and not only one without dimensions.
     uploads_operands = False
+    #: Whether it will be cut and run, and so may take any value as a leaf.
+    is_real = True
 
     def __init__(self, runner: Runner) -> None:
         super().__init__()
@@ -141,9 +142,14 @@ class Tape(Scope):
 
     def record(self, fragment: Fragment, inputs: Sequence[Value], late: Sequence[float], site: Site) -> list[Value]:
         """This runs for every operator, so it spares itself comprehensions and constructors."""
-        edges, outputs, calls = [], [], self.calls
+        edges, outputs, calls, leaves = [], [], self.calls, self.leaves
         for value in inputs:
-            edges.append(value.slot if value.tape is self else self.leaves.get(value) or self._edge(value))
+            if (source := value.tape) is self:
+                edges.append(value.slot)
+            elif self.is_real and (value.data is not None if source is None else source.runner is self.runner):
+                edges.append(leaves.setdefault(value, ~len(leaves)))
+            else:
+                edges.append(leaves.get(value) or self._edge(value))
         slot = len(calls) << SLOT_BITS
         for form in fragment.forms:
             outputs.append(Value(form, site, self, slot))

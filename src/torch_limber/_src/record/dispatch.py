@@ -55,7 +55,12 @@ class _Depth(threading.local):
     value = 0
 
 
-depth, lazy_depth = _Depth(), _Depth()
+lazy_depth = _Depth()
+
+
+def is_handling() -> bool:
+    """Whether this thread is inside a handler."""
+    return bool((current := pending.local.pending) and current.depth)
 
 
 def handles(*ops: Op | Packet) -> Callable[[Function], Function]:
@@ -134,8 +139,8 @@ def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:
     """Calls a handler, and again whenever it has had to learn something about a size first."""
     with pending.lock:
         current = pending.local.pending or pending.current()
-        outer = depth.value
-        depth.value = outer + 1
+        outer = current.depth
+        current.depth = outer + 1
         try:
             while True:
                 try:
@@ -146,7 +151,7 @@ def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:
                 except Undecided as question:
                     current.tape.answer(question)
         finally:
-            depth.value = outer
+            current.depth = outer
         if not outer:
             tape = current.tape
             if tape.origins:

@@ -28,6 +28,7 @@ from .tensor import wrap
 _Lowered: TypeAlias = "Plain | Ref | Late | Number | list[_Lowered]"
 
 _NUMBER_KINDS = (Kind.SCALAR, Kind.ARRAY, Kind.LENGTH)
+_default_dtype = torch.get_default_dtype
 
 
 class Recorder:
@@ -49,7 +50,7 @@ class Recorder:
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         tape = pending.local.pending.tape
-        tokens: list[Token] = [self, torch.get_default_dtype(), ()]
+        tokens: list[Token] = [self, _default_dtype(), ()]
         values: list[Value] = []
         late: list[float] = []
         keywords: tuple[str, ...] = ()

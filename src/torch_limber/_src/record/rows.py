@@ -49,8 +49,8 @@ def record_rows(
 ) -> list[LimberTensor] | None:
     """Each argument is a list, with an item for each row, or else is common to all rows.
 
-    Gives the results, row after row; or writes each to its place among `targets`, where None drops it. If the rows
-    have to go one by one, as when one writes to a storage that another reads, it records nothing and gives None.
+    Gives the results, row after row; or writes each to its place among `targets`, where None drops it in every row.
+    If the rows have to go one by one, as when one writes what another reads, it records nothing and gives None.
     """
     current, site = pending.local.pending, sites.here()
     tape, count = current.tape, next(len(arg) for arg in args if isinstance(arg, list | tuple))
@@ -66,7 +66,8 @@ def record_rows(
     if targets and _is_entangled(targets, args, values):
         return None
     head = recorder, torch.get_default_dtype(), keywords
-    signature = (*head, site, *ends, *tokens)
+    written = [target._storage for target in targets if target is not None]
+    signature = (*head, site, len(written), *ends, *tokens)
     joined = _joined[signature]
     if joined is None:
         if (joined := _join(head, tape, site, count, ends, tokens, late, targets)) is None:
@@ -82,9 +83,8 @@ def record_rows(
         return [
             wrap(form, Storage(value), tape if form.symbolic else None) for form, value in zip(results, made) if form
         ]
-    for target, value in zip(targets, made):
-        if target is not None:
-            tape.write(target._storage, value)
+    for storage, value in zip(written, made):
+        tape.write(storage, value)
     return []
 
 
@@ -132,11 +132,12 @@ def _join(
     used = tuple(dict.fromkeys(_chain(symbols)))
     if used:
         symbols = tuple([tuple(map(used.index, own)) for own in symbols])
-    key = (recorder, site, of_values, *patterns, *inputs, *symbols)
+    are_kept = tuple(map(operator.is_not, targets or bases, itertools.repeat(None)))
+    key = (recorder, site, of_values, are_kept, *patterns, *inputs, *symbols)
     trace, read = _traces[key] or _traces.keep(
-        key, _trace(recorder.label, site, zip(patterns, inputs, symbols, _places(of_values, count)))
+        key, _trace(recorder.label, site, zip(patterns, inputs, symbols, _places(of_values, count)), are_kept)
     )
-    fragment = Fragment(trace, b"".join(numbers), bases, recorder.label, used)
+    fragment = Fragment(trace, b"".join(numbers), tuple(itertools.compress(bases, are_kept)), recorder.label, used)
     recipe = Recipe(fragment, None if len(read) == ends[-1][1] else read, results, False, tuple(_chain(demands)))
     return _Joined(recipe, list(_chain(scalars)))
 
@@ -175,6 +176,7 @@ def _trace(
     label: str,
     site: sites.Site,
     rows: Iterable[tuple[Pattern, tuple[int, ...] | None, tuple[int, ...], tuple[int, ...]]],
+    are_kept: Sequence[bool],
 ) -> tuple[Trace, tuple[int, ...]]:
     """Also gives which of the call's tensors it reads."""
     rows = list(rows)
@@ -185,4 +187,4 @@ def _trace(
         for (pattern, _, symbols, _), places in zip(rows, taken)
     ]
     outputs = [(row << SLOT_BITS) + i for row, call in enumerate(calls) for i in range(len(call.pattern.outputs))]
-    return Trace(calls, outputs), tuple(edges)
+    return Trace(calls, list(itertools.compress(outputs, are_kept))), tuple(edges)

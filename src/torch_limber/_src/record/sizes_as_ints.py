@@ -23,7 +23,7 @@ from .. import sites
 from ..graph import Storage, Tape
 from ..sizes import FACES, Misjudged, Scope, concrete, node_of
 from ..torch_internals import dynamo, symbolic, tensors
-from .dispatch import Args, Function, Kwargs, call, depth, lazy_depth
+from .dispatch import Args, Function, Kwargs, call, is_handling, lazy_depth
 from .naming import is_ours
 
 Answer = TypeVar("Answer")
@@ -87,7 +87,7 @@ def _on_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            if func in _NOT_REPEATABLE or depth.value or not _wants_plain_sizes(error):
+            if func in _NOT_REPEATABLE or is_handling() or not _wants_plain_sizes(error):
                 raise
         return func(*_mapped(_static, args), **_mapped(_static, kwargs))
     except TypeError as error:
@@ -164,7 +164,7 @@ class Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, entries = kwargs or {}, self.entries
         try:
-            if depth.value or func in _KEEP_SYMBOLIC or not _holds_size((*args, *kwargs.values())):
+            if is_handling() or func in _KEEP_SYMBOLIC or not _holds_size((*args, *kwargs.values())):
                 return func(*args, **kwargs)
             if _is_for_device(args, kwargs):
                 return _on_device(func, _mapped(_if_known, args), _mapped(_if_known, kwargs))
@@ -221,7 +221,7 @@ def handed_out(answer: Answer, scope: Tape | None, caller: FrameType) -> Answer:
 
 def _fill_placeholder(placeholder: torch.Tensor, number: Any) -> None:
     """PyTorch stands 7777777 in for a symbolic operand. No kernel but ours may ever see that."""
-    if node_of(number) and not (depth.value or lazy_depth.value):
+    if node_of(number) and not (is_handling() or lazy_depth.value):
         placeholder.numpy()[()] = concrete(number)
 
 

@@ -213,7 +213,7 @@ def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch
         assert tape is not None
         tensor = _make_wrapper(*tape.memo.get(form) or tape.memo.setdefault(form, _dynamic_arguments(form, tape)))
     else:
-        tensor = _make_wrapper(*_static_arguments(form))
+        tensor = _make_wrapper(*form.description or _static_arguments(form))
     if alias_of is not None:
         tensors.share_storage(tensor, alias_of)
     if form.is_signed:
@@ -224,13 +224,13 @@ def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch
     return tensor
 
 
-@functools.lru_cache(maxsize=1 << 12)
 def _static_arguments(form: Form) -> Args:
     """PyTorch is quicker to work out a fresh tensor's strides than to parse them."""
     layout = form.layout
     is_fresh = form.numel != 0 and layout == Layout.dense(layout.sizes)
     strides, offset = (None, None) if is_fresh else (layout.strides, layout.offset)
-    return LimberTensor, layout.sizes, strides, offset, None, form.dtype, _STRIDED, device()
+    form.description = LimberTensor, layout.sizes, strides, offset, None, form.dtype, _STRIDED, device()
+    return form.description
 
 
 def _dynamic_arguments(form: Form, tape: Tape) -> Args:

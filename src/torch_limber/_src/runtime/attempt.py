@@ -34,18 +34,20 @@ class Job:
         self.leaves = list(tape.leaves)
         #: The values that a storage still holds.
         self.outputs: dict[int, Value] = {}
-        #: The leaves that the tape overwrote and nothing else needs, each with the slot of what replaces it.
-        self.released: dict[int, int] = {}
+        self._needed_elsewhere: set[Value] = set()
 
     def find_outputs(self, in_use: Sequence[Tape]) -> None:
         """`in_use` are other tapes, whose leaves must survive."""
-        tape, slot = self.tape, self.slot
-        made = itertools.chain.from_iterable(map(_OUTPUTS, self.calls))
+        slot, made = self.slot, itertools.chain.from_iterable(map(_OUTPUTS, self.calls))
         self.outputs = {slot(v.slot): v for v in made if (storage := v.owner()) and storage.value is v}
-        needed = set().union(*(other.leaves for other in in_use)) if in_use else ()
-        for _, old, _ in tape.writes:
-            if old in tape.leaves and (storage := old.owner()) and storage.value.tape is tape and old not in needed:
-                self.released[~tape.leaves[old]] = slot(storage.value.slot)
+        self._needed_elsewhere.update(*(other.leaves for other in in_use))
+
+    @functools.cached_property
+    def released(self) -> dict[int, int]:
+        """The leaves that the tape overwrote and nothing else needs, each with the slot of what replaces it."""
+        leaves, successors = self.tape.leaves, {id(value.owner): slot for slot, value in self.outputs.items()}
+        overwritten = (old for _, old, _ in self.tape.writes if old in leaves and old not in self._needed_elsewhere)
+        return {~leaves[old]: successors[id(old.owner)] for old in overwritten if id(old.owner) in successors}
 
     @functools.cached_property
     def sizes(self) -> frozenset[int]:

@@ -37,17 +37,18 @@ def fit(wanted: Iterable[tuple[Value, Shape]]) -> None:
     arrays = [value.data for value in values]
     variant = _refitting(arrays, shapes)
     _latest.append(variant)
-    is_large = max(array.nbytes for array in arrays) > _MOST_THROUGH_HOST
-    if variant.programs or _latest.count(variant) >= _FREQUENT or (is_large and _is_trusted(len(arrays))):
+    if variant.programs or _latest.count(variant) >= _FREQUENT or _is_trusted(arrays):
         for value, array in zip(values, _run(variant, _CHANGE, arrays)):
             value.data, value.is_downloaded = array, False
 
 
-def _is_trusted(arrays: int) -> bool:
+def _is_trusted(arrays: Sequence[jax.Array]) -> bool:
     """Arrays from programs that take turns come in ever new combinations, which have to earn their compiles."""
+    if max(array.nbytes for array in arrays) <= _MOST_THROUGH_HOST:
+        return False
     site = sites.here()
-    units.refits[site] += arrays > 1
-    return arrays == 1 or units.refits[site] <= units.ALLOWANCE
+    units.refits[site] += len(arrays) > 1
+    return len(arrays) == 1 or units.refits[site] <= units.ALLOWANCE
 
 
 def staged(value: Value, capacities: Shape) -> jax.Array:

@@ -33,7 +33,8 @@ class Whole:
         if self._arrays:
             return
         job, program, head = self._job, self.program, self._head
-        arguments = program.arguments(job.numbers, job.leaves, job.released, refitting.fit)
+        released = job.released if program.interface.donations else {}
+        arguments = program.arguments(job.numbers, job.leaves, released, refitting.fit)
         if head and head.is_for(program, arguments):
             self._early_status = head.early_status
             return self._arrays.append(head.results)

@@ -108,7 +108,7 @@ class _ShapeEnv:
 class SizeNode:
     """A number together with the scope that its symbols belong to."""
 
-    __slots__ = ("_expr", "_facts", "_number", "home", "is_int", "pytype")
+    __slots__ = ("_expr", "_facts", "_number", "home", "is_bool", "is_int", "pytype")
     shape_env = _ShapeEnv()
     hint = _hint = None
 
@@ -116,8 +116,8 @@ class SizeNode:
         self._number = self._expr = number
         self._facts: dict[int, Size] | None = None
         self.pytype = pytype
-        #: A C function, since PyTorch would turn Ctrl-C in this one into a `TypeError`.
-        self.is_int = (pytype is int).__bool__
+        #: C functions. They are quicker, and PyTorch would turn Ctrl-C in the first into a `TypeError`.
+        self.is_int, self.is_bool = (pytype is int).__bool__, (pytype is bool).__bool__
         self.home = scope if isinstance(number, SYMBOLIC) else None
 
     @property
@@ -162,6 +162,8 @@ class SizeNode:
 
     def expect_true(self, file: str = "", line: int = 0) -> bool:
         """Leaves the condition to the device to check, where that is safe."""
+        if self.home is None:
+            return bool(self._number)
         condition, scope = self.expr, self.scope
         if scope is None:
             return bool(condition)
@@ -263,9 +265,6 @@ class SizeNode:
 
     def is_float(self) -> bool:
         return self.pytype is float
-
-    def is_bool(self) -> bool:
-        return self.pytype is bool
 
     def is_nested_int(self) -> bool:
         return False

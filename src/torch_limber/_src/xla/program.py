@@ -87,9 +87,11 @@ class Program:
         arrays = list(map(_DATA, values))
         for place in itertools.compress(itertools.count(), map(_IS_ON_HOST, map(type, arrays))):
             arrays[place] = backend.staged(values[place], self.shapes[place])
-        if list(map(SHAPE, arrays)) != self.shapes:
-            fit(list(zip(values, self.shapes)))
-            arrays = list(map(backend.staged, values, self.shapes))
+        if (shapes := list(map(SHAPE, arrays))) != self.shapes:
+            misfits = list(itertools.compress(itertools.count(), map(operator.ne, shapes, self.shapes)))
+            fit([(values[place], self.shapes[place]) for place in misfits])
+            for place in misfits:
+                arrays[place] = backend.staged(values[place], self.shapes[place])
         for leaf, place in self._donated.items():
             if leaf not in released:
                 arrays[place] = backend.copied(arrays[place])

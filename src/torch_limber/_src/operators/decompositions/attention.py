@@ -7,7 +7,8 @@ import torch
 from ...record.dispatch import call, composite, decomposes
 from ...record.random_state import next_key
 from ...record.recorder import apply
-from ...sizes import typical, unwrapped
+from ...record.tensor import LimberTensor
+from ...sizes import Size, typical, unwrapped
 from ...sizes.parameters import is_formula
 from ...torch_internals import autograd
 from ...torch_internals.symbolic import check
@@ -21,24 +22,32 @@ _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
 _GENERAL = aten._scaled_dot_product_efficient_attention.default
 
 
+def _sizes(x: Tensor) -> tuple[Size, ...]:
+    return x._form.sizes if type(x) is LimberTensor else tuple(map(unwrapped, x.shape))
+
+
+def _last_stride(x: Tensor) -> Size:
+    return x._form.layout.strides[-1] if type(x) is LimberTensor else unwrapped(x.stride(-1))
+
+
 def _fit_together(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
     """Sizes count as equal only where that is proved. The formula is right in every other case."""
-    q, k, v = (tuple(map(unwrapped, x.shape)) for x in (query, key, value))
+    q, k, v = map(_sizes, (query, key, value))
     if not (len(q) == len(k) == len(v) == 4 and k[:3] == v[:3] and q[::3] == k[::3] and 0 not in q + k + v):
         return False
     shares_keys = enable_gqa and isinstance(q[1], int) and isinstance(k[1], int) and q[1] % k[1] == 0
     if mask is not None:
-        sizes = zip(map(unwrapped, reversed(mask.shape)), (k[2], *reversed(q[:3])))
+        sizes = zip(reversed(_sizes(mask)), (k[2], *reversed(q[:3])))
         if not (2 <= mask.dim() <= 4 and all(have in (1, want) for have, want in sizes)):
             return False
     return q[1] == k[1] or shares_keys
 
 
 def _fits_flash(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
-    if not _fit_together(query, key, value, mask, enable_gqa) or unwrapped(key.size(3)) != unwrapped(value.size(3)):
+    if not _fit_together(query, key, value, mask, enable_gqa) or _sizes(key)[3] != _sizes(value)[3]:
         return False
     is_plain = mask is None or not (mask.requires_grad or mask.dim() == 3)
-    return is_plain and all(unwrapped(x.stride(3)) == 1 for x in (query, key, value))
+    return is_plain and _last_stride(query) == _last_stride(key) == _last_stride(value) == 1
 
 
 def _fits_general(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:

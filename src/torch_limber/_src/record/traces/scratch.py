@@ -28,6 +28,8 @@ _GONE = Failure(0, RuntimeError, "This tensor stood in for another while a trace
 
 
 class Scratch(Tape):
+    is_real = False
+
     def __init__(self, runner: Idle) -> None:
         super().__init__(runner)
         self.parameters = Parameters(self)
@@ -128,6 +130,7 @@ class Idle(pending.Pending):
 
     def __init__(self) -> None:
         self.tape, self.limit, self.alarm, self._queue = Scratch(self), limits.Limit(), sys.maxsize, []
+        self.depth = pending.current().depth
 
     def close(self, reason: str) -> NoReturn:
         self.tape.refuse(reason)

@@ -79,8 +79,8 @@ class Standalone(Scratch):
     def _require_own(self, value: Value) -> None:
         """Any other is a constant. If it is pending, its own tape is run. What this one learns of it must not stay."""
         if value.tape is not self and value not in self.leaves:
-            unwritten = {"error": None} if value.is_unwritten else {}
-            self._undo.append(functools.partial(vars(value).update, unwritten, counts=value.counts))
+            for name in ("counts", "error") if value.is_unwritten else ("counts",):
+                self._undo.append(functools.partial(setattr, value, name, getattr(value, name)))
 
     def count(self, count: Value, high: Size | float, operator: str) -> Size:
         if high == math.inf:

@@ -131,11 +131,12 @@ class Planner:
 
     def choose(self, packed: bytes, numbers: np.ndarray, outputs: Set[int]) -> Program | Wanted:
         """`packed` is the numbers' bytes."""
-        program = self._settled.get(packed)
+        is_short = len(packed) < _MOST_SETTLED_BYTES  # or else it takes longer to hash than to check
+        program = self._settled.get(packed) if is_short else None
         if program and outputs <= program.outputs and program.runs <= program.plan.patience:
             return program
         if fit := self.fitting(numbers, outputs):
-            if not (fit.counts or (fit.sizes and fit.program.work >= _WORTH_TIGHTENING)):
+            if is_short and not (fit.counts or (fit.sizes and fit.program.work >= _WORTH_TIGHTENING)):
                 if len(self._settled) * len(packed) >= _MOST_SETTLED_BYTES:
                     self._settled.clear()
                 self._settled[packed] = fit.program
