@@ -7,9 +7,20 @@ import torch
 from ..record.naming import NAME
 from ..torch_internals import registration
 from ..xla import startup
-from . import autocast, clipping, higher_order, module, parameters, recovery, saving, training, updates
+from . import autocast, backward, clipping, higher_order, module, parameters, recovery, saving, training, updates
 
-__all__ = ["autocast", "clipping", "higher_order", "module", "parameters", "recovery", "saving", "training", "updates"]
+__all__ = [
+    "autocast",
+    "backward",
+    "clipping",
+    "higher_order",
+    "module",
+    "parameters",
+    "recovery",
+    "saving",
+    "training",
+    "updates",
+]
 
 registration.register_device(NAME, module)
 startup.allocate_on_demand()

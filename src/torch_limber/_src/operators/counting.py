@@ -1,6 +1,7 @@
 """Sizes that only the device knows."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -43,6 +44,20 @@ def coordinates(mask: LimberTensor, operator: str) -> tuple[torch.Tensor, ...]:
     if "coordinates" not in facts:
         facts["coordinates"] = apply(indexing.coordinates, mask, facts["count"])
     return facts["coordinates"]
+
+
+def found_among(given: Sequence[torch.Tensor]) -> list[tuple[LimberTensor, tuple[torch.Tensor, ...]]]:
+    """The masks whose coordinates the tape has, with those. A trace that is given both need not find them again."""
+    tape = pending.current().tape
+    masks = [x for x in given if isinstance(x, LimberTensor) and x._storage.value.counts] if tape.masks else []
+    facts = [tape.masks.get((mask._storage.value, forms(mask, tape)[0]), {}) for mask in masks]
+    return [(mask, known["coordinates"]) for mask, known in zip(masks, facts) if known.get("coordinates")]
+
+
+def assume(mask: LimberTensor, found: tuple[torch.Tensor, ...]) -> None:
+    """Takes these for a mask's coordinates."""
+    tape = pending.current().tape
+    tape.masks[mask._storage.value, forms(mask, tape)[0]] = {"count": found[0].shape[0], "coordinates": found}
 
 
 def _facts(mask: LimberTensor, operator: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import torch
 from ..graph import Tape
 from ..runtime import pending
 from ..sites import Site
-from ..torch_internals import autograd, registration
+from ..torch_internals import autograd, engine
 
 _FEWEST_TURNS = 4
 _MOST_REMEMBERED = 1 << 14
@@ -67,4 +67,4 @@ def _cut_between_turns(roots: autograd.Roots) -> None:
         nodes[numbers[place - 1]].register_prehook(_cut)
 
 
-registration.before_backward.append(_cut_between_turns)
+engine.before_backward.append(_cut_between_turns)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ..torch_internals import registration, tensors
+from ..torch_internals import engine, tensors
 
 Hook = Callable[[torch.Tensor], torch.Tensor | None]
 
@@ -66,4 +66,4 @@ def _probed(inputs: Sequence[torch.Tensor], accumulates: bool) -> tuple[torch.Te
     return tuple(found)
 
 
-registration.rewriting_inputs.append(_probed)
+engine.rewriting_inputs.append(_probed)

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 
 from ..torch_internals import symbolic as torch_symbolic
-from . import parameters, reals
+from . import parameters, reals, tags
 from .expr import (
     Atom,
     Expr,
@@ -136,9 +136,11 @@ class SizeNode:
         home = self.home
         return home if home is None or not home.facts or isinstance(self.expr, SYMBOLIC) else None
 
-    def read(self, *_where: _Where) -> Any:
+    def read(self, *where: _Where) -> Any:
         number = self.expr
         if self.scope is not None:
+            if tags.local.current:
+                return tags.local.current.of(self, (number, self.home), *where)
             self.scope.read(number)
         return self.pytype(self.expr)
 

@@ -47,6 +47,10 @@ def is_plain() -> bool:
     return not (_are_transforms_active() or forward_ad._current_level >= 0 or _dispatch_modes())
 
 
+def is_profiled() -> bool:
+    return profiler._is_profiler_enabled
+
+
 def is_observed() -> bool:
     """Whether a mode, a transform, a tracer or a profiler would see a call."""
     return _has_function_mode() or _is_jit_tracing() or profiler._is_profiler_enabled or not is_plain()

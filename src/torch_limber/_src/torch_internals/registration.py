@@ -3,69 +3,23 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from . import leaves, pinning
-from .autograd import Roots
-from .guard import Guard, swallowed
+from . import engine, pinning
+from .guard import Guard
 from .operators import Kernel, Op
 
 #: The kernels for a namespace stay registered for as long as its library lives.
 _library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
-#: Called with its roots as a backward pass begins, unless it is inside another.
-before_backward: list[Callable[[Roots], None]] = []
-#: Each is given the tensors whose gradients are asked for, and whether those go to `.grad`. It may give others.
-rewriting_inputs: list[Callable[[tuple[torch.Tensor, ...], bool], tuple[torch.Tensor, ...]]] = []
-
-
-class _Engine:
-    """PyTorch's autograd engine, run on the calling thread, so that backward records on that thread's tape."""
-
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        for callback in before_backward if torch._C._current_graph_task_id() < 0 else ():
-            callback(args[0] if args else kwargs["tensors"])
-        accumulates, has_inputs = kwargs.get("accumulate_grad", False), len(args) > 4 and bool(args[4])
-        for rewrite in rewriting_inputs if has_inputs else ():
-            args = *args[:4], rewrite(args[4], accumulates), *args[5:]
-        this = leaves.Pass(accumulates and not (has_inputs or kwargs.get("inputs")))
-        if this.fills_every_leaf and len(args) > 4 and not args[3]:  # which asks for a graph
-            this = leaves.to_every_leaf(args[0])
-            args = *args[:4], this.inputs, *args[5:]
-        swallowed.error = None
-        has_threads, outer = torch._C._is_multithreading_enabled(), leaves.local.current
-        try:
-            leaves.local.current = this
-            torch._C._set_multithreading_enabled(False)
-            with pinning.in_backward():
-                return self._engine.run_backward(*args, **kwargs)
-        except Exception:
-            if swallowed.error is None:
-                raise
-        finally:
-            torch._C._set_multithreading_enabled(has_threads)
-            leaves.local.current = outer
-        try:
-            raise swallowed.error
-        finally:
-            swallowed.error = None
 
 
 def register_device(name: str, module: ModuleType) -> None:
     _setup_privateuseone_for_python_backend(name, module, device_guard=Guard())
-    variable = torch.autograd.Variable
-    variable._execution_engine = _Engine(variable._execution_engine)  # type: ignore[assignment]
-    leaves.note_node_hooks()
+    engine.install()
     pinning.register()
     _serve_accelerator_api(module)
     _hide_from_data_parallel(name)

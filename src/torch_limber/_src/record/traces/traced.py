@@ -45,6 +45,8 @@ class Traced:
         self._matches: dict[Signature, Match] = {}
         self._families: dict[Hashable, _Family] = {}
         self._credit = _FREE_RECORDINGS * _CALLS_PER_RECORDING
+        #: How many calls have been recorded, or left to the function.
+        self.misses = 0
 
     def __call__(self, *args: Argument) -> Sequence[Argument]:
         if scratch.is_recording() or debug.mode == "eager":
@@ -54,6 +56,7 @@ class Traced:
             return self._replayed(args)
         except Untraceable as refusal:
             reason = str(refusal)
+        self.misses += 1
         report.log.note("untraced", reason, sites.here())
         try:
             return self.function(*args)
@@ -98,6 +101,7 @@ class Traced:
                 reason = str(refusal)
                 continue
             recording.finish()
+            self.misses += 1
             family.variants.appendleft(Variant(self.function, recording, arguments))
             why = "sizes or floats that changed" if family.variants and len(family.samples) > 1 else "new arguments"
             report.log.note("trace", why, sites.here())

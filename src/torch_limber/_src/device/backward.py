@@ -1,0 +1,167 @@
+"""`backward()` as a trace, once it repeats, with no change to the user's code.
+
+Autograd builds its graph as ever, and PyTorch itself tells whether it is one that has come before. The trace holds the
+calls that the engine would have made, in its order, so a loop keeps its program.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import threading
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import debug, interrupts, sites
+from ..operators import counting
+from ..record import sizes_as_ints
+from ..record.dispatch import run
+from ..record.traces import Argument, Traced, scratch
+from ..record.traces.arguments import OURS
+from ..runtime import report
+from ..sizes import tags
+from ..torch_internals import ambient, autograd, engine, formulas, gathering, tensors
+from ..torch_internals.formulas import Gradients
+from ..torch_internals.gathering import Gathered
+
+#: A smaller graph gains nothing.
+_LEAST_NODES = 8
+#: A place may miss this often before it has to wait, and so many replays make up for a miss.
+_FREE_MISSES, _REPLAYS_PER_MISS = 3, 64
+_MOST_PLACES = _MOST_LENGTHS = 256
+_GRAD_DTYPE = operator.attrgetter("grad_dtype")
+
+
+class _Patience:
+    """When a place in the user's code tries a replay. A *miss* is a try that records or is refused, and costs time.
+
+    A graph is guessed to repeat if one with as many nodes has come before. Each miss doubles how often it has to.
+    """
+
+    def __init__(self) -> None:
+        self._misses = 0.0
+        self._waits: dict[int, int] = {}
+
+    def is_due(self, nodes: int) -> bool:
+        if len(self._waits) > _MOST_LENGTHS:
+            self._waits.clear()
+        wait = self._waits.get(nodes, 1 + self._wait())
+        self._waits[nodes] = max(wait - 1, 0)
+        return not wait
+
+    def note(self, nodes: int, has_missed: bool) -> None:
+        self._misses = self._misses + 1 if has_missed else max(self._misses - 1 / _REPLAYS_PER_MISS, 0)
+        self._waits[nodes] = self._wait() * has_missed
+
+    def _wait(self) -> int:
+        return int(2 ** (self._misses - _FREE_MISSES))
+
+
+@functools.lru_cache(maxsize=_MOST_PLACES)
+def _patience(_site: sites.Site) -> _Patience:
+    return _Patience()
+
+
+class _Replay:
+    """A graph saves the same few sizes a thousand times. The trace takes one of each group that has stayed equal."""
+
+    def __init__(self, graph: Gathered, dtypes: Sequence[torch.dtype | None], labels: Iterable[Hashable]) -> None:
+        firsts: dict[Hashable, int] = {}
+        #: For each size, the first of its group.
+        self.leaders = [firsts.setdefault(label, place) for place, label in enumerate(labels)]
+        self.places = list(firsts.values())
+        self._formulas, self._count, self._dtypes = graph.formulas, len(graph.saved), dtypes
+        self.traced = Traced(self._apply)
+
+    def _apply(self, *args: Any) -> Gradients:
+        """Takes the saved tensors, the sizes, and then what is known of the masks."""
+        rest = iter(args)
+        with tensors.without_torch_function():
+            saved = list(map(formulas.as_saved, itertools.islice(rest, self._count)))
+            sizes = dict(zip(self.places, rest))
+            for mask in rest:
+                counting.assume(mask, tuple(itertools.islice(rest, mask.dim())))
+            return self._formulas(saved, list(map(sizes.__getitem__, self.leaders)), self._dtypes, _fits)
+
+
+def _fits(gradient: Any, leaf: Any) -> bool:
+    if not (type(gradient) in OURS and type(leaf) in OURS and leaf._form.is_dense):
+        return False
+    axes = zip(leaf._form.sizes, gradient._form.layout.strides, leaf._form.layout.strides)
+    return all(own != 0 if size == 1 else own == wanted for size, own, wanted in axes)
+
+
+class _Local(threading.local):
+    #: The number of the first node that autograd has made since the last pass.
+    start = 0
+
+
+_local = _Local()
+
+
+def _replace(roots: Any, run_engine: Callable[[], object]) -> bool:
+    nodes = autograd.next_number() - _local.start
+    try:
+        if nodes < _LEAST_NODES or not OURS.issuperset(map(type, roots)) or _is_watched():
+            return False
+        site = sites.here()
+        # As one handler, so that no cut falls where the saved tensors are still held and would be outputs.
+        return _patience(site).is_due(nodes) and run(lambda *_: _try(roots, run_engine, site, nodes), (), {})
+    finally:
+        _local.start = autograd.next_number()
+
+
+def _is_watched() -> bool:
+    is_special = scratch.is_recording() or debug.mode == "eager" or torch.is_inference_mode_enabled()
+    return is_special or autograd.is_profiled() or ambient.watcher(sizes_as_ints.Mode) is not None
+
+
+def _try(roots: Sequence[Tensor], run_engine: Callable[[], object], site: sites.Site, nodes: int) -> bool:
+    own = tags.Tags(gathering.ASKER)
+    try:
+        tags.local.current = own
+        with tensors.without_torch_function():
+            graph = gathering.gather(run_engine, roots, interrupts.deferred)
+    except Exception as error:
+        if any(frame.f_code is run.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise  # an operator's, which may have come late and would not come again
+        report.log.note("untraced", f"a backward pass, since {str(error).partition(chr(10))[0]:.100}", site)
+        _patience(site).note(nodes, has_missed=True)
+        return False
+    finally:
+        tags.local.current = None
+    if graph:
+        _patience(site).note(nodes, has_missed=_play(graph, own.sizes, site))
+    return bool(graph)
+
+
+def _play(graph: Gathered, symbolic: dict[int, torch.SymInt], site: sites.Site) -> bool:
+    """Does the pass, and says whether that was a miss."""
+    own, saved, sizes = graph
+    with tensors.without_torch_function():
+        leaves = list(map(saved.__getitem__, own.leaves))
+        dtypes = tuple(map(_GRAD_DTYPE, leaves))
+        replay = own.memo.get(key := (site, dtypes))
+        if replay is None or list(map(sizes.__getitem__, replay.leaders)) != sizes:
+            replay = own.memo[key] = _Replay(graph, dtypes, zip(replay.leaders, sizes) if replay else sizes)
+        args: list[Argument] = [*saved, *[symbolic.get(size, size) for size in map(sizes.__getitem__, replay.places)]]
+        for place in own.on_host:
+            args[place] = formulas.as_number(saved[place])
+        for mask, coordinates in counting.found_among(saved):
+            args += mask, *coordinates
+    misses = replay.traced.misses
+    with torch.no_grad():
+        gradients: Any = replay.traced(*args)
+    with tensors.without_torch_function():
+        for leaf, gradient in zip(leaves, gradients):
+            if gradient is not None:
+                leaf.grad = gradient
+    return replay.traced.misses > misses
+
+
+engine.replacing.append(_replace)

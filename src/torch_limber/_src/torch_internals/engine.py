@@ -1,0 +1,67 @@
+"""PyTorch's autograd engine, run on the calling thread, so that backward records on that thread's tape."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import gathering, leaves, pinning
+from .autograd import Roots
+from .guard import swallowed
+
+#: Called with its roots as a backward pass begins, unless it is inside another.
+before_backward: list[Callable[[Roots], None]] = []
+#: Each is given the tensors whose gradients are asked for, and whether those go to `.grad`. It may give others.
+rewriting_inputs: list[Callable[[tuple[torch.Tensor, ...], bool], tuple[torch.Tensor, ...]]] = []
+#: Each is offered the roots of an ordinary `backward()`, and a call of the engine. It says whether it did the pass.
+replacing: list[Callable[[Roots, Callable[[], object]], bool]] = []
+
+
+class _Engine:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        is_outermost = torch._C._current_graph_task_id() < 0
+        for callback in before_backward if is_outermost else ():
+            callback(args[0] if args else kwargs["tensors"])
+        accumulates, has_inputs = kwargs.get("accumulate_grad", False), len(args) > 4 and bool(args[4])
+        for rewrite in rewriting_inputs if has_inputs else ():
+            args = *args[:4], rewrite(args[4], accumulates), *args[5:]
+        this = leaves.Pass(accumulates and not (has_inputs or kwargs.get("inputs")))
+        if this.fills_every_leaf and len(args) > 4 and not args[3]:  # which asks for a graph
+            run = functools.partial(self._run, this, args, kwargs)
+            if is_outermost and any(replace(args[0], run) for replace in replacing):
+                return ()
+            this = leaves.to_every_leaf(args[0])
+            args = *args[:4], this.inputs, *args[5:]
+        return gathering.apart(self._run, this, args, kwargs)
+
+    def _run(self, this: leaves.Pass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        swallowed.error = None
+        has_threads, outer = torch._C._is_multithreading_enabled(), leaves.local.current
+        try:
+            leaves.local.current = this
+            torch._C._set_multithreading_enabled(False)
+            with pinning.in_backward():
+                return self._engine.run_backward(*args, **kwargs)
+        except Exception:
+            if swallowed.error is None:
+                raise
+        finally:
+            torch._C._set_multithreading_enabled(has_threads)
+            leaves.local.current = outer
+        try:
+            raise swallowed.error
+        finally:
+            swallowed.error = None
+
+
+def install() -> None:
+    variable = torch.autograd.Variable
+    variable._execution_engine = _Engine(variable._execution_engine)  # type: ignore[assignment]
+    leaves.note_node_hooks()

@@ -1,0 +1,109 @@
+"""Takes a backward pass from the engine as data, by way of PyTorch's *compiled autograd*.
+
+That walks a graph in C++. It takes the nodes' types, edges, hooks and constants for a key, gathers the tensors and
+sizes that they have saved, and checks the tensors' versions. Only a graph with a new key is described to Python.
+
+Its switch and its cache belong to the whole process. So the switch is on for one walk, while no other thread is in a
+backward pass, and never again once the user has turned it on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from . import formulas
+from .formulas import Describer, Formulas
+from .hooks import Parameters, Result
+
+#: The file from which C++ asks for the sizes that it gathers.
+ASKER = "compiled_autograd.h"
+#: The cache forgets nothing by itself, so it is emptied after this many graphs.
+_MOST_GRAPHS = 64
+_compiled: Any = torch._C._dynamo.compiled_autograd
+
+
+class Gathered(NamedTuple):
+    """One pass. Unless its graph was to be kept, the nodes have let go of what they saved."""
+
+    formulas: Formulas
+    saved: list[torch.Tensor]
+    sizes: list[int]
+
+
+class _Switch:
+    def __init__(self) -> None:
+        #: Held while the switch is on.
+        self.lock = threading.RLock()
+        #: The threads whose passes the engine is running.
+        self.busy: set[int] = set()
+        self.is_the_users = False
+        self.graphs = 0
+        self.gathered: list[Gathered] = []
+
+    def is_ours(self) -> bool:
+        """Neither may find the other's graphs in the cache."""
+        if not self.is_the_users and getattr(sys.modules.get(formulas.MODULE), "compiled_autograd_enabled", False):
+            self.is_the_users = True
+            if self.graphs:
+                _compiled.clear_cache()
+        return not self.is_the_users
+
+
+_switch = _Switch()
+
+
+def apart(run: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+    """Calls the engine for a pass that is not to be gathered."""
+    thread = threading.get_ident()
+    is_nested = thread in _switch.busy
+    try:
+        with _switch.lock:
+            _switch.busy.add(thread)
+            _switch.is_ours()
+        return run(*args, **kwargs)
+    finally:
+        if not is_nested:
+            _switch.busy.discard(thread)
+
+
+def gather(
+    run: Callable[[], object],
+    roots: Sequence[torch.Tensor],
+    undisturbed: Callable[[], contextlib.AbstractContextManager[None]],
+) -> Gathered | None:
+    """`run` calls the engine. With None or an exception, the graph is as it was.
+
+    A new graph is described `undisturbed`, since its nodes hold stand-ins meanwhile.
+    """
+    formulas.library()
+    with _switch.lock, contextlib.ExitStack() as stack:
+        if _switch.busy or not _switch.is_ours():
+            return None
+        if _switch.graphs >= _MOST_GRAPHS:
+            _compiled.clear_cache()
+            _switch.graphs = 0
+
+        def describer() -> Describer:
+            _switch.graphs += 1
+            stack.enter_context(undisturbed())
+            return Describer(roots, _arrive)
+
+        try:
+            _compiled.set_autograd_compiler(describer, True)
+            run()
+            return _switch.gathered[0]
+        finally:
+            _compiled.set_autograd_compiler(None, False)
+            _switch.gathered = []
+
+
+def _arrive(own: Formulas, saved: list[torch.Tensor], sizes: Sequence[int], *_: object) -> list[torch.Tensor]:
+    """Compiled autograd calls this to do the pass."""
+    _switch.gathered.append(Gathered(own, saved, list(sizes)))
+    return []
