@@ -14,6 +14,7 @@ from support import IS_LONG
 
 import torch_limber
 from torch_limber._src import debug
+from torch_limber._src.device import backward
 from torch_limber._src.record import sizes_as_ints
 from torch_limber._src.runtime.plan import seen, units
 from torch_limber._src.runtime.run import forget_programs
@@ -50,6 +51,7 @@ def nothing_pending():
     sizes_as_ints._escaped.clear()  # an earlier test's garbage may still hold an unread size
     sizes_as_ints._retire()
     units.forget()
+    backward._patience.cache_clear()
     seen.varied.clear()
     yield
     torch_limber.sync()

@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_limber
+from torch_limber._src.device import backward
 
 DEV = "limber"
 #: Whether this is `make test-long`, which runs every case at its full size.
@@ -84,6 +86,11 @@ def nothing_runs():
     with counting() as counts:
         yield
     assert counts == {"compiles": 0, "executions": 0, "size_reads": 0}
+
+
+def replaying():
+    """Within the block, each `backward()` is tried as a trace, however small or new its graph."""
+    return mock.patch.object(backward._Patience, "is_due", lambda *_: True)
 
 
 def in_new_process(program, **variables):

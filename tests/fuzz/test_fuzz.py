@@ -3,7 +3,7 @@
 import dataclasses
 
 import pytest
-from fuzz.checking import Batch, Program, batch, report
+from fuzz.checking import CHANGING, Batch, Program, batch, report
 
 import torch_limber
 from torch_limber._src.xla import backend
@@ -30,6 +30,13 @@ def test_random_programs_agree_when_they_are_traced(seed):
 def test_random_programs_agree_when_they_run_in_pieces():
     ways = ("draft", "plain", "donated", "recorded", "pieces")
     assert report(dataclasses.replace(batch(200, 3), ways=ways)) is None
+
+
+def test_random_programs_agree_when_backward_is_replayed():
+    torch_limber.reset_metrics()
+    programs = [p for p in batch(300, 40).programs if any("backward" in line for line in p.parts[1])][:3]
+    assert report(Batch(programs, (*WAYS[0], "whole", "replayed"), False, None, CHANGING)) is None
+    assert "sizes or floats that changed" in repr(torch_limber.explain())
 
 
 def test_a_lost_rounding_is_not_excused(monkeypatch):

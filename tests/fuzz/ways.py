@@ -7,6 +7,7 @@ from unittest import mock
 from fuzz import tracing
 
 from torch_limber._src import debug
+from torch_limber._src.device import backward
 from torch_limber._src.runtime.plan import capacity, pieces
 from torch_limber._src.xla import lowering
 
@@ -20,6 +21,7 @@ GROUPS = [
     {"kept": (1,), "donated": (1, (lowering, "LEAST_DONATION", 0), (pieces, "LEAST_DONATION", 0))},
     {"recorded": (23, (tracing, "IS_ON", False)), "traced": (1, (tracing, "IS_ON", True))},
     {"whole": (31, (debug, "unit", "program")), "pieces": (1, (debug, "unit", "pieces"))},
+    {"engine": (1,), "replayed": (1, (backward._Patience, "is_due", lambda *_: True))},
 ]
 _SETTINGS = {name: settings for group in GROUPS for name, (_, *settings) in group.items()}
 

@@ -7,7 +7,7 @@ import zlib
 
 import hypothesis
 import torch
-from support import DEV, strides
+from support import DEV, replaying, strides
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_limber
@@ -123,6 +123,12 @@ def gradients(result, sample):
     return torch.autograd.grad(outputs, inputs, [1.5 + t.detach().tanh() for t in outputs], allow_unused=True)
 
 
+def _accumulated(result, sample):
+    outputs = [t for t in _tensors(result) if t.requires_grad and t.is_floating_point()]
+    torch.autograd.backward(outputs, [1.5 + t.detach().tanh() for t in outputs])
+    return [t.grad for t in _tensors(sample) if t.requires_grad]
+
+
 def _assert_same(op, got, want, tolerance, with_strides):
     got, want = tree_leaves(got), tree_leaves(want)
     assert len(got) == len(want)
@@ -138,7 +144,7 @@ def _assert_same(op, got, want, tolerance, with_strides):
             torch.testing.assert_close(host, theirs.detach(), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def _compare(op, notes, samples, call=plain, dims=(None, None), tolerance=1e-3):
+def _compare(op, notes, samples, call=plain, dims=(None, None), tolerance=1e-3, gradients=gradients):
     """One sample for each of `dims`. All are recorded before any is read, so that they share a program."""
     pairs = []
     for dim in dims:
@@ -161,8 +167,8 @@ def _compare(op, notes, samples, call=plain, dims=(None, None), tolerance=1e-3):
                 if end.size_reads > start.size_reads:
                     notes.reads.add(("first" if dim == 0 else "last", stage))
             break
-    for got, want in pairs:
-        _assert_same(op, got, want, tolerance, with_strides=dims[0] is None)
+    for (got, want), dim in zip(pairs, dims):
+        _assert_same(op, got, want, tolerance, with_strides=dim is None)
 
 
 def static(op, notes, seed):
@@ -175,6 +181,18 @@ def dynamic(op, notes, seed):
     if not op.name.startswith("as_strided"):  # its strides are written for the layout that the sample had
         samples = samples_of(op, dtype, seed + 1, grad=op.supports_autograd and dtype.is_floating_point)
         _compare(op, notes, samples, dims=(0, -1), tolerance=2e-3)
+
+
+def replayed(op, notes, seed):
+    """`backward()` as a trace. Later samples make parameters of its sizes, and the last has a size out of a mask."""
+    dtype = main_dtype(op)
+    if dtype.is_floating_point:
+        samples, dims = (
+            samples_of(op, dtype, seed + 2, grad=True),
+            (None, None, None, None if "strided" in op.name else 0),
+        )
+        with replaying():
+            _compare(op, notes, samples, dims=dims, tolerance=2e-3, gradients=_accumulated)
 
 
 def writing(op, notes, seed):

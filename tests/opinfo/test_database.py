@@ -12,7 +12,7 @@ from support import IS_LONG
 SEED = int(os.environ.get("OPINFO_SEED", "0"))
 #: One entry in this many is run.
 EVERY = int(os.environ.get("OPINFO_EVERY", 12 if IS_LONG else 24))
-ASPECTS = ("static", "dynamic", "writing", "dtypes", "errors")
+ASPECTS = ("static", "dynamic", "replayed", "writing", "dtypes", "errors")
 
 observe = functools.lru_cache(maxsize=len(ASPECTS))(comparing.observe)
 
@@ -29,7 +29,8 @@ def _cases():
 
 
 def _applies(op, aspect):
-    return {"writing": op.inplace_variant or op.supports_out, "errors": op.error_inputs_func}.get(aspect, True)
+    writes = op.inplace_variant or op.supports_out
+    return {"replayed": op.supports_autograd, "writing": writes, "errors": op.error_inputs_func}.get(aspect, True)
 
 
 @pytest.mark.parametrize(("name", "aspect"), list(_cases()))

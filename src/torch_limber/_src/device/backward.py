@@ -48,6 +48,8 @@ class _Patience:
         self._waits: dict[int, int] = {}
 
     def is_due(self, nodes: int) -> bool:
+        if nodes < _LEAST_NODES:
+            return False
         if len(self._waits) > _MOST_LENGTHS:
             self._waits.clear()
         wait = self._waits.get(nodes, 1 + self._wait())
@@ -59,7 +61,7 @@ class _Patience:
         self._waits[nodes] = self._wait() * has_missed
 
     def _wait(self) -> int:
-        return int(2 ** (self._misses - _FREE_MISSES))
+        return int(2 ** min(self._misses - _FREE_MISSES, 16))
 
 
 @functools.lru_cache(maxsize=_MOST_PLACES)
@@ -107,11 +109,10 @@ _local = _Local()
 def _replace(roots: Any, run_engine: Callable[[], object]) -> bool:
     nodes = autograd.next_number() - _local.start
     try:
-        if nodes < _LEAST_NODES or not OURS.issuperset(map(type, roots)) or _is_watched():
+        if not (OURS.issuperset(map(type, roots)) and _patience(site := sites.here()).is_due(nodes)) or _is_watched():
             return False
-        site = sites.here()
         # As one handler, so that no cut falls where the saved tensors are still held and would be outputs.
-        return _patience(site).is_due(nodes) and run(lambda *_: _try(roots, run_engine, site, nodes), (), {})
+        return run(lambda *_: _try(roots, run_engine, site, nodes), (), {})
     finally:
         _local.start = autograd.next_number()
 

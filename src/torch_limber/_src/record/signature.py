@@ -6,6 +6,7 @@ Each argument becomes a token:
     (form, base)                any other tensor
     (list, *tokens)             a list
     (Late, type, magnitude)     a scalar whose value plays no part until the program runs
+    (Late, type, formula)       the same, where each replay of a trace works it out
     (type, value)               a float, a bool or a complex number that does
     the argument itself         anything else, with a symbolic number as its expression
 """
@@ -20,6 +21,7 @@ import torch
 
 from ..graph import Form, Late, Tape, Value
 from ..sizes import FACES, Expr, Real, SizeNode
+from ..sizes.parameters import is_formula, marked
 from .dispatch import Handler
 from .scopes import number_in
 from .tensor import DynamicTensor, LimberTensor, forms, upload
@@ -52,7 +54,7 @@ class TensorArgument(NamedTuple):
 
 class LateArgument(NamedTuple):
     late: Late
-    value: float
+    value: float | Expr | Real
 
 
 def _token(tensor: LimberTensor, tape: Tape) -> Token:
@@ -109,7 +111,11 @@ def scan(
             values.append(item._storage.value)
         elif isinstance(item, FACES) and isinstance(item.node, SizeNode):
             number = item.node.read() if kind is torch.SymBool else number_in(item.node, tape)
-            scan([number], [may_be_late], tape, tokens, values, late)
+            if may_be_late and is_formula(number):  # late, as its value would be, so that a trace changes no key
+                late.append(marked(number))
+                tokens.append((Late, type(late[-1]), number))
+            else:
+                scan([number], [may_be_late], tape, tokens, values, late)
         elif isinstance(item, torch.Tensor):
             if (item.dim() and not tape.uploads_operands) or item.device.type != "cpu":
                 raise RuntimeError(
@@ -129,9 +135,9 @@ def parsed(token: Token, tensors: list[TensorArgument], scalars: Iterator[tuple[
             return tensors[-1]
         case (head, *items) if head is list:
             return [parsed(item, tensors, scalars) for item in items]
-        case (head, type() as kind, _) if head is Late:
+        case (head, type() as kind, known) if head is Late:
             position, value = next(scalars)
-            return LateArgument(Late(position, kind), value)
+            return LateArgument(Late(position, kind), known if isinstance(known, Expr | Real) else value)
         case (_, number, *_):
             return number
     return token

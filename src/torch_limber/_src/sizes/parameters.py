@@ -10,7 +10,7 @@ import itertools
 import math
 import struct
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 from . import expr, reals
 from .expr import Expr, Size, exact_quotient, lone_atom, substitute, symbol
@@ -96,7 +96,7 @@ class Parameters:
 _open: Parameters | None = None
 
 
-def is_formula(number: Number) -> bool:
+def is_formula(number: Number) -> TypeGuard[Expr | Real]:
     """Whether a number is one that each replay works out on the host."""
     return _open is not None and _open.determine(number)
 

@@ -1,7 +1,10 @@
 """Autograd's own kernels."""
 
+import collections
 import functools
-from collections.abc import Callable, Sequence
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -61,15 +64,42 @@ def next_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
+def following(node: Node) -> list[Node]:
+    return [other for other, _ in node.next_functions if other]
+
+
+def reached(starts: Iterable[Node | None]) -> list[Node]:
+    """These nodes and all that they lead to, each once."""
+    nodes = list(dict.fromkeys(filter(None, starts)))
+    seen = set(nodes)
+    for node in nodes:
+        new = [other for other in dict.fromkeys(following(node)) if other not in seen]
+        seen.update(new)
+        nodes += new
+    return nodes
+
+
+def in_order(starts: Sequence[Node]) -> list[Node]:
+    """The same nodes as the engine runs them: of those that have all their gradients, the one that was made last."""
+    waiting = collections.Counter(itertools.chain(starts, *map(following, reached(starts))))
+    order: list[Node] = []
+    ready: list[tuple[int, int, Node]] = []
+    arriving, ties = starts, itertools.count()
+    while True:
+        for node in arriving:
+            waiting[node] -= 1
+            if not waiting[node]:
+                heapq.heappush(ready, (-node._sequence_nr(), next(ties), node))
+        if not ready:
+            return order
+        order.append(heapq.heappop(ready)[2])
+        arriving = following(order[-1])
+
+
 def numbered_nodes(roots: Roots) -> dict[int, Node]:
     """The graph behind some results, but for the nodes that hand a leaf its gradient. Those have no number."""
-    ahead = [root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots]
-    nodes: dict[int, Node] = {}
-    while ahead:
-        if (node := ahead.pop()) and (edges := node.next_functions) and node._sequence_nr() not in nodes:
-            nodes[node._sequence_nr()] = node
-            ahead += [earlier for earlier, _ in edges]
-    return nodes
+    nodes = reached(root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots)
+    return {node._sequence_nr(): node for node in nodes if node.next_functions}
 
 
 def keep_grad_mode_across_steps() -> None:

@@ -10,10 +10,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
+from .autograd import in_order
+
 #: Any of them may be undefined.
 Gradients: TypeAlias = Sequence[Tensor | None]
 #: Whether a gradient is laid out as the leaf, which comes second, wants its `.grad` to be.
 Fits: TypeAlias = Callable[[Tensor, Tensor], bool]
+#: What compiled autograd keeps for a key. To do a pass it calls the first with the second, the tensors and the sizes.
+Entry: TypeAlias = tuple[Callable[..., Gradients], Callable[[], "Formulas"]]
 
 MODULE = "torch._dynamo.compiled_autograd"
 #: While a graph is described, each of its sizes is this plus its place.
@@ -98,12 +102,12 @@ class Describer:
     An exception leaves the graph whole only between two nodes, so a refusal waits until then.
     """
 
-    def __init__(self, roots: Sequence[Tensor], run: Callable[..., Gradients]) -> None:
-        self._run, self._device = run, roots[0].device
+    def __init__(self, roots: Sequence[Tensor], keep: Callable[[Formulas], Entry]) -> None:
+        self._keep, self._device = keep, roots[0].device
         self._roots = [get_gradient_edge(root)[:2] for root in roots]
         #: In the engine's order. None is a node of PyTorch's own, which hands out the gradients of the roots.
         self._steps: dict[Node | None, list[_Step]] = {None: []}
-        self._steps |= {node: [] for node in torch._C._current_graph_task_execution_order()}  # type: ignore[attr-defined]
+        self._steps |= {node: [] for node in in_order([node for node, _ in self._roots])}
         self._node: Node | None = None
         #: By its id, each stand-in, its slot, and the node that it is a gradient for.
         self._stand_ins: dict[int, tuple[Tensor, int, Node | None]] = {}
@@ -152,12 +156,6 @@ class Describer:
         self._step(None, [leaf, leaf.grad, others[-2]], [])
         return others[-2] if len(others) > 2 else None
 
-    def call_copy_slices_prologue(self, gradients: Gradients, *layouts: Sequence[int] | int) -> Gradients:
-        return self._step(_before_write_to_view, [gradients, *layouts], [self._stand_in() for _ in range(3)])
-
-    def call_copy_slices_epilogue(self, needed: Sequence[bool], *others: Tensor | Gradients) -> Gradients:
-        return self._step(library().copy_slices_epilogue, [needed, *others], [self._stand_in() for _ in needed])
-
     def unpack_hook(self, *_: int) -> Tensor:
         self._refusal = "saved tensors have hooks, as under a checkpoint"
         return self._stand_in()
@@ -167,14 +165,13 @@ class Describer:
 
     cpp_tensor_pre_hook = pre_hook = post_hook = post_acc_grad_hook = tensor_pre_hook
 
-    def end_capture(self, _outputs: Gradients) -> tuple[Callable[..., Gradients], Formulas]:
+    def end_capture(self, _outputs: Gradients) -> Entry:
         if self._refusal:
             raise RuntimeError(self._refusal)
-        return self._run, Formulas([step for steps in self._steps.values() for step in steps], self._saved)
+        return self._keep(Formulas([step for steps in self._steps.values() for step in steps], self._saved))
 
     def close(self) -> None:
-        """PyTorch keeps a reference to this object."""
-        vars(self).clear()
+        pass
 
     def _stand_in(self, node: Node | None = None) -> Tensor:
         tensor = torch.empty(0, device="cpu")
@@ -198,10 +195,6 @@ class Describer:
         if isinstance(item, torch.SymInt | torch.SymFloat):  # one whose value is known, and in the key
             return item.node.pytype(item)
         return _Size(item - _FIRST_SIZE) if type(item) is int and item in self._sizes else item
-
-
-def _before_write_to_view(gradients: Gradients, *layouts: Sequence[int] | int) -> Gradients:
-    return [None] * 3 if gradients[0] is None else library().copy_slices_prologue(gradients, *layouts)
 
 
 def library() -> Any:

@@ -12,13 +12,14 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from . import formulas
-from .formulas import Describer, Formulas
+from .formulas import Describer, Entry, Formulas
 from .hooks import Parameters, Result
 
 #: The file from which C++ asks for the sizes that it gathers.
@@ -43,7 +44,8 @@ class _Switch:
         #: The threads whose passes the engine is running.
         self.busy: set[int] = set()
         self.is_the_users = False
-        self.graphs = 0
+        #: The formulas of each graph that has been described, or None if it was refused.
+        self.graphs: list[Formulas | None] = []
         self.gathered: list[Gathered] = []
 
     def is_ours(self) -> bool:
@@ -51,8 +53,23 @@ class _Switch:
         if not self.is_the_users and getattr(sys.modules.get(formulas.MODULE), "compiled_autograd_enabled", False):
             self.is_the_users = True
             if self.graphs:
-                _compiled.clear_cache()
+                self.forget()
         return not self.is_the_users
+
+    def forget(self) -> None:
+        _compiled.clear_cache()
+        self.graphs = []
+
+    def keep(self, own: Formulas) -> Entry:
+        """PyTorch never lets go of an entry, even once the cache is emptied."""
+        self.graphs[-1] = own
+        return self._arrive, weakref.ref(own)  # type: ignore[return-value]
+
+    def _arrive(
+        self, own: Callable[[], Formulas], saved: list[torch.Tensor], sizes: Sequence[int], *_: object
+    ) -> list[torch.Tensor]:
+        self.gathered.append(Gathered(own(), saved, list(sizes)))
+        return []
 
 
 _switch = _Switch()
@@ -85,14 +102,13 @@ def gather(
     with _switch.lock, contextlib.ExitStack() as stack:
         if _switch.busy or not _switch.is_ours():
             return None
-        if _switch.graphs >= _MOST_GRAPHS:
-            _compiled.clear_cache()
-            _switch.graphs = 0
+        if len(_switch.graphs) >= _MOST_GRAPHS:
+            _switch.forget()
 
         def describer() -> Describer:
-            _switch.graphs += 1
+            _switch.graphs.append(None)
             stack.enter_context(undisturbed())
-            return Describer(roots, _arrive)
+            return Describer(roots, _switch.keep)
 
         try:
             _compiled.set_autograd_compiler(describer, True)
@@ -101,9 +117,3 @@ def gather(
         finally:
             _compiled.set_autograd_compiler(None, False)
             _switch.gathered = []
-
-
-def _arrive(own: Formulas, saved: list[torch.Tensor], sizes: Sequence[int], *_: object) -> list[torch.Tensor]:
-    """Compiled autograd calls this to do the pass."""
-    _switch.gathered.append(Gathered(own, saved, list(sizes)))
-    return []

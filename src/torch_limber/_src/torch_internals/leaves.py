@@ -18,7 +18,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 from torch.utils.hooks import RemovableHandle
 
-from . import tensors
+from . import autograd, tensors
 from .autograd import Roots
 
 _Hook: TypeAlias = Callable[..., object]
@@ -39,7 +39,9 @@ class Filler:
         self.leaves = [x if x.is_leaf else None for x in inputs]
         others = [node for x, leaf in zip(inputs, self.leaves) if leaf is None and (node := x.grad_fn)]
         #: The nodes that still have to run. It takes at least one for the function's own to run.
-        self.following = others or [node for x in inputs[:1] for node in _next(torch.ops.aten.alias(x).grad_fn)]
+        self.following = others or [
+            node for x in inputs[:1] for node in autograd.following(torch.ops.aten.alias(x).grad_fn)
+        ]
 
     def release(self) -> None:
         self.leaves, self.following = [None] * len(self.leaves), []
@@ -95,15 +97,11 @@ def to_every_leaf(roots: Roots) -> Pass:
                     return whole
                 following = filler.following
                 fillers.add(filler)
-            elif not (following := _next(node)):
+            elif not (following := autograd.following(node)):
                 ends.append(GradientEdge(node, 0))
             nodes += [other for other in dict.fromkeys(following) if other not in seen]
             seen.update(following)
     return Pass(True, tuple(ends), fillers) if fillers else whole
-
-
-def _next(node: Node) -> list[Node]:
-    return [other for other, _ in node.next_functions if other]
 
 
 def _is_vacant(leaf: torch.Tensor | None) -> bool:

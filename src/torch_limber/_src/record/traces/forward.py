@@ -10,7 +10,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from ...graph import Tape, Value
 from ...sizes import Size, face, substitute
-from ...torch_internals import ambient, tensors
+from ...torch_internals import ambient, autograd, tensors
 from ..scopes import known
 from ..tensor import LimberTensor
 from .arguments import Argument, Guess, Outline, Untraceable, mask_count
@@ -151,15 +151,8 @@ def _walk(
 ) -> tuple[list[int], set[tuple[Node | None, int]]]:
     """The arguments that autograd's graph leads to, and the edges on the way."""
     places = {id(tensor): place for place, tensor in reversed(list(enumerate(arguments)))}
-    nodes = [get_gradient_edge(result).node for result in results]
-    seen, found, edges = set(nodes), [], set[tuple[Node | None, int]]()
-    for node in nodes:
-        if (leaf := getattr(node, "variable", None)) is not None and not ambient.is_custom(node):
-            if id(leaf) not in places:
-                tape.refuse("it makes a leaf that requires a gradient")
-            found.append(places[id(leaf)])
-        following = [other for other in dict.fromkeys(n for n, _ in node.next_functions) if other and other not in seen]
-        seen.update(following)
-        edges.update(node.next_functions)
-        nodes += following
-    return sorted(set(found)), edges
+    nodes = autograd.reached([get_gradient_edge(result).node for result in results])
+    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable") and not ambient.is_custom(node)}
+    if not leaves <= places.keys():
+        tape.refuse("it makes a leaf that requires a gradient")
+    return sorted(map(places.__getitem__, leaves)), {edge for node in nodes for edge in node.next_functions}

@@ -18,7 +18,7 @@ from ...runtime import pending
 from ...sites import Site
 from ...sizes import Expr, Real, Size, reals, substitute, symbol
 from ...sizes.expr import lone_atom
-from ...sizes.parameters import MARK
+from ...sizes.parameters import MARK, marked
 from .. import random_state
 from .arguments import Untraceable
 from .scratch import SEED, Scratch
@@ -88,9 +88,12 @@ class Script:
         self._formulas = [(f, np.flatnonzero(marks == mark)) for f, mark in tape.parameters.formulas.items()]
         self._reals = [(formula, at) for formula, at in self._formulas if isinstance(formula, Real) and len(at)]
         self._late = list(itertools.chain.from_iterable([call.late for call in calls]))
+        by_mark = {marked(formula): formula for formula in list(tape.parameters.formulas)}
+        self._late_formulas = {place: by_mark[n] for place, n in enumerate(self._late) if n in by_mark}
         self._draws = random_state.position()[1] - start.draws
         draws = {random_state.key_of(SEED, start.draws + 1 + draw): draw for draw in range(self._draws)}
-        keys = [(place, n) for place, n in enumerate(self._late) if type(n) is int and n >= random_state.LEAST_KEY]
+        ints = [(place, n) for place, n in enumerate(self._late) if type(n) is int and n not in by_mark]
+        keys = [(place, n) for place, n in ints if n >= random_state.LEAST_KEY]
         if any(key not in draws for _, key in keys):
             tape.refuse("it draws from a generator, or from a random state of its own")
         self._keys = [(place, draws[key]) for place, key in keys]
@@ -115,16 +118,19 @@ class Script:
 
     def play(self, take: Take, tape: Tape, inputs: list[Value], floats: dict[int, Size]) -> list[Value]:
         """Puts the calls on a tape, or else raises `Untraceable` and changes nothing."""
-        fragment, late = take.fragment, self._late
+        fragment, late = take.fragment, list(self._late)
+        facts = take.known.facts | floats
         if self._reals:
-            numbers, facts = np.frombuffer(fragment.numbers, np.float64).copy(), take.known.facts | floats
+            numbers = np.frombuffer(fragment.numbers, np.float64).copy()
             for formula, at in self._reals:
                 numbers[at] = evaluated(formula, facts)  # type: ignore[assignment]
             fragment = fragment._replace(numbers=numbers.tobytes())
-        if self._draws:
-            late, keys = list(late), [random_state.next_key() for _ in range(self._draws)]
-            for place, draw in self._keys:
-                late[place] = keys[draw]
+        found = {formula: evaluated(formula, facts) for formula in set(self._late_formulas.values())}
+        for place, number in self._late_formulas.items():
+            late[place] = found[number]  # type: ignore[assignment]
+        keys = [random_state.next_key() for _ in range(self._draws)]
+        for place, draw in self._keys:
+            late[place] = keys[draw]
         if not self.trace.calls:
             return []
         made = tape.record(fragment, inputs + self._constants, late, sites.here())

@@ -1,0 +1,316 @@
+"""A backward pass that repeats is a trace. Nothing but its speed may tell."""
+
+import gc
+import random
+import signal
+import threading
+import weakref
+
+import pytest
+import torch
+from support import DEV, counting, in_new_process, noise, replaying, strides, to_host
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import torch_limber
+from torch_limber._src.record.dispatch import handlers
+from torch_limber._src.runtime import report
+from torch_limber._src.torch_internals import formulas, gathering
+
+
+@pytest.fixture(autouse=True)
+def nothing_known():
+    gathering._switch.forget()
+    torch_limber.reset_metrics()
+
+
+def refusals():
+    return " ".join(event.why for event in report.log.events.values() if event.what == "untraced")
+
+
+def compare(step, steps=4, refusal=""):
+    """`step` takes two leaves and its number, and calls `backward`."""
+
+    def run(device, i):
+        leaves = [noise(3, 4, seed=2 * i + place).to(device).requires_grad_() for place in (0, 1)]
+        seen = step(*leaves, i)
+        grads = [leaf.grad for leaf in leaves]
+        return to_host([seen, grads]), [None if grad is None else (grad.dtype, strides(grad)) for grad in grads]
+
+    with replaying():
+        for i in range(steps):
+            (got, our_layouts), (want, layouts) = run(DEV, i), run("cpu", i)
+            torch.testing.assert_close(got, want)
+            assert our_layouts == layouts
+    assert refusal in refusals() if refusal else not refusals(), refusals()
+    assert report.log.totals["trace"] and not torch_limber.metrics().size_reads
+
+
+def _layers(device):
+    torch.manual_seed(0)
+    return nn.Sequential(*[part for _ in range(4) for part in (nn.Linear(4, 4), nn.Tanh(), nn.LayerNorm(4))]).to(device)
+
+
+@pytest.mark.parametrize("selects", [False, True])
+def test_a_loop_stops_dispatching_its_backward_pass_and_keeps_its_program(selects, monkeypatch):
+    op, calls = torch.ops.aten.tanh_backward.default, []
+    handler = handlers.of(op)
+    monkeypatch.setitem(handlers, id(op), lambda *call: calls.append(1) or handler(*call))
+
+    def step(model, device, length):
+        model.zero_grad()
+        x = model[:3](noise(length, 4, seed=length).to(device))
+        model[3:](x[x[:, 0] < 9] if selects else x).sin().mean().backward()
+        return to_host([weight.grad for weight in model.parameters()])
+
+    ours, theirs = _layers(DEV), _layers("cpu")
+    with torch.profiler.profile():  # under which the engine runs
+        step(ours, DEV, 11), step(ours, DEV, 12)
+    assert not report.log.totals["trace"]
+    with counting() as counts:
+        for length in (13, 10, 14, 9, 15):
+            calls.clear()
+            torch.testing.assert_close(step(ours, DEV, length), step(theirs, "cpu", length))
+    assert not calls and counts["compiles"] == counts["size_reads"] == 0
+
+
+CHANGES = {
+    "an operator": lambda x, y, i: (x * y).sin() if i % 2 else (x * y).cos(),
+    "an edge": lambda x, y, i: x.sin() * y if i % 2 else y.sin() * x,
+    "a detach": lambda x, y, i: x * y * (x if i % 2 else x.detach()),
+    "which tensors are one": lambda x, y, i: x.detach().exp() * y + x * (y if i % 2 else x),
+    "a constant": lambda x, y, i: functional.leaky_relu(x.add(y, alpha=i + 2), i / 8),
+    "a dimension": lambda x, y, i: (x * y).softmax(i % 2),
+    "a float": lambda x, y, i: x * (0.5 + i) + y / (2.0 - 3 * i),
+    "a large float": lambda x, y, i: (x * (1e6 + 1e5 * i)) / 1e6 + y,
+    "an int": lambda x, y, i: x * i + y / (i + 1),
+    "a slice": lambda x, y, i: x[:, i % 3 :].sum() * y[i % 3],
+    "sizes that were equal": lambda x, y, i: x[:2, : 2 + i // 2].sum(0) * y[0, 0],
+    "what is broadcast": lambda x, y, i: x + y[: 1 if i % 2 else 3],
+    "strides": lambda x, y, i: (x.t().contiguous().t() if i % 2 else x.t().clone().t()).exp() * y,
+    "a count": lambda x, y, i: (kept := x[y > 0]) * kept.mean() / (kept.shape[0] + 1),
+    "a view as a mask": lambda x, y, i: x[(y > 0)[:, i]] * y[0],
+    "a result that is unused": lambda x, y, i: (x * y).unbind()[i % 3],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_pass_that_differs_in_one_thing(change):
+    compare(lambda *args: change(*args).sin().sum().backward())
+
+
+def test_a_size_that_is_an_operators_own_number_is_not_read():
+    def step(x, y, i):
+        kept = x[y > 0]
+        (kept.clamp(max=kept.shape[0]) if i % 2 else kept).sum().backward()
+
+    compare(step, refusal="a size that only the device knows")
+
+
+def test_counts_that_a_cut_has_found():
+    def step(x, y, i):
+        loss = x[y > 1.5 - i / 2].exp().sum()
+        loss.item()
+        loss.backward()
+
+    compare(step, steps=6)
+
+
+def test_several_roots_of_which_one_leads_to_another():
+    def step(x, y, _):
+        z = (x * y).sin()
+        torch.autograd.backward([z, z.exp(), z, y], [x.detach()] * 4)
+
+    compare(step)
+
+
+def test_gradients_share_no_memory_with_each_other_or_with_the_roots():
+    def step(x, y, _):
+        given = torch.ones_like(x)
+        (x + y).backward(given)
+        x.grad.add_(1)
+        (first, second), x.grad, y.grad = (x.grad, y.grad), None, None
+        ((x + y) * 2).backward(given)
+        y.grad.add_(1)
+        return given, first, second
+
+    compare(step)
+
+
+def test_a_gradient_is_added_to_in_place():
+    def step(x, y, _):
+        old = x.grad = torch.ones_like(x)
+        (x * y).sum().backward()
+        return x.grad is old, old._version
+
+    compare(step)
+
+
+def test_a_gradient_has_the_strides_of_its_leaf():
+    def step(x, y, i):
+        leaf = (y.detach().t().contiguous().t() if i % 2 else y.detach()).requires_grad_()
+        (x * leaf).sum().backward()
+        return leaf.grad, strides(leaf.grad)
+
+    compare(step)
+
+
+def test_a_leaf_may_change_the_dtype_of_its_gradient():
+    def step(x, y, i):
+        leaf = y.detach().bfloat16().requires_grad_()
+        leaf.grad_dtype = [torch.bfloat16, torch.float32, None, torch.float64][i]
+        (x * leaf).sum().backward()
+        return leaf.grad
+
+    compare(step)
+
+
+class _Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, gradient: 2 * gradient)
+
+
+def _with_saved_hooks(z):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: 2 * x):
+        return z.sin()
+
+
+WATCHERS = {
+    "tensor hook": (lambda x, z: z.register_hook(lambda g: 2 * g), "has a hook"),
+    "leaf hook": (lambda x, z: x.register_hook(lambda g: 2 * g), "has a hook"),
+    "retained": (lambda x, z: z.retain_grad(), "has a hook"),
+    "before a node": (lambda x, z: z.grad_fn.register_prehook(lambda g: (2 * g[0],)), "has a hook"),
+    "after a node": (lambda x, z: z.grad_fn.register_hook(lambda g, _: (2 * g[0], g[1])), "has a hook"),
+    "after a leaf": (
+        lambda x, z: x.register_post_accumulate_grad_hook(lambda t: [t.grad.neg_(), None][1]),
+        "has a hook",
+    ),
+    "function": (lambda x, z: _Doubled.apply(z), "custom function"),
+    "saved": (lambda x, z: _with_saved_hooks(z), "saved tensors have hooks"),
+    "checkpoint": (lambda x, z: checkpoint(torch.sin, z, use_reentrant=False), "saved tensors have hooks"),
+    "a write to a view": (lambda x, z: [z[1].mul_(3), None][1], "view_fn"),
+    "the CPU": (lambda x, z: z.cpu().sin().to(x.device), "another device"),
+    "an index on the CPU": (lambda x, z: z[torch.tensor([2, 0])], "another device"),
+    "a tensor for a number": (lambda x, z: z.sum() * torch.tensor(0.1, dtype=torch.float64), "another device"),
+}
+
+
+@pytest.mark.parametrize(("watch", "refusal"), WATCHERS.values(), ids=WATCHERS)
+def test_what_a_trace_cannot_hold_is_left_to_the_engine(watch, refusal):
+    def step(x, y, i):
+        z = x * y
+        other = watch(x, z) if i == 2 else None
+        (other if torch.is_tensor(other) else z).exp().sum().backward()
+        return z.grad if z.retains_grad else None
+
+    compare(step, refusal=refusal)
+
+
+def test_the_graph_is_freed_unless_it_is_kept():
+    x = noise(3).to(DEV).requires_grad_()
+    with replaying():
+        for _ in range(2):
+            x.grad, inner = None, x.exp()
+            loss, storage = inner.sin().sum(), weakref.ref(inner._storage)
+            del inner
+            loss.backward(retain_graph=True)
+            loss.backward()
+            assert storage() is None
+            with pytest.raises(RuntimeError, match="a second time"):
+                loss.backward()
+    torch.testing.assert_close(x.grad, (2 * x.exp().cos() * x.exp()).detach())
+
+
+def test_a_write_to_a_saved_tensor_is_noticed():
+    x = noise(3).to(DEV).requires_grad_()
+    with replaying():
+        x.exp().sum().backward()
+        loss = (inner := x.exp()).sum()
+        inner.detach().zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_late_error_takes_the_gradients_back_and_the_loop_goes_on():
+    x = noise(3).to(DEV).requires_grad_()
+    with replaying():
+        for index in (0, 1, 7, 2):
+            x.grad = None
+            x[torch.tensor([index]).to(DEV)].exp().sum().backward()
+            if index == 7:
+                with pytest.raises(IndexError, match=r"test_backward\.py"):
+                    torch_limber.sync()
+                assert x.grad is None
+    torch.testing.assert_close(x.grad.cpu(), noise(3).exp() * torch.tensor([0, 0, 1]))
+
+
+def test_ctrl_c_while_a_graph_is_described_leaves_no_stand_in_in_it(monkeypatch):
+    describe = formulas.Describer.apply_functional
+    monkeypatch.setattr(
+        formulas.Describer, "apply_functional", lambda *args: signal.raise_signal(signal.SIGINT) or describe(*args)
+    )
+    x = noise(3).to(DEV).requires_grad_()
+    loss = functional.leaky_relu(x.sin(), 0.4321).sum()
+    with replaying(), pytest.raises(KeyboardInterrupt):
+        loss.backward(retain_graph=True)
+    loss.backward()
+    torch.testing.assert_close(x.grad, (x.cos() * torch.where(x.sin() > 0, 1, 0.4321)).detach())
+
+
+def test_a_loop_whose_graph_keeps_changing_is_seldom_recorded():
+    choice, x = random.Random(0), noise(3).to(DEV).requires_grad_()
+    for _ in range(60):
+        y = x
+        for _ in range(10):
+            y = choice.choice([torch.sin, torch.cos, torch.tanh])(y)
+        y.sum().backward()
+    assert 0 < report.log.totals["trace"] < 10
+
+
+def test_old_graphs_are_forgotten(monkeypatch):
+    monkeypatch.setattr(gathering, "_MOST_GRAPHS", 2)
+    compare(lambda x, y, i: x.add(y, alpha=i + 100).sum().backward(), steps=6)
+    gc.collect()
+    assert sum(type(item) is formulas.Formulas for item in gc.get_objects()) <= 2
+
+
+def test_other_threads_keep_their_engine():
+    stop, errors = threading.Event(), []
+
+    def on_cpu():
+        try:
+            while not stop.wait(0.0005):
+                x = torch.ones(2, requires_grad=True)
+                (x * 3).sum().backward()
+                assert x.grad.tolist() == [3, 3]
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=on_cpu)
+    thread.start()
+    try:
+        compare(lambda x, y, _: (x * y).sin().sum().backward(), steps=100)
+    finally:
+        stop.set()
+        thread.join()
+    assert not errors
+
+
+def test_the_users_own_compiled_autograd_still_works():
+    program = """
+    from torch._dynamo import compiled_autograd
+
+    def step(device):
+        x = torch.zeros(3, device=device, requires_grad=True)
+        sum(x.sin() * 2 for _ in range(4)).sum().backward()
+        print(x.grad.sum().item())
+
+    for _ in range(3):
+        step(DEV)
+    assert "new arguments" in str(torch_limber.explain())
+    with compiled_autograd._enable(lambda graph: graph):
+        step("cpu"), step(DEV)
+    step(DEV)
+    """
+    assert in_new_process(program).split() == ["24.0"] * 6
