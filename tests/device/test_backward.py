@@ -89,6 +89,7 @@ CHANGES = {
     "sizes that were equal": lambda x, y, i: x[:2, : 2 + i // 2].sum(0) * y[0, 0],
     "what is broadcast": lambda x, y, i: x + y[: 1 if i % 2 else 3],
     "strides": lambda x, y, i: (x.t().contiguous().t() if i % 2 else x.t().clone().t()).exp() * y,
+    "a copy": lambda x, y, i: x.exp().clone().copy_(y[i % 3]) * x,
     "a count": lambda x, y, i: (kept := x[y > 0]) * kept.mean() / (kept.shape[0] + 1),
     "a view as a mask": lambda x, y, i: x[(y > 0)[:, i]] * y[0],
     "a result that is unused": lambda x, y, i: (x * y).unbind()[i % 3],
@@ -166,6 +167,25 @@ def test_a_leaf_may_change_the_dtype_of_its_gradient():
     compare(step)
 
 
+def test_a_leaf_with_two_nodes_gets_both_gradients():
+    def step(x, y, i):
+        z = x + y
+        if i == 2:
+            x.data = x.data.double()
+            x.data = x.data.float()
+        (z + x).exp().sum().backward()
+
+    compare(step, refusal="between two of its uses")
+
+
+def test_backward_inside_a_compiled_function():
+    @torch.compile(backend="eager")
+    def step(x, y):
+        torch.compiler.disable(lambda: (x * y).sin().sum())().backward()
+
+    compare(lambda x, y, _: step(x, y), refusal="Dynamo captures none")
+
+
 class _Doubled(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda _, gradient: 2 * gradient)
@@ -190,6 +210,7 @@ WATCHERS = {
     "saved": (lambda x, z: _with_saved_hooks(z), "saved tensors have hooks"),
     "checkpoint": (lambda x, z: checkpoint(torch.sin, z, use_reentrant=False), "saved tensors have hooks"),
     "a write to a view": (lambda x, z: [z[1].mul_(3), None][1], "view_fn"),
+    "no formula": (lambda x, z: z + torch._C._functions.UndefinedGrad()(z.sin()), "has no formula"),
     "the CPU": (lambda x, z: z.cpu().sin().to(x.device), "another device"),
     "an index on the CPU": (lambda x, z: z[torch.tensor([2, 0])], "another device"),
     "a tensor for a number": (lambda x, z: z.sum() * torch.tensor(0.1, dtype=torch.float64), "another device"),
@@ -245,7 +266,9 @@ def test_a_late_error_takes_the_gradients_back_and_the_loop_goes_on():
     torch.testing.assert_close(x.grad.cpu(), noise(3).exp() * torch.tensor([0, 0, 1]))
 
 
-def test_ctrl_c_while_a_graph_is_described_leaves_no_stand_in_in_it(monkeypatch):
+def test_ctrl_c_while_a_graph_is_described_leaves_no_stand_in_in_it(monkeypatch, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     describe = formulas.Describer.apply_functional
     monkeypatch.setattr(
         formulas.Describer, "apply_functional", lambda *args: signal.raise_signal(signal.SIGINT) or describe(*args)
@@ -270,9 +293,11 @@ def test_a_loop_whose_graph_keeps_changing_is_seldom_recorded():
 
 def test_old_graphs_are_forgotten(monkeypatch):
     monkeypatch.setattr(gathering, "_MOST_GRAPHS", 2)
-    compare(lambda x, y, i: x.add(y, alpha=i + 100).sum().backward(), steps=6)
+    compare(lambda x, y, _: (x * y).sum().backward(), steps=1)
+    first = weakref.ref(gathering._switch.graphs[0])
+    compare(lambda x, y, i: x.add(y, alpha=i + 2).sum().backward())
     gc.collect()
-    assert sum(type(item) is formulas.Formulas for item in gc.get_objects()) <= 2
+    assert first() is None
 
 
 def test_other_threads_keep_their_engine():

@@ -30,9 +30,9 @@ from ..torch_internals.formulas import Gradients
 from ..torch_internals.gathering import Gathered
 
 #: A smaller graph gains nothing.
-_LEAST_NODES = 8
-#: A place may miss this often before it has to wait, and so many replays make up for a miss.
-_FREE_MISSES, _REPLAYS_PER_MISS = 3, 64
+_LEAST_NODES = 4
+#: A pass earns 1, and a replay more. So misses take about a hundredth of a loop that never repeats.
+_EARNED_BY_REPLAY, _PRICE_OF_MISS, _MOST_CREDIT = 16, 128, 512
 _MOST_PLACES = _MOST_LENGTHS = 256
 _GRAD_DTYPE = operator.attrgetter("grad_dtype")
 
@@ -40,28 +40,26 @@ _GRAD_DTYPE = operator.attrgetter("grad_dtype")
 class _Patience:
     """When a place in the user's code tries a replay. A *miss* is a try that records or is refused, and costs time.
 
-    A graph is guessed to repeat if one with as many nodes has come before. Each miss doubles how often it has to.
+    A graph is guessed to repeat if one with as many nodes has come before.
     """
 
     def __init__(self) -> None:
-        self._misses = 0.0
-        self._waits: dict[int, int] = {}
+        self._credit = _MOST_CREDIT
+        #: For each number of nodes that has come, whether the last try was a replay.
+        self._has_hit: dict[int, bool] = {}
 
     def is_due(self, nodes: int) -> bool:
-        if nodes < _LEAST_NODES:
-            return False
-        if len(self._waits) > _MOST_LENGTHS:
-            self._waits.clear()
-        wait = self._waits.get(nodes, 1 + self._wait())
-        self._waits[nodes] = max(wait - 1, 0)
-        return not wait
+        self._credit = min(self._credit + 1, _MOST_CREDIT)
+        if nodes in self._has_hit:
+            return nodes >= _LEAST_NODES and (self._has_hit[nodes] or self._credit >= _PRICE_OF_MISS)
+        if len(self._has_hit) >= _MOST_LENGTHS:
+            self._has_hit.clear()
+        self._has_hit[nodes] = False
+        return False
 
     def note(self, nodes: int, has_missed: bool) -> None:
-        self._misses = self._misses + 1 if has_missed else max(self._misses - 1 / _REPLAYS_PER_MISS, 0)
-        self._waits[nodes] = self._wait() * has_missed
-
-    def _wait(self) -> int:
-        return int(2 ** min(self._misses - _FREE_MISSES, 16))
+        self._credit += -_PRICE_OF_MISS if has_missed else _EARNED_BY_REPLAY
+        self._has_hit[nodes] = not has_missed
 
 
 @functools.lru_cache(maxsize=_MOST_PLACES)

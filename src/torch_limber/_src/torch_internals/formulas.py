@@ -104,11 +104,13 @@ class Describer:
 
     def __init__(self, roots: Sequence[Tensor], keep: Callable[[Formulas], Entry]) -> None:
         self._keep, self._device = keep, roots[0].device
-        self._roots = [get_gradient_edge(root)[:2] for root in roots]
+        edges = [get_gradient_edge(root)[:2] for root in roots]
         #: In the engine's order. None is a node of PyTorch's own, which hands out the gradients of the roots.
         self._steps: dict[Node | None, list[_Step]] = {None: []}
-        self._steps |= {node: [] for node in in_order([node for node, _ in self._roots])}
+        self._steps |= {node: [] for node in in_order([node for node, _ in edges])}
+        #: The node that is being described, and where its gradients go.
         self._node: Node | None = None
+        self._following: Sequence[tuple[Node | None, int]] = edges
         #: By its id, each stand-in, its slot, and the node that it is a gradient for.
         self._stand_ins: dict[int, tuple[Tensor, int, Node | None]] = {}
         self._inputs: dict[tuple[Node | None, int], Tensor] = {}
@@ -122,9 +124,10 @@ class Describer:
         self._saved, self._sizes = saved, range(_FIRST_SIZE, _FIRST_SIZE + len(sizes))
         return "", [self._stand_in() for _ in saved], list(self._sizes), []
 
-    def set_node_origin(self, _name: str, _index: int, custom: object) -> None:
+    def set_node_origin(self, _name: str, index: int, custom: object) -> None:
         if self._refusal or custom is not None:
             raise RuntimeError(self._refusal or _CUSTOM)
+        self._following = () if index else self._following
 
     def bind_function(self, name: str, function: Callable[..., Gradients], is_custom: bool, is_traceable: bool) -> str:
         """PyTorch hands a formula over once in a process, so it is put where the user's compiled autograd looks."""
@@ -135,17 +138,22 @@ class Describer:
     def apply_functional(
         self, name: str, gradients: Gradients, saved: Sequence[Any], edges: Sequence[Any]
     ) -> Gradients:
-        return self._step(getattr(library().ops, name, None), [gradients, *saved], [self._stand_in() for _ in edges])
+        results = self._step(getattr(library().ops, name, None), [gradients, *saved], [self._stand_in() for _ in edges])
+        self._following = self._node.next_functions if self._node else ()
+        return results
 
     def validate_outputs(self, name: str, gradients: Gradients, _: object, edges: Sequence[Any]) -> Gradients:
         """This sums over what was broadcast, and converts. An edge is options, sizes, a flag and a dtype."""
+        following = self._following
+        if len(following) != len(edges):
+            self._refusal = "one of its nodes has no formula"
         if any(edge and edge[0][2] != self._device for edge in edges):
             self._refusal = "it goes through another device"
-        following = self._node.next_functions if self._node else self._roots
+        if self._refusal or not edges:
+            return gradients
         self._inputs |= {edge: self._stand_in(edge[0]) for edge in following if edge[0] and edge not in self._inputs}
-        results = list(map(self._inputs.get, following)) if gradients else []
         edges = [(*edge[:3], None) if hasattr(node, "variable") else edge for edge, (node, _) in zip(edges, following)]
-        return self._step(getattr(library().ops, name), [gradients, edges], results) if gradients else []
+        return self._step(getattr(library().ops, name), [gradients, edges], list(map(self._inputs.get, following)))
 
     def accumulate(self, old: Tensor, _new: Tensor) -> Tensor:
         """The gradients for one input of a node have one stand-in."""
@@ -166,9 +174,10 @@ class Describer:
     cpp_tensor_pre_hook = pre_hook = post_hook = post_acc_grad_hook = tensor_pre_hook
 
     def end_capture(self, _outputs: Gradients) -> Entry:
-        if self._refusal:
-            raise RuntimeError(self._refusal)
-        return self._keep(Formulas([step for steps in self._steps.values() for step in steps], self._saved))
+        found = Formulas([step for steps in self._steps.values() for step in steps], self._saved)
+        if self._refusal or len(set(found.leaves)) < len(found.leaves):
+            raise RuntimeError(self._refusal or "a leaf has changed its dtype between two of its uses")
+        return self._keep(found)
 
     def close(self) -> None:
         pass

@@ -10,6 +10,7 @@ backward pass, and never again once the user has turned it on.
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import weakref
@@ -73,6 +74,11 @@ class _Switch:
 
 
 _switch = _Switch()
+os.register_at_fork(
+    before=_switch.lock.acquire,
+    after_in_parent=_switch.lock.release,
+    after_in_child=_switch.lock._at_fork_reinit,  # type: ignore[attr-defined]
+)
 
 
 def apart(run: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
