@@ -129,7 +129,8 @@ def _try(roots: Sequence[Tensor], run_engine: Callable[[], object], site: sites.
     except Exception as error:
         if any(frame.f_code is run.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise  # an operator's, which may have come late and would not come again
-        report.log.note("untraced", f"a backward pass, since {str(error).partition(chr(10))[0]:.100}", site)
+        reason = str(error).partition("\n")[0]
+        report.log.note("untraced", f"a whole backward pass, since {reason:.100}", site)
         _patience(site).note(nodes, has_missed=True)
         return False
     finally:

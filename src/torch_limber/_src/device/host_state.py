@@ -30,10 +30,8 @@ class HostState:
     def __init__(self, owner: torch.optim.Optimizer | torch.amp.GradScaler) -> None:
         #: False if there is more than that: another object, an array, or a hook that might do anything.
         self.is_complete = True
-        self._containers: list[Any] = []
-        self._contents: list[Any] = []
-        self._scalars: list[torch.Tensor] = []
-        self._numbers: list[complex] = []
+        self._containers: list[tuple[Any, Any]] = []
+        self._scalars: list[tuple[torch.Tensor, complex]] = []
         level = [vars(owner)]
         for _ in range(_MOST_LEVELS):
             kinds = [kind for kind in set(map(type, level)) if not issubclass(kind, _SAFE)]
@@ -43,24 +41,22 @@ class HostState:
     def _save(self, kind: type, items: list[Any]) -> list[Any]:
         """Saves some objects of one type, and returns what they hold."""
         if kind in _DICTS or kind in _LISTS:
-            self._containers += items
-            self._contents += map(kind.copy, items)
+            self._containers += zip(items, map(operator.methodcaller("copy"), items))
         if kind in _DICTS or kind in _LISTS or issubclass(kind, tuple):
             return [*itertools.chain.from_iterable(map(dict.values, items) if kind in _DICTS else items)]
         if kind is torch.Tensor:
             with tensors.without_torch_function():
                 if all(map(_IS_CPU, items)) and set(map(torch.Tensor.numel, items)) == {1}:
-                    self._scalars += items
-                    self._numbers += map(torch.Tensor.item, items)
+                    self._scalars += zip(items, map(torch.Tensor.item, items))
                     return []
         # A scheduler puts a wrapper around the optimizer's own `step`.
         self.is_complete &= kind is FunctionType and all(hasattr(item, "__wrapped__") for item in items)
         return []
 
     def restore(self) -> None:
-        for container, contents in zip(self._containers, self._contents):
+        for container, contents in self._containers:
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(contents)
         with tensors.without_torch_function(), tensors.inference_mode(True):
-            for scalar, number in zip(self._scalars, self._numbers):
+            for scalar, number in self._scalars:
                 scalar.fill_(number)

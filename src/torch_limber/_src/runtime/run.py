@@ -31,6 +31,7 @@ from .plan.stretches import Route, branches
 from .whole import Whole
 
 MOST_KEYS = 256
+#: The most bytes that a finished run may keep until the next is launched.
 _MOST_LINGERING = 1 << 24
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory")
 

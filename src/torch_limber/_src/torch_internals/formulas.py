@@ -22,7 +22,7 @@ Entry: TypeAlias = tuple[Callable[..., Gradients], Callable[[], "Formulas"]]
 MODULE = "torch._dynamo.compiled_autograd"
 #: While a graph is described, each of its sizes is this plus its place.
 _FIRST_SIZE = 0x512E_50FA << 32
-_CUSTOM = "it goes through a custom function"
+_CUSTOM = "it goes through a compiled or custom function"
 
 
 class _Slot(NamedTuple):
