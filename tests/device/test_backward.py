@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_limber
 from torch_limber._src.record.dispatch import handlers
-from torch_limber._src.runtime import report
+from torch_limber._src.runtime import limits, report
 from torch_limber._src.torch_internals import formulas, gathering
 
 
@@ -251,6 +251,27 @@ def test_a_write_to_a_saved_tensor_is_noticed():
         inner.detach().zero_()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+@pytest.mark.parametrize("part", [slice(None), 0])
+def test_a_saved_gradient_that_the_pass_adds_to_is_noticed(part):
+    x, y = (noise(3, seed=seed).to(DEV).requires_grad_() for seed in (0, 1))
+    x.grad = torch.ones_like(x)
+    with replaying(), pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        ((y * x.grad[part]).sum() + x.sin().sum()).backward()
+
+
+def test_a_pass_that_is_long_enough_to_be_cut_stays_with_the_engine(monkeypatch):
+    monkeypatch.setattr(limits, "SOFT_CALLS", 16)
+    torch_limber.sync()
+    x = noise(3).to(DEV).requires_grad_()
+    for _ in range(4):
+        y = x
+        for _ in range(40):
+            y = y.tanh()
+        y.sum().backward()
+        torch_limber.sync()
+    assert not report.log.totals["trace"] and "too much was pending" in str(torch_limber.explain())
 
 
 def test_a_late_error_takes_the_gradients_back_and_the_loop_goes_on():

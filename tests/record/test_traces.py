@@ -80,6 +80,23 @@ def test_floats_and_ints_that_change_are_parameters():
     assert compare(update, [(0.1 / i, i, noise(3), noise(3, seed=i)) for i in range(2, 8)]) == 2
 
 
+def test_a_scalar_that_changes_keeps_the_key_of_plain_code():
+    def function(x, rate, n):
+        return [x * (rate / 3) + n * 2]
+
+    x, traced = noise(3).to(DEV), Traced(function)
+    for rate, n in [(0.3, 3), (0.7, 5)]:
+        function(x, rate, n)[0].cpu()
+    with counting() as counts:
+        for rate, n in [(0.9, 6), (1.1, 7), (1.3, 9)]:
+            torch.testing.assert_close(traced(x, rate, n)[0].cpu(), function(noise(3), rate, n)[0])
+    assert counts["compiles"] == 0
+
+
+def test_an_int_that_outgrows_64_bits_is_left_to_the_function():
+    compare(lambda x, n: [x * (n * n)], [(noise(2), n) for n in (3, 4, 5, 3_500_000_000, 6)])
+
+
 def test_a_float_that_is_compared_is_guarded():
     compare(lambda x, gain: [x * gain if gain > 0 else x], [(noise(3), gain) for gain in (1.0, 2.0, -1.0, -0.0, 3.0)])
 

@@ -23,7 +23,7 @@ from ..record import sizes_as_ints
 from ..record.dispatch import run
 from ..record.traces import Argument, Traced, scratch
 from ..record.traces.arguments import OURS
-from ..runtime import report
+from ..runtime import pending, report
 from ..sizes import tags
 from ..torch_internals import ambient, autograd, engine, formulas, gathering, tensors
 from ..torch_internals.formulas import Gradients
@@ -40,7 +40,7 @@ _GRAD_DTYPE = operator.attrgetter("grad_dtype")
 class _Patience:
     """When a place in the user's code tries a replay. A *miss* is a try that records or is refused, and costs time.
 
-    A graph is guessed to repeat if one with as many nodes has come before.
+    A graph is guessed to repeat if one with as many nodes has come before, and has not been forgotten.
     """
 
     def __init__(self) -> None:
@@ -60,6 +60,9 @@ class _Patience:
     def note(self, nodes: int, has_missed: bool) -> None:
         self._credit += -_PRICE_OF_MISS if has_missed else _EARNED_BY_REPLAY
         self._has_hit[nodes] = not has_missed
+
+    def forget(self, nodes: int) -> None:
+        self._has_hit.pop(nodes, None)
 
 
 @functools.lru_cache(maxsize=_MOST_PLACES)
@@ -104,15 +107,18 @@ class _Local(threading.local):
 _local = _Local()
 
 
-def _replace(roots: Any, run_engine: Callable[[], object]) -> bool:
-    nodes = autograd.next_number() - _local.start
-    try:
-        if not (OURS.issuperset(map(type, roots)) and _patience(site := sites.here()).is_due(nodes)) or _is_watched():
-            return False
-        # As one handler, so that no cut falls where the saved tensors are still held and would be outputs.
-        return run(lambda *_: _try(roots, run_engine, site, nodes), (), {})
-    finally:
-        _local.start = autograd.next_number()
+def _backward(roots: Any, run_engine: Callable[[], object]) -> None:
+    if not OURS.issuperset(map(type, roots)):
+        run_engine()
+        return
+    site, nodes, tape = sites.here(), autograd.next_number() - _local.start, pending.current().tape
+    is_due = _patience(site).is_due(nodes) and not _is_watched()
+    # As one handler, so that no cut falls where the saved tensors are still held and would be outputs.
+    if not (is_due and run(lambda *_: _try(roots, run_engine, site, nodes), (), {})):
+        run_engine()
+        if not tape.is_open:  # a trace is never cut, so it would be another program, and maybe a huge one
+            _patience(site).forget(nodes)
+    _local.start = autograd.next_number()
 
 
 def _is_watched() -> bool:
@@ -164,4 +170,4 @@ def _play(graph: Gathered, symbolic: dict[int, torch.SymInt], site: sites.Site) 
     return replay.traced.misses > misses
 
 
-engine.replacing.append(_replace)
+engine.around_backward(_backward)

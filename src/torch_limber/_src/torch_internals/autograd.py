@@ -18,6 +18,8 @@ from .operators import Kernel, Op
 #: What a backward pass starts from.
 Roots: TypeAlias = Sequence[torch.Tensor | GradientEdge]
 
+MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
 _aten = torch.library.Library("aten", "IMPL")
 _are_transforms_active, _dispatch_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
 _has_function_mode, _is_jit_tracing = torch._C._is_torch_function_mode_enabled, torch._C._is_tracing

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -10,15 +10,18 @@ from . import gathering, leaves, pinning
 from .autograd import Roots
 from .guard import swallowed
 
+#: Is given the roots of a pass and a call of the engine, and does the pass.
+Around: TypeAlias = Callable[[Roots, Callable[[], object]], object]
+
 #: Called with its roots as a backward pass begins, unless it is inside another.
 before_backward: list[Callable[[Roots], None]] = []
 #: Each is given the tensors whose gradients are asked for, and whether those go to `.grad`. It may give others.
 rewriting_inputs: list[Callable[[tuple[torch.Tensor, ...], bool], tuple[torch.Tensor, ...]]] = []
-#: Each is offered the roots of an ordinary `backward()`, and a call of the engine. It says whether it did the pass.
-replacing: list[Callable[[Roots, Callable[[], object]], bool]] = []
 
 
 class _Engine:
+    around: Around = staticmethod(lambda _roots, run: run())
+
     def __init__(self, engine: Any) -> None:
         self._engine = engine
 
@@ -33,13 +36,12 @@ class _Engine:
         for rewrite in rewriting_inputs if has_inputs else ():
             args = *args[:4], rewrite(args[4], accumulates), *args[5:]
         this = leaves.Pass(accumulates and not (has_inputs or kwargs.get("inputs")))
-        if this.fills_every_leaf and len(args) > 4 and not args[3]:  # which asks for a graph
-            run = functools.partial(self._run, this, args, kwargs)
-            if is_outermost and any(replace(args[0], run) for replace in replacing):
-                return ()
+        is_ordinary = this.fills_every_leaf and len(args) > 4 and not args[3]  # which asks for a graph
+        if is_ordinary:
             this = leaves.to_every_leaf(args[0])
             args = *args[:4], this.inputs, *args[5:]
-        return gathering.apart(self._run, this, args, kwargs)
+        run = functools.partial(gathering.apart, functools.partial(self._run, this, args, kwargs))
+        return self.around(args[0], run) if is_ordinary and is_outermost else run()
 
     def _run(self, this: leaves.Pass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         swallowed.error = None
@@ -65,3 +67,8 @@ def install() -> None:
     variable = torch.autograd.Variable
     variable._execution_engine = _Engine(variable._execution_engine)  # type: ignore[assignment]
     leaves.note_node_hooks()
+
+
+def around_backward(function: Around) -> None:
+    """Hands over each outermost pass that adds to every leaf's `.grad` and makes no graph."""
+    _Engine.around = staticmethod(function)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from .autograd import in_order
+from .autograd import MODIFIED, in_order
+from .tensors import tree_leaves
 
 #: Any of them may be undefined.
 Gradients: TypeAlias = Sequence[Tensor | None]
@@ -22,6 +23,7 @@ Entry: TypeAlias = tuple[Callable[..., Gradients], Callable[[], "Formulas"]]
 MODULE = "torch._dynamo.compiled_autograd"
 #: While a graph is described, each of its sizes is this plus its place.
 _FIRST_SIZE = 0x512E_50FA << 32
+_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 _CUSTOM = "it goes through a compiled or custom function"
 
 
@@ -69,6 +71,7 @@ class Formulas:
         held = {id(tensor) for one in saved for tensor in (one, one._base)}
         gradients: dict[int, Tensor] = {}
         found: list[Tensor | None] = []
+        written: set[int] = set()
 
         def filled(item: Any) -> Any:
             if type(item) is _Slot:
@@ -82,13 +85,18 @@ class Formulas:
             if old is None and not is_shared and fits(new, leaf):
                 return new.detach()
             [total] = library().ops.AccumulateGrad([new], leaf, old, False)
-            return None if total is old else total
+            if total is not old:
+                return total
+            written.add(_storage_id(total))
+            return None
 
         for function, template, results in self._steps:
             arguments = filled(template)
             if function is None:
                 found.append(None if arguments[2] is None else accumulated(*arguments))
                 continue
+            if written and any(isinstance(x, Tensor) and _storage_id(x) in written for x in tree_leaves(arguments)):
+                raise RuntimeError(MODIFIED)
             for slot, result in zip(results, function(*arguments)):
                 if slot is not None and result is not None:
                     gradient = result.to(dtype) if (dtype := casts.get(slot)) else result
@@ -99,7 +107,8 @@ class Formulas:
 class Describer:
     """Compiled autograd calls these methods with stand-ins for a graph's tensors and sizes, a node at a time.
 
-    An exception leaves the graph whole only between two nodes, so a refusal waits until then.
+    While a formula is described, its node holds the stand-ins and an exception would leave them there. So a refusal
+    then waits for the next node. Hooks are described outside that.
     """
 
     def __init__(self, roots: Sequence[Tensor], keep: Callable[[Formulas], Entry]) -> None:

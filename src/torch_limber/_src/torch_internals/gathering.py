@@ -21,7 +21,6 @@ import torch
 
 from . import formulas
 from .formulas import Describer, Entry, Formulas
-from .hooks import Parameters, Result
 
 #: The file from which C++ asks for the sizes that it gathers.
 ASKER = "compiled_autograd.h"
@@ -81,15 +80,15 @@ os.register_at_fork(
 )
 
 
-def apart(run: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-    """Calls the engine for a pass that is not to be gathered."""
+def apart(run: Callable[[], object]) -> object:
+    """Calls the engine, though not while another thread has the switch on."""
     thread = threading.get_ident()
     is_nested = thread in _switch.busy
     try:
         with _switch.lock:
             _switch.busy.add(thread)
             _switch.is_ours()
-        return run(*args, **kwargs)
+        return run()
     finally:
         if not is_nested:
             _switch.busy.discard(thread)

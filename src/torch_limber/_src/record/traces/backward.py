@@ -19,7 +19,7 @@ from ...layout.layout import preserved
 from ...runtime import pending, report
 from ...sizes import Size, face, substitute
 from ...sizes.expr import lone_atom
-from ...torch_internals import ambient, leaves, tensors
+from ...torch_internals import ambient, autograd, leaves, tensors
 from ...torch_internals.ambient import Ambient
 from .. import random_state, sizes_as_ints
 from ..dispatch import run
@@ -39,7 +39,6 @@ _FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have already been "
     "freed). Specify retain_graph=True if you need to backward through the graph a second time."
 )
-_MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
 class Variant:
@@ -261,7 +260,7 @@ class Flight:
 
     def _require_unwritten(self, places: set[int]) -> None:
         if any((t := self._watched[i]) is not None and ambient.version(t) != self._versions[i] for i in places):
-            raise RuntimeError(_MODIFIED)
+            raise RuntimeError(autograd.MODIFIED)
 
     def _recomputed(self, gradients: Gradients) -> Gradients:
         variant, outline, _, _ = self._match

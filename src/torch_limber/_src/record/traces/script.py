@@ -126,8 +126,10 @@ class Script:
                 numbers[at] = evaluated(formula, facts)  # type: ignore[assignment]
             fragment = fragment._replace(numbers=numbers.tobytes())
         found = {formula: evaluated(formula, facts) for formula in set(self._late_formulas.values())}
-        for place, number in self._late_formulas.items():
-            late[place] = found[number]  # type: ignore[assignment]
+        if any(type(number) is int and number.bit_length() > 63 for number in found.values()):
+            raise Untraceable("it works out an int of more than 64 bits")
+        for place, own in self._late_formulas.items():
+            late[place] = found[own]  # type: ignore[assignment]
         keys = [random_state.next_key() for _ in range(self._draws)]
         for place, draw in self._keys:
             late[place] = keys[draw]
