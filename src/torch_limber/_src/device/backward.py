@@ -161,8 +161,7 @@ def _play(graph: Gathered, symbolic: dict[int, torch.SymInt], site: sites.Site) 
         for mask, coordinates in counting.found_among(saved):
             args += mask, *coordinates
     misses = replay.traced.misses
-    with torch.no_grad():
-        gradients: Any = replay.traced(*args)
+    gradients: Any = autograd.without_grad(lambda: replay.traced(*args))
     with tensors.without_torch_function():
         for leaf, gradient in zip(leaves, gradients):
             if gradient is not None:

@@ -104,6 +104,16 @@ def numbered_nodes(roots: Roots) -> dict[int, Node]:
     return {node._sequence_nr(): node for node in nodes if node.next_functions}
 
 
+def without_grad(function: Callable[[], Result]) -> Result:
+    """`torch.no_grad` turns grad mode on again with Python code, which Ctrl-C could skip."""
+    was_enabled = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(False)
+        return function()
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
+
+
 def keep_grad_mode_across_steps() -> None:
     """An optimizer turns grad mode on again with Python code. Ctrl-C there would leave it off for good."""
     hook = Optimizer.profile_hook_step

@@ -116,9 +116,9 @@ def gather(
             return Describer(roots, _switch.keep)
 
         try:
+            _switch.gathered = []
             _compiled.set_autograd_compiler(describer, True)
             run()
-            return _switch.gathered[0]
+            return _switch.gathered.pop()
         finally:
             _compiled.set_autograd_compiler(None, False)
-            _switch.gathered = []
