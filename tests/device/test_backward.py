@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_limber
 from torch_limber._src.record.dispatch import handlers
 from torch_limber._src.runtime import limits, report
-from torch_limber._src.torch_internals import formulas, gathering
+from torch_limber._src.torch_internals import describing, gathering
 
 
 @pytest.fixture(autouse=True)
@@ -142,7 +142,7 @@ def test_gradients_share_no_memory_with_each_other_or_with_the_roots():
 def test_a_gradient_is_added_to_in_place():
     def step(x, y, _):
         old = x.grad = torch.ones_like(x)
-        (x * y).sum().backward()
+        (y.exp() * x).sum().backward()
         return x.grad is old, old._version
 
     compare(step)
@@ -290,9 +290,9 @@ def test_a_late_error_takes_the_gradients_back_and_the_loop_goes_on():
 def test_ctrl_c_while_a_graph_is_described_leaves_no_stand_in_in_it(monkeypatch, request):
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
-    describe = formulas.Describer.apply_functional
+    describe = describing.Describer.apply_functional
     monkeypatch.setattr(
-        formulas.Describer, "apply_functional", lambda *args: signal.raise_signal(signal.SIGINT) or describe(*args)
+        describing.Describer, "apply_functional", lambda *args: signal.raise_signal(signal.SIGINT) or describe(*args)
     )
     x = noise(3).to(DEV).requires_grad_()
     loss = functional.leaky_relu(x.sin(), 0.4321).sum()

@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import torch
 
 from . import formulas
-from .formulas import Describer, Entry, Formulas
+from .describing import Describer, Entry
+from .formulas import Formulas
 
 #: The file from which C++ asks for the sizes that it gathers.
 ASKER = "compiled_autograd.h"
