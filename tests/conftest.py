@@ -18,6 +18,7 @@ from torch_limber._src.device import backward
 from torch_limber._src.record import sizes_as_ints
 from torch_limber._src.runtime.plan import seen, units
 from torch_limber._src.runtime.run import forget_programs
+from torch_limber._src.torch_internals import leaves
 
 debug.verify = True
 torch.backends.cudnn.allow_tf32 = False  # or an accelerator's convolutions would not match the CPU's
@@ -52,6 +53,7 @@ def nothing_pending():
     sizes_as_ints._retire()
     units.forget()
     backward._patience.cache_clear()
+    leaves.local.has_new_filler = False
     seen.varied.clear()
     yield
     torch_limber.sync()

@@ -41,7 +41,8 @@ class _Engine:
             this = leaves.to_every_leaf(args[0])
             args = *args[:4], this.inputs, *args[5:]
         run = functools.partial(gathering.apart, functools.partial(self._run, this, args, kwargs))
-        return self.around(args[0], run) if is_ordinary and is_outermost and not this.spared else run()
+        is_compiled, leaves.local.has_new_filler = leaves.local.has_new_filler, False
+        return self.around(args[0], run) if is_ordinary and is_outermost and not is_compiled else run()
 
     def _run(self, this: leaves.Pass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         swallowed.error = None
@@ -70,5 +71,5 @@ def install() -> None:
 
 
 def around_backward(function: Around) -> None:
-    """Hands over each outermost pass that adds to every leaf's `.grad` by that leaf's node, and makes no graph."""
+    """Hands over each outermost pass that adds to every leaf's `.grad`, makes no graph and follows no compiled call."""
     _Engine.around = staticmethod(function)

@@ -34,7 +34,7 @@ class Filler:
     has_been_made = False
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
-        Filler.has_been_made = True
+        Filler.has_been_made = local.has_new_filler = True
         #: None stands for an input that is no leaf.
         self.leaves = [x if x.is_leaf else None for x in inputs]
         others = [node for x, leaf in zip(inputs, self.leaves) if leaf is None and (node := x.grad_fn)]
@@ -72,6 +72,8 @@ class Pass(NamedTuple):
 class _Local(threading.local):
     #: The innermost.
     current = Pass()
+    #: Whether one has been made since the last pass began.
+    has_new_filler = False
 
 
 local = _Local()
