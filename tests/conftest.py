@@ -59,6 +59,12 @@ def nothing_pending():
     torch_limber.sync()
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """Or a module's weights would depend on which tests the worker has run before."""
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture
 def debugging(monkeypatch):
     """Switches to a LIMBER_DEBUG mode for one test."""

@@ -142,12 +142,12 @@ def test_a_module_on_either_device(device):
 
 def test_a_function_may_close_over_cpu_tensors():
     model, shift = (
-        nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3), nn.Linear(3, 2), nn.LayerNorm(2)).eval(),
-        noise(2),
+        nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3), nn.Linear(3, 8), nn.LayerNorm(8)).eval(),
+        noise(8),
     )
     assert_same_gradients(lambda x: (model(x) + shift).sin().sum(), noise(2, 2, 4))
     with pytest.raises(RuntimeError, match="the one written to is on cpu"):
-        to_jax(lambda x: shift.add_(x))(jnp.ones(2))
+        to_jax(lambda x: shift.add_(x))(jnp.ones(8))
 
 
 def test_an_optimizers_step_inside():
