@@ -34,6 +34,7 @@ class StaticConvnet(Workload):
     learning_rate = 0.002
     #: Of each block.
     widths: tuple[int, ...] = (32, 64, 128)
+    images = 24
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,8 +45,8 @@ class StaticConvnet(Workload):
         self.to(memory_format=torch.channels_last)
 
     def batch(self) -> tuple[Tensor, ...]:
-        labels = torch.randint(10, (24,))
-        pixels = torch.randn(24, 32, 32, 3) + labels[:, None, None, None] / 5
+        labels = torch.randint(10, (self.images,))
+        pixels = torch.randn(self.images, 32, 32, 3) + labels[:, None, None, None] / 5
         return pixels.movedim(3, 1), labels
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:

@@ -24,5 +24,7 @@ class DeepDecoding(Decoding):
 class DeepConvnet(StaticConvnet):
     """The 16 blocks of ResNet-34."""
 
-    widths = (4,) * 3 + (8,) * 4 + (16,) * 6 + (32,) * 3
+    # With fewer than 8 channels, eager's backward through a shortcut corrupts memory on AVX2 (oneDNN#6035).
+    widths = (8,) * 3 + (16,) * 4 + (32,) * 6 + (64,) * 3
+    images = 6
     learning_rate = 1e-5
