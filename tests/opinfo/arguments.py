@@ -16,10 +16,11 @@ import torch
 from opinfo import comparing
 from support import DEV
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 import torch_limber
 from torch_limber._src.graph.key import Key
+from torch_limber._src.record.traces import Traced
 from torch_limber._src.runtime import pending
 
 #: These name axes or pick from a menu, though their type is a number's.
@@ -67,10 +68,15 @@ def _neighbours(value, kind):
     return []
 
 
-def _forward_and_backward(op, arguments, device):
+def _placed(op, arguments, device):
     placed = tree_map_only(torch.Tensor, lambda t: t.clone().to(device), arguments)
     if any(a.name == "device" for a in op._schema.arguments):
         placed["device"] = torch.device(device)
+    return placed
+
+
+def _forward_and_backward(op, arguments, device):
+    placed = _placed(op, arguments, device)
     first = [t for t in tree_leaves(placed) if torch.is_tensor(t)][:1]
     inputs = [t.requires_grad_() for t in first if t.is_floating_point() and not op._schema.is_mutable]
     results = [t.clone() for t in tree_leaves(op(**placed)) if torch.is_tensor(t)]  # a view alone records nothing
@@ -119,14 +125,26 @@ def _is_accepted(op, arguments):
     return False
 
 
+def _is_replayed(op, good, odd):
+    """Whether a trace that was made from the good arguments takes the odd ones."""
+    spec = tree_flatten(_placed(op, odd, DEV))[1]
+    traced = Traced(lambda *leaves: tree_leaves(op(**spec.unflatten(leaves))))
+    with _thrown_away(), contextlib.suppress(Exception):
+        for arguments in (*good, odd):
+            _results = traced(*tree_leaves(_placed(op, arguments, DEV)))
+        torch_limber.sync()
+        return True
+    return False
+
+
 def _verdicts(op, arguments, parameter):
-    """For each pair of values that the CPU takes, whether the two share a key."""
+    """For each pair of values that the CPU takes, whether the two share a key, and the two sets of arguments."""
     for pair in _neighbours(arguments.get(parameter.name, parameter.default_value), str(parameter.type)):
         one, other = (arguments | {parameter.name: value} for value in pair)
         if (outline := _outline(op, one)) and outline == _outline(op, other):
             keys = _key(op, one), _key(op, other)
             if None not in keys:
-                yield keys[0] == keys[1]
+                yield keys[0] == keys[1], (one, other)
 
 
 @dataclasses.dataclass
@@ -135,7 +153,7 @@ class Findings:
 
     tried: set = dataclasses.field(default_factory=set)
     in_key: set = dataclasses.field(default_factory=set)
-    #: With a value that the CPU refuses, and that the device took once it had seen a good one.
+    #: With a value that the CPU refuses, and that the device or a trace took once it had seen a good one.
     unchecked: set = dataclasses.field(default_factory=set)
 
     def try_number(self, op, arguments, parameter):
@@ -144,11 +162,14 @@ class Findings:
         if (first := next(verdicts, None)) is None:
             return False
         self.tried.add(name)
-        if not (first or any(verdicts)):  # one pair may differ in a size of 1 along the way
+        is_shared, good = first
+        if not (
+            is_shared or any(is_shared for is_shared, _ in verdicts)
+        ):  # one pair may differ in a size of 1 along the way
             self.in_key.add(name)
         for value in _ODD_VALUES if re.search("float|number", str(parameter.type)) else ():
             odd = arguments | {parameter.name: value}
-            if _outline(op, odd) is None and _is_accepted(op, odd):
+            if _outline(op, odd) is None and (_is_accepted(op, odd) or _is_replayed(op, good, odd)):
                 self.unchecked.add(f"{name}={value}")
         return True
 

@@ -10,6 +10,7 @@ IS_WHOLE = os.environ.get("OPINFO_EVERY") == "1"
 SOME = [
     *("pow", "roll", "tril", "topk", "full", "histc", "round.decimals_3", "cdist", "linalg.vector_norm", "rot90"),
     *(f"nn.functional.{name}" for name in ("leaky_relu", "huber_loss", "softshrink", "pad.constant", "nll_loss")),
+    "nn.functional.celu",
 ]
 
 

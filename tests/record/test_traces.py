@@ -97,6 +97,35 @@ def test_an_int_that_outgrows_64_bits_is_left_to_the_function():
     compare(lambda x, n: [x * (n * n)], [(noise(2), n) for n in (3, 4, 5, 3_500_000_000, 6)])
 
 
+@pytest.mark.parametrize(
+    ("function", "dtype", "bad"),
+    [
+        (lambda x, n: x.clone().fill_(n), torch.int8, 128),
+        (lambda x, n: torch.full_like(x, n), torch.int8, 127.5),
+        (lambda x, n: x.clamp(max=n), torch.uint8, 256),
+        (lambda x, n: x.clamp(max=n * n), torch.int32, 50_000),
+        (lambda x, n: x.masked_fill(x > 1, n * 1000), torch.half, 66.0),
+        (lambda x, n: x ** (9 - n), torch.int64, 10),
+        (lambda x, n: torch.celu(x, 9 - n), torch.float, 9.0),
+    ],
+)
+def test_a_scalar_that_the_cpu_refuses_is_refused_after_good_ones(function, dtype, bad):
+    x, traced = torch.tensor([1, 2], dtype=dtype), Counted(lambda x, n: [function(x, n)])
+    for call in (lambda n: function(x.to(DEV), n), lambda n: traced(x.to(DEV), n)[0]):
+        for n in map(type(bad), (3, 4, 5, 6)):
+            torch.testing.assert_close(call(n).cpu(), function(x, n))
+        assert traced.runs <= 2
+        for refusing in (call, lambda n: function(x, n)):
+            with pytest.raises(RuntimeError):
+                refusing(bad)
+        torch.testing.assert_close(call(type(bad)(7)).cpu(), function(x, type(bad)(7)))
+
+
+def test_a_scalar_that_no_kernel_refuses_needs_one_trace_for_every_sign_and_size():
+    rates = 0.5, 0.25, -3.0, 0.0, 200.0, -4e4
+    assert compare(lambda x, rate: [x.masked_fill(x > 0, rate) * rate], [(noise(3), rate) for rate in rates]) == 2
+
+
 def test_a_float_that_is_compared_is_guarded():
     compare(lambda x, gain: [x * gain if gain > 0 else x], [(noise(3), gain) for gain in (1.0, 2.0, -1.0, -0.0, 3.0)])
 

@@ -21,6 +21,7 @@ from ..sizes import node_of
 from ..torch_internals import operators, tensors
 from ..torch_internals.operators import Op
 from ..xla import BINDINGS
+from ..xla.rule import Kind
 from ..xla.rules import creation
 
 #: The int arguments that keep their meaning when the tensors shrink.
@@ -42,11 +43,13 @@ def opinion(op: Op, args: Args, kwargs: Kwargs, functional: Op | None = None) ->
 
     An `out=` operator can be shrunk in the way that its `functional` form's rule is.
     """
-    kinds = {}
+    kinds: dict[str, Kind | None]
     if functional is not None and functional in BINDINGS and BINDINGS[functional][0].sizes:
         rule, names = BINDINGS[functional]
         kinds = dict(zip(operators.argument_names(functional), map(rule.kinds.get, names)))
-    elif not _can_shrink(op):
+    elif _can_shrink(op):
+        kinds = {p.name: Kind.SCALAR for p in operators.parameters(op) if p.name not in _SIZE_FREE}
+    else:
         return None
     tape = pending.current().tape
 

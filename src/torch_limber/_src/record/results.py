@@ -19,6 +19,7 @@ from ..layout import Layout
 from ..layout.layout import extent, innermost_first, is_empty, simplified
 from ..layout.shapes import Shape
 from ..sizes import Expr, Real, Size, Undecided, face, product, unwrapped
+from ..sizes.bands import REFUSALS, try_out
 from ..torch_internals import operators, tensors
 from ..torch_internals.operators import Op
 from ..xla.rule import Kind, Rule
@@ -112,10 +113,18 @@ def from_cpu(
 
     A refusal is confirmed at full size, on tensors full of each of `samples`, which puts the real sizes in its message.
     """
+    default_dtype = torch.get_default_dtype()
+
+    def with_scalar(place: int, scalar: float) -> Forms:
+        return _on_cpu(op, in_place, (*small[:place], _Typed(scalar), *small[place + 1 :]), samples[0], default_dtype)
+
     try:
         small = tuple(map(_shrunk, arguments, kinds))
-        return _on_cpu(op, in_place, small, samples[0], torch.get_default_dtype())
-    except (RuntimeError, IndexError, ValueError) as error:
+        for place, (argument, kind) in enumerate(zip(arguments, kinds)):
+            if isinstance(argument, Expr | Real) and kind in (Kind.SCALAR, Kind.ARRAY):
+                try_out(argument, functools.partial(with_scalar, place))
+        return _on_cpu(op, in_place, small, samples[0], default_dtype)
+    except REFUSALS as error:
         leaves = tensors.tree_leaves(arguments)
         forms = [leaf for leaf in leaves if isinstance(leaf, Form)]
         if isinstance(error, NotImplementedError):  # about a dtype, whatever the sizes
@@ -126,9 +135,9 @@ def from_cpu(
             raise
     whole = tuple(map(_hashable, arguments))
     for sample in samples[1:]:
-        with contextlib.suppress(RuntimeError, IndexError, ValueError):
-            return _on_cpu(op, in_place, whole, sample, torch.get_default_dtype())
-    return _on_cpu(op, in_place, whole, samples[0], torch.get_default_dtype())
+        with contextlib.suppress(*REFUSALS):
+            return _on_cpu(op, in_place, whole, sample, default_dtype)
+    return _on_cpu(op, in_place, whole, samples[0], default_dtype)
 
 
 def _shrunk(argument: Plain, kind: Kind | None) -> _Hashable:

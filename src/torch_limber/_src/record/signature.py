@@ -5,7 +5,7 @@ Each argument becomes a token:
     form                        a tensor that is the whole of its storage, laid out as that is
     (form, base)                any other tensor
     (list, *tokens)             a list
-    (Late, type, magnitude)     a scalar whose value plays no part until the program runs
+    (Late, type, band)          a scalar whose value plays no part until the program runs
     (Late, type, formula)       the same, where each replay of a trace works it out
     (type, value)               a float, a bool or a complex number that does
     the argument itself         anything else, with a symbolic number as its expression
@@ -14,6 +14,7 @@ Each argument becomes a token:
 from __future__ import annotations
 
 import itertools
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,6 +22,7 @@ import torch
 
 from ..graph import Form, Late, Tape, Value
 from ..sizes import FACES, Expr, Real, SizeNode
+from ..sizes.bands import EDGES
 from ..sizes.parameters import is_formula, marked
 from .dispatch import Handler
 from .scopes import number_in
@@ -36,10 +38,10 @@ Parsed: TypeAlias = "Token | TensorArgument | LateArgument | list[Parsed]"
 
 #: How many tokens one generation of a cache by signature holds.
 ROOM = 1 << 17
-#: Every float dtype holds a number of this magnitude.
+#: A larger float, or an infinite one, is a band by itself.
 _SMALL = 65504.0
-#: An operator may refuse a float for its sign, as it may a large one for its value.
-_POSITIVE, _NEGATIVE, _ZERO = ((Late, float, sign) for sign in (1, -1, 0))
+_INT64 = range(-1 << 63, 1 << 63)
+_FLOAT_BANDS, _INT_BANDS = ([(Late, kind, band) for band in range(len(EDGES) + 1)] for kind in (float, int))
 _LISTS, _INT = {list, tuple, torch.Size}, {int}
 _ITSELF = {type(None), str, torch.dtype, torch.device, torch.memory_format, torch.layout}
 ALWAYS_LATE, NEVER_LATE = itertools.repeat(True), itertools.repeat(False)
@@ -87,13 +89,13 @@ def scan(
             tokens.append(item)
         elif kind is float and may_be_late:
             if -_SMALL < item < _SMALL:
-                tokens.append(_POSITIVE if item > 0 else _NEGATIVE if item else _ZERO)
+                tokens.append(_FLOAT_BANDS[bisect(EDGES, item)])
             else:
                 tokens.append((Late, float, repr(item)))
             late.append(item)
         elif kind is int:
-            if may_be_late and (bits := (item if item >= 0 else ~item).bit_length()) < 64:
-                tokens.append((Late, int, bits if item >= 0 else ~bits))
+            if may_be_late and item in _INT64:
+                tokens.append(_INT_BANDS[bisect(EDGES, item)])
                 late.append(item)
             else:
                 tokens.append(item)

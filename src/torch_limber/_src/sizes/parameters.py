@@ -101,6 +101,11 @@ def is_formula(number: Number) -> TypeGuard[Expr | Real]:
     return _open is not None and _open.determine(number)
 
 
+def example(formula: Expr | Real) -> float:
+    assert _open is not None
+    return reals.substituted(formula, _open.examples)
+
+
 def compared(comparison: Comparison, a: Number, b: Number) -> bool | None:
     """The answer for the examples, which becomes a guard. None unless both are formulas or plain numbers."""
     if _open is None or any(isinstance(n, Expr | Real) and not _open.determine(n) for n in (a, b)):

@@ -222,6 +222,7 @@ def rrelu(
 ) -> Tensor:
     if not training:
         return aten.leaky_relu(x, (lower + upper) / 2)
+    check(lower <= upper, RuntimeError, "rrelu's lower bound must not be above its upper bound")
     slopes = torch.where(x <= 0, uniform(x, lower, upper, generator=generator), 1)
     noise.copy_(slopes)
     return (x * slopes).contiguous()

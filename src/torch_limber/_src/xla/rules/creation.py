@@ -10,6 +10,7 @@ from ...layout import Layout
 from ...layout.layout import packed, preserved, simplified
 from ...layout.shapes import checked_dense
 from ...sizes import SYMBOLIC, Expr, Real, Size, Undecided, require, require_equal
+from ...sizes.bands import try_out
 from ...torch_internals.operators import Op, Packet
 from ..dtypes import cast, is_complex, is_inexact
 from ..padded import Extent
@@ -45,8 +46,12 @@ def _holding(form: Form, value: Promotable) -> Form:
         require(
             not value.ndim, f"fill_ only supports 0-dimension value tensor but got tensor with {value.ndim} dimensions"
         )
-    elif not isinstance(value, SYMBOLIC):
-        torch.empty(2, dtype=form.dtype, device="cpu").fill_(value)
+        return form
+    fill = torch.empty(2, dtype=form.dtype, device="cpu").fill_
+    if isinstance(value, SYMBOLIC):
+        try_out(value, fill)
+    else:
+        fill(value)
     return form
 
 
