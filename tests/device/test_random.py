@@ -233,3 +233,11 @@ def test_generators_of_other_devices_are_as_ever_and_bad_ones_are_refused():
         torch.Generator(DEV).set_state(torch.get_rng_state())
     with pytest.raises(RuntimeError):
         torch.Generator(DEV).manual_seed(1.5)
+
+
+def test_multinomial_writes_to_longs_alone():
+    weights, out = torch.tensor([[0.0, 1.0], [1.0, 0.0]], device=DEV), torch.empty(0, dtype=torch.int64, device=DEV)
+    assert torch.multinomial(weights, 1, out=out) is out
+    assert out.tolist() == [[1], [0]]
+    with pytest.raises(RuntimeError, match="expects Long"):
+        torch.multinomial(weights, 1, out=out.float())

@@ -168,6 +168,12 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False, generato
     return apply(sampling.multinomial, next_key(generator), weights, [count], replacement)
 
 
+@handles(aten.multinomial.out)
+def _multinomial_into(*args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    check(out.dtype == torch.int64, RuntimeError, f"multinomial expects Long tensor out, got {out.dtype}")
+    return call(aten.clone.out, multinomial(*args, **kwargs), out=out)
+
+
 @decomposes(aten.native_dropout)
 def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
