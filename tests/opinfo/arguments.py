@@ -163,9 +163,8 @@ class Findings:
             return False
         self.tried.add(name)
         is_shared, good = first
-        if not (
-            is_shared or any(is_shared for is_shared, _ in verdicts)
-        ):  # one pair may differ in a size of 1 along the way
+        # One pair may differ in a size of 1 along the way.
+        if not (is_shared or any(later for later, _ in verdicts)):
             self.in_key.add(name)
         for value in _ODD_VALUES if re.search("float|number", str(parameter.type)) else ():
             odd = arguments | {parameter.name: value}
