@@ -5,6 +5,7 @@ import warnings
 import torch
 
 from ..record.naming import NAME
+from ..record.random_state import default_generator
 from ..torch_internals import registration
 from ..xla import startup
 from . import autocast, backward, clipping, higher_order, module, parameters, recovery, saving, training, updates
@@ -22,7 +23,7 @@ __all__ = [
     "updates",
 ]
 
-registration.register_device(NAME, module)
+registration.register_device(NAME, module, default_generator)
 startup.allocate_on_demand()
 if torch.cuda.is_available():
     warnings.warn(

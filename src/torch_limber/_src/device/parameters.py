@@ -13,4 +13,4 @@ def _can_assign(old: torch.Tensor, new: torch.Tensor) -> bool:
     return isinstance(old, torch.nn.Parameter) if crosses(old, new) else NotImplemented
 
 
-tensors.on_data_assigned(torch.nn.Parameter, assign_data)
+tensors.on_data_assigned(assign_data)

@@ -16,7 +16,7 @@ from ..record.false_history import end_history
 from ..record.naming import NAME
 from ..record.tensor import LimberTensor
 from ..runtime import pending
-from ..torch_internals import ambient, engine, tensors
+from ..torch_internals import ambient, engine, patches, patching, tensors
 from ..torch_internals.hooks import Parameters, Result, inlined_by_dynamo, unseen_by_dynamo
 from .host_state import HostState
 from .training import is_ours
@@ -89,5 +89,4 @@ def _saving_scaler(
 engine.before_backward.append(_starting_backward)
 pending.after_roll_back.append(_tidy_autograd)
 register_module_buffer_registration_hook(inlined_by_dynamo(_assigning_buffer))
-for _name in ("unscale_", "step"):
-    setattr(GradScaler, _name, _saving_scaler(getattr(GradScaler, _name)))
+patching.apply(patches.SCALER, step=_saving_scaler, unscale_=_saving_scaler)

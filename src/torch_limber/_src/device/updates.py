@@ -106,5 +106,4 @@ def _any_set(options: dict[str, Tensor | bool | None]) -> bool:
     return any(option is not None and option is not False for option in options.values())
 
 
-before_foreach("adam", _adam)
-before_foreach("sgd", _sgd)
+before_foreach(adam=_adam, sgd=_sgd)

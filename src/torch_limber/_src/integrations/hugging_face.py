@@ -1,7 +1,7 @@
 """Hugging Face's libraries take this device for the accelerator, even in code that never asked for it."""
 
 import os
-import sys
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -10,10 +10,7 @@ from torch.compiler import is_compiling
 
 from ..record.naming import NAME
 from ..record.traces import standalone
-from ..torch_internals.imports import when_imported
-
-_HAS_BF16 = "is_torch_bf16_gpu_available"
-_IS_CAPTURING = "is_cuda_stream_capturing"
+from ..torch_internals import patches, patching
 
 
 class _File:
@@ -38,42 +35,36 @@ class _File:
         return {name: tensor.to(self._device) for name, tensor in self._file.get_tensors().items()}
 
 
-def _serve_safetensors() -> None:
+def _open_anywhere(
+    safe_open: Callable[..., Any], filename: Any, framework: str, device: Any = "cpu", **options: Any
+) -> Any:
     """PEFT loads adapters onto the accelerator, and safetensors knows only a fixed list of devices."""
-    module: Any = sys.modules["safetensors.torch"]
-    safe_open = module.safe_open
-
-    def open_anywhere(filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
-        if str(device).partition(":")[0] != NAME:
-            return safe_open(filename, framework, device, **options)
-        return _File(safe_open(filename, framework, "cpu", **options), torch.device(device))
-
-    module.safe_open = open_anywhere
+    if str(device).partition(":")[0] != NAME:
+        return safe_open(filename, framework, device, **options)
+    return _File(safe_open(filename, framework, "cpu", **options), torch.device(device))
 
 
-def _serve_trainer() -> None:
+def _agree_on_a_device(post_init: Callable[[Any], None], arguments: Any) -> None:
     """Trainer uses this device only if a variable says so, but Accelerate, which moves its model, does regardless."""
-    module: Any = sys.modules["transformers.training_args"]
-    post_init, has_bf16 = module.TrainingArguments.__post_init__, getattr(module, _HAS_BF16, bool)
-
-    def agree_on_a_device(self: Any) -> None:
-        post_init(self)
-        state = getattr(self, "distributed_state", None)
-        if state is not None and state.device.type == NAME:
-            state.device = self.device
-
-    module.TrainingArguments.__post_init__ = agree_on_a_device
-    setattr(module, _HAS_BF16, lambda: NAME in os.environ.get("ACCELERATE_TORCH_DEVICE", "") or has_bf16())
+    post_init(arguments)
+    state = getattr(arguments, "distributed_state", None)
+    if state is not None and state.device.type == NAME:
+        state.device = arguments.device
 
 
-def _serve_to_jax() -> None:
+def _has_bf16(usual: Callable[[], bool]) -> bool:
+    return NAME in os.environ.get("ACCELERATE_TORCH_DEVICE", "") or usual()
+
+
+def _is_capturing(usual: Callable[[], bool]) -> bool:
     """A model looks at its masks for a shortcut, unless it is told that values cannot be read, as in a CUDA graph."""
-    module = sys.modules["transformers.utils.import_utils"]
-    is_capturing = getattr(module, _IS_CAPTURING, bool)
-    setattr(module, _IS_CAPTURING, lambda: (not is_compiling() and standalone.current() is not None) or is_capturing())
+    return (not is_compiling() and standalone.current() is not None) or usual()
 
 
 def register() -> None:
-    when_imported("transformers.utils.import_utils", _serve_to_jax)
-    when_imported("transformers.training_args", _serve_trainer)
-    when_imported("safetensors.torch", _serve_safetensors)
+    around = patching.around
+    patching.apply(patches.SAFETENSORS, safe_open=around(_open_anywhere))
+    patching.apply(
+        patches.TRAINER, __post_init__=around(_agree_on_a_device), is_torch_bf16_gpu_available=around(_has_bf16)
+    )
+    patching.apply(patches.TRANSFORMERS_CAPTURE, is_cuda_stream_capturing=lambda usual: lambda: _is_capturing(usual))

@@ -6,19 +6,19 @@ import torch
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
-from lightning.pytorch.utilities import memory
 from torch.types import Device
 
 from ..device import module as limber
 from ..record.naming import NAME, device
-
-
-def _is_out_of_memory(exception: BaseException) -> bool:
-    return isinstance(exception, torch.OutOfMemoryError) or _is_cuda_out_of_memory(exception)
-
+from ..torch_internals import patches, patching
 
 # The search for a batch size knows the error only by the word "CUDA".
-_is_cuda_out_of_memory, memory.is_cuda_out_of_memory = memory.is_cuda_out_of_memory, _is_out_of_memory
+patching.apply(
+    patches.LIGHTNING_MEMORY,
+    is_cuda_out_of_memory=patching.around(
+        lambda usual, error: isinstance(error, torch.OutOfMemoryError) or usual(error)
+    ),
+)
 
 
 class LimberAccelerator(Accelerator):

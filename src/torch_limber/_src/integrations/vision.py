@@ -9,7 +9,7 @@ from ..device import autocast
 from ..operators.counting import size_of
 from ..record.dispatch import Kernel, decomposes
 from ..record.recorder import apply
-from ..torch_internals.imports import when_imported
+from ..torch_internals.patching import when_imported
 from ..xla.rules import deformable, regions, suppression
 
 

@@ -34,6 +34,4 @@ def _read_sizes(arguments: object) -> None:
             leaf._make_static()
 
 
-torchscript.on_entry(_read_sizes)
-torchscript.load_by_way_of_the_cpu(NAME)
-torchscript.follow_moved_parameters(become)
+torchscript.serve(NAME, _read_sizes, become)

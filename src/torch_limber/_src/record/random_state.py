@@ -80,12 +80,12 @@ class Generator(torch.Generator):
 
 #: An operator is handed another Python object for a generator than its caller passed.
 _generators: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
-_default = Generator().manual_seed(torch.initial_seed())
+default_generator = Generator().manual_seed(torch.initial_seed())
 
 
 def next_key(generator: torch.Generator | None = None) -> int:
     """The key for one draw, of any size. A generator of the CPU's gives one of its own numbers for it."""
-    own = _default if generator is None else _generators.get(generators.identity(generator))
+    own = default_generator if generator is None else _generators.get(generators.identity(generator))
     if own is None:
         options = {"generator": generator, "device": "cpu"}
         return LEAST_KEY + int(operators.call_on_cpu(torch.randint, (LEAST_KEY, ()), options))
@@ -99,12 +99,12 @@ def key_of(seed: int, draw: int) -> int:
 
 
 def position() -> tuple[int, int]:
-    return _default._seed, _default._draws
+    return default_generator._seed, default_generator._draws
 
 
 def move_to(seed: int, draws: int) -> None:
     with pending.lock:
-        _default._seed, _default._draws = seed, draws
+        default_generator._seed, default_generator._draws = seed, draws
 
 
 def manual_seed(seed: int) -> None:
@@ -120,16 +120,16 @@ def seed() -> None:
 
 
 def initial_seed() -> int:
-    return _default._seed
+    return default_generator._seed
 
 
 def get_rng_state(device: Device = None) -> torch.Tensor:
-    return _default.get_state()
+    return default_generator.get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     with pending.lock:
-        _default.set_state(new_state)
+        default_generator.set_state(new_state)
 
 
 generators.on_construction(naming.is_ours, Generator)

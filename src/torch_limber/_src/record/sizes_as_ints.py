@@ -232,6 +232,9 @@ def _format(number: Any, spec: str) -> str:
 
 
 symbolic.on_wrapped_number(_fill_placeholder)
-symbolic.extend_symbolic_numbers("__hash__", node_of, lambda number: hash(concrete(number)))
-symbolic.extend_symbolic_numbers("__format__", node_of, _format)
-symbolic.extend_symbolic_numbers("__reduce_ex__", node_of, lambda number, _: (number.node.pytype, (concrete(number),)))
+symbolic.extend_symbolic_numbers(
+    node_of,
+    __hash__=lambda number: hash(concrete(number)),
+    __format__=_format,
+    __reduce_ex__=lambda number, _: (number.node.pytype, (concrete(number),)),
+)

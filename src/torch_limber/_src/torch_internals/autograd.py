@@ -10,8 +10,8 @@ from typing import TypeAlias
 import torch
 from torch.autograd import forward_ad, profiler
 from torch.autograd.graph import GradientEdge, Node
-from torch.optim import Optimizer
 
+from . import patches, patching
 from .hooks import Parameters, Result, unseen_by_dynamo
 from .operators import Kernel, Op
 
@@ -115,8 +115,7 @@ def without_grad(function: Callable[[], Result]) -> Result:
 
 
 def keep_grad_mode_across_steps() -> None:
-    """An optimizer turns grad mode on again with Python code. Ctrl-C there would leave it off for good."""
-    hook = Optimizer.profile_hook_step
+    """An optimizer turns grad mode on again with Python code. A signal there would leave it off for good."""
 
     def keeping(step: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         @functools.wraps(step)
@@ -124,10 +123,10 @@ def keep_grad_mode_across_steps() -> None:
             was_enabled = torch.is_grad_enabled()
             try:
                 return step(*args, **kwargs)
-            except KeyboardInterrupt:
+            except BaseException:
                 torch._C._set_grad_enabled(was_enabled)
                 raise
 
-        return hook(unseen_by_dynamo(kept))
+        return unseen_by_dynamo(kept)
 
-    Optimizer.profile_hook_step = staticmethod(keeping)  # type: ignore[method-assign, assignment]
+    patching.apply(patches.STEP, profile_hook_step=patching.around(lambda hook, step: hook(keeping(step))))

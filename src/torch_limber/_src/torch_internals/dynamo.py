@@ -15,8 +15,7 @@ import torch
 from torch.fx import GraphModule
 from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 
-from . import higher_order
-from .imports import when_imported
+from . import higher_order, patches, patching
 
 Compiled = Callable[..., object]
 
@@ -59,7 +58,7 @@ class Device(Protocol):
 
 
 def serve(device: Device) -> None:
-    when_imported("torch._dynamo", lambda: _patch(device))
+    patching.when_imported(patches.DYNAMO.after, lambda: _patch(device))
 
 
 def see_through(mode: type[TorchFunctionMode]) -> None:
@@ -74,11 +73,8 @@ def _patch(device: Device) -> None:
     from torch._dynamo.output_graph import OutputGraph
     from torch._dynamo.source import AttrSource
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-    from torch._dynamo.variables import builder
     from torch._dynamo.variables.builder import VariableBuilder
-    from torch._subclasses import FakeTensorMode
 
-    convert, wrap, compile_graph = CatchErrorsWrapper.__call__, VariableBuilder._wrap, OutputGraph.call_user_compiler
     # With `fullgraph=True`, PyTorch 2.13 raises after a call in which it counted no compiled frame.
     set_count = getattr(torch._C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", lambda _: -1)
     #: Why each code could not be captured, by the devices of its arguments: with others it may well be.
@@ -90,7 +86,9 @@ def _patch(device: Device) -> None:
             set_count(1)
         return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=for_good)
 
-    def convert_frame(self: CatchErrorsWrapper, frame: Any, *args: Any) -> ConvertFrameReturn:
+    def convert_frame(
+        convert: Callable[..., Any], self: CatchErrorsWrapper, frame: Any, *args: Any
+    ) -> ConvertFrameReturn:
         code, variables = frame.f_code, frame.f_locals
         if getattr(self._torchdynamo_orig_backend, "_export", False):
             return convert(self, frame, *args)
@@ -122,7 +120,7 @@ def _patch(device: Device) -> None:
             device.declined(code, str(reason))
             return skip(for_good=False)
 
-    def wrap_value(self: VariableBuilder, value: object) -> object:
+    def wrap_value(wrap: Callable[..., Any], self: VariableBuilder, value: object) -> object:
         if self.tx.output.export or not device.is_ours(value):
             return wrap(self, value)
         if not for_device:
@@ -150,7 +148,9 @@ def _patch(device: Device) -> None:
         capture.guarded |= _equalities(output) - before
         return variable
 
-    def call_user_compiler(self: OutputGraph, module: GraphModule, *args: Any) -> Compiled:
+    def call_user_compiler(
+        compile_graph: Callable[..., Any], self: OutputGraph, module: GraphModule, *args: Any
+    ) -> Compiled:
         examples = torch.utils._pytree.tree_leaves([example(node) for node in module.graph.nodes])
         if self.export or not any(map(device.is_ours, examples)):
             return compile_graph(self, module, *args)
@@ -161,15 +161,16 @@ def _patch(device: Device) -> None:
             raise Declined("Dynamo would assume that sizes which only the device knows are equal")
         return device.compile(module)
 
-    # Without this, `torch.tensor(data, device=...)` makes a real tensor among the fake ones.
-    avoids_device = FakeTensorMode.avoid_device_init.fget  # type: ignore[attr-defined]
-    FakeTensorMode.avoid_device_init = property(lambda self: bool(for_device) or avoids_device(self))  # type: ignore[method-assign, assignment]
-    infer_subclass = builder.infer_subclass_type
-    builder.infer_subclass_type = lambda value: None if type(value) in device.tensors else infer_subclass(value)
+    patching.apply(
+        patches.DYNAMO,
+        __call__=patching.around(convert_frame),
+        _wrap=patching.around(wrap_value),
+        call_user_compiler=patching.around(call_user_compiler),
+        infer_subclass_type=lambda infer: lambda value: None if type(value) in device.tensors else infer(value),
+        # Without this, `torch.tensor(data, device=...)` makes a real tensor among the fake ones.
+        avoid_device_init=lambda avoids: property(lambda self: bool(for_device) or avoids.fget(self)),
+    )
     trace_rules.add(device.package)
-    CatchErrorsWrapper.__call__ = convert_frame  # type: ignore[method-assign, assignment]
-    VariableBuilder._wrap = wrap_value  # type: ignore[method-assign, assignment]
-    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign, assignment]
 
 
 def _summary(error: BaseException) -> str:

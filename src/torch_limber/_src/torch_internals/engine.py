@@ -6,9 +6,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from . import gathering, leaves, pinning
+from . import gathering, leaves, patches, patching, pinning
 from .autograd import Roots
-from .guard import swallowed
 
 #: Is given the roots of a pass and a call of the engine, and does the pass.
 Around: TypeAlias = Callable[[Roots, Callable[[], object]], object]
@@ -45,28 +44,19 @@ class _Engine:
         return self.around(args[0], run) if is_ordinary and is_outermost and not is_compiled else run()
 
     def _run(self, this: leaves.Pass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        swallowed.error = None
         has_threads, outer = torch._C._is_multithreading_enabled(), leaves.local.current
         try:
             leaves.local.current = this
             torch._C._set_multithreading_enabled(False)
             with pinning.in_backward():
                 return self._engine.run_backward(*args, **kwargs)
-        except Exception:
-            if swallowed.error is None:
-                raise
         finally:
             torch._C._set_multithreading_enabled(has_threads)
             leaves.local.current = outer
-        try:
-            raise swallowed.error
-        finally:
-            swallowed.error = None
 
 
 def install() -> None:
-    variable = torch.autograd.Variable
-    variable._execution_engine = _Engine(variable._execution_engine)  # type: ignore[assignment]
+    patching.apply(patches.ENGINE, _execution_engine=_Engine)
     leaves.note_node_hooks()
 
 

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import formulas
+from . import formulas, patches, patching
 from .describing import Describer, Entry
 from .formulas import Formulas
 
@@ -51,11 +50,15 @@ class _Switch:
 
     def is_ours(self) -> bool:
         """Neither may find the other's graphs in the cache."""
-        if not self.is_the_users and getattr(sys.modules.get(formulas.MODULE), "compiled_autograd_enabled", False):
+        if (
+            not self.is_the_users
+            and patches.COMPILED_AUTOGRAD.is_applied
+            and formulas.library().compiled_autograd_enabled
+        ):
             self.is_the_users = True
             if self.graphs:
                 self.forget()
-        return not self.is_the_users
+        return patches.COMPILED_AUTOGRAD.is_applied and not self.is_the_users
 
     def forget(self) -> None:
         _compiled.clear_cache()
@@ -74,6 +77,7 @@ class _Switch:
 
 
 _switch = _Switch()
+patching.apply(patches.COMPILED_AUTOGRAD)
 os.register_at_fork(
     before=_switch.lock.acquire,
     after_in_parent=_switch.lock.release,

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch.types import Device
 
+from . import patches, patching
+
 
 def identity(generator: torch.Generator) -> int:
     """The same for all Python objects that stand for one generator."""
@@ -27,7 +29,7 @@ def on_construction(is_ours: Callable[[torch.device | str | int], bool], make: C
                 return make()
             return super().__call__(*args, **kwargs)
 
-    # An object's header ends with its type, and holds a reference to that.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(Constructing))
-    header_end = id(torch.Generator) + object.__basicsize__
-    ctypes.c_void_p.from_address(header_end - ctypes.sizeof(ctypes.c_void_p)).value = id(Constructing)
+    patching.apply(patches.GENERATOR)
+    if patches.GENERATOR.is_applied:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(Constructing))  # an object holds a reference to its type
+        patches.type_pointer(torch.Generator).value = id(Constructing)

@@ -4,7 +4,6 @@ To differentiate one, PyTorch has Dynamo find the tensors that its functions use
 none of that. It runs the operator's plain Python above autograd, which then sees each call inside it, as the tape does.
 """
 
-import functools
 import os
 import sys
 import traceback
@@ -16,14 +15,12 @@ import torch
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 
-from . import control_flow, tensors
-from .imports import when_imported
+from . import control_flow, patches, patching, tensors
 from .operators import Kernel
 
 _Key: Any = torch._C.DispatchKey
 #: Those at which a call may first arrive.
 _FIRST_KEYS = (_Key.FuncTorchDynamicLayerFrontMode, _Key.AutogradPrivateUse1, _Key.AutogradCPU, _Key.Python, _Key.CPU)
-_FLEX = "torch.nn.attention.flex_attention"
 _FOLDER = os.path.join(os.path.dirname(torch.__file__), "_higher_order_ops", "")
 
 
@@ -48,7 +45,6 @@ def _was_left_to_python(leaves: list[object]) -> bool:
 
 def serve(kind: type[torch.Tensor], kernels: Mapping[str, Kernel], autocast: Mapping[str, Kernel]) -> None:
     """For tensors of one class. `kernels` stand in for PyTorch's, and `autocast` come first. Both go by name."""
-    dispatch = HigherOrderOperator.dispatch
 
     def kernels_for(op: HigherOrderOperator, leaves: list[object]) -> list[Kernel | None]:
         bare = [control_flow.layers(leaf)[-1] for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -61,8 +57,9 @@ def serve(kind: type[torch.Tensor], kernels: Mapping[str, Kernel], autocast: Map
             return []
         return [control_flow.KERNELS.get(op.name()), op.py_kernels.get(_Key.CompositeExplicitAutograd)]
 
-    @functools.wraps(dispatch)
-    def dispatch_first(op: HigherOrderOperator, key: torch._C.DispatchKey, /, *args: Any, **kwargs: Any) -> Any:
+    def dispatch_first(
+        dispatch: Kernel, op: HigherOrderOperator, key: torch._C.DispatchKey, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if key == _Key.AutocastPrivateUse1:
             if op.name() in autocast:
                 return autocast[op.name()](op, *args, **kwargs)
@@ -73,15 +70,15 @@ def serve(kind: type[torch.Tensor], kernels: Mapping[str, Kernel], autocast: Map
                 return result
         return dispatch(op, key, *args, **kwargs)
 
-    HigherOrderOperator.dispatch = dispatch_first  # type: ignore[method-assign, assignment]
+    patching.apply(patches.HIGHER_ORDER, dispatch=patching.around(dispatch_first))
 
 
 def allow_flex_attention(name: str) -> None:
     """Adds a device to the set that is written into its code. Dynamo would not follow a wrapper of ours."""
 
-    def allow() -> None:
-        validate = sys.modules[_FLEX]._validate_device
+    def allow(validate: Kernel) -> Kernel:
         constants = [c | {name} if isinstance(c, frozenset) else c for c in validate.__code__.co_consts]
         validate.__code__ = validate.__code__.replace(co_consts=tuple(constants))
+        return validate
 
-    when_imported(_FLEX, allow)
+    patching.apply(patches.FLEX_DEVICES, _validate_device=allow)

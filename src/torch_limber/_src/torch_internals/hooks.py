@@ -5,7 +5,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from .imports import when_imported
+from . import patches, patching
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -22,11 +22,12 @@ def unseen_by_dynamo(wrapper: Callable[Parameters, Result]) -> Callable[Paramete
 def inlined_by_dynamo(hook: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Dynamo follows a call to this function. At any other of ours it breaks its graph."""
 
-    def allow() -> None:
+    def allow(rules: dict[str, type]) -> dict[str, type]:
         from torch._dynamo import trace_rules, variables
 
-        trace_rules.manual_torch_name_rule_map[f"{hook.__module__}.{hook.__name__}"] = variables.UserFunctionVariable
+        rules[f"{hook.__module__}.{hook.__name__}"] = variables.UserFunctionVariable
         trace_rules.clear_lru_cache()
+        return rules
 
-    when_imported("torch._dynamo", allow)
+    patching.apply(patches.DYNAMO_RULES, manual_torch_name_rule_map=allow)
     return hook

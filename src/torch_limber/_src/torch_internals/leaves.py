@@ -13,16 +13,16 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
-from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 from torch.utils.hooks import RemovableHandle
 
-from . import autograd, tensors
+from . import autograd, patches, patching, tensors
 from .autograd import Roots
 
 _Hook: TypeAlias = Callable[..., object]
 _Hooks: TypeAlias = OrderedDict[int, _Hook]
+_Register: TypeAlias = Callable[[_Hooks | None, _Hook], tuple[_Hooks, RemovableHandle]]
 
 #: A larger graph is not walked: beside its other nodes, those of the leaves hardly count.
 _MOST_NODES = 256
@@ -84,7 +84,7 @@ _node_hooks: weakref.WeakValueDictionary[int, _Hooks] = weakref.WeakValueDiction
 def to_every_leaf(roots: Roots) -> Pass:
     """A pass that leaves out what it can. Hooks that C++ has put on a node, as DDP's are, cannot be seen."""
     whole = Pass(True)
-    if not Filler.has_been_made or any(_node_hooks.values()) or (dist.is_available() and dist.is_initialized()):
+    if not Filler.has_been_made or _may_have_node_hooks() or (dist.is_available() and dist.is_initialized()):
         return whole
     with tensors.without_torch_function():
         nodes = [root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots]
@@ -116,7 +116,7 @@ def _is_vacant(leaf: torch.Tensor | None) -> bool:
 
 def may_fill() -> bool:
     """Whether a leaf's node would do nothing but fill `.grad`, as far as that is the same for all leaves."""
-    return local.current.fills_every_leaf and not any(_node_hooks.values())
+    return local.current.fills_every_leaf and not _may_have_node_hooks()
 
 
 def fill(leaf: torch.Tensor, gradient: torch.Tensor) -> bool:
@@ -126,12 +126,14 @@ def fill(leaf: torch.Tensor, gradient: torch.Tensor) -> bool:
     return has_taken
 
 
-def note_node_hooks() -> None:
-    register = Function._register_hook
+def _may_have_node_hooks() -> bool:
+    return not patches.NODE_HOOKS.is_applied or any(_node_hooks.values())
 
-    def noting(hooks: _Hooks | None, hook: _Hook) -> tuple[_Hooks, RemovableHandle]:
+
+def note_node_hooks() -> None:
+    def noting(register: _Register, hooks: _Hooks | None, hook: _Hook) -> tuple[_Hooks, RemovableHandle]:
         own, handle = register(hooks, hook)
         _node_hooks[id(own)] = own
         return own, handle
 
-    Function._register_hook = staticmethod(noting)  # type: ignore[method-assign]
+    patching.apply(patches.NODE_HOOKS, _register_hook=patching.around(noting))

@@ -2,41 +2,39 @@
 
 import contextlib
 import functools
-import sys
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from . import engine, pinning
-from .guard import Guard
+from . import engine, guard, patches, patching, pinning
 from .operators import Kernel, Op
 
 #: The kernels for a namespace stay registered for as long as its library lives.
 _library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
 
 
-def register_device(name: str, module: ModuleType) -> None:
-    _setup_privateuseone_for_python_backend(name, module, device_guard=Guard())
+def register_device(name: str, module: ModuleType, generator: torch.Generator) -> None:
+    _setup_privateuseone_for_python_backend(name, module)
+    guard.make_native()
     engine.install()
     pinning.register()
-    _serve_accelerator_api(module)
+    _serve_accelerator_api(module, generator)
     _hide_from_data_parallel(name)
 
 
 def _hide_from_data_parallel(name: str) -> None:
     """`DataParallel` scatters with CUDA's functions. Where it finds no accelerator, it just calls its module."""
-    module: Any = sys.modules["torch.nn.parallel.data_parallel"]
-    find = module._get_available_device_type
-    module._get_available_device_type = lambda: None if (found := find()) == name else found
+    hiding = patching.around(lambda find: None if (found := find()) == name else found)
+    patching.apply(patches.DATA_PARALLEL, _get_available_device_type=hiding)
 
 
-def _serve_accelerator_api(module: ModuleType) -> None:
+def _serve_accelerator_api(module: ModuleType, generator: torch.Generator) -> None:
     """`torch.accelerator` calls these, and they raise, crash or do nothing for a device that is written in Python."""
     functions = {
         "emptyCache": module.empty_cache,
         "emptyHostCache": lambda: None,
+        "getDefaultGenerator": lambda _index: generator,
         "getDeviceCapability": module.get_device_capability,
         "getDeviceStats": module.memory_stats,
         "getMemoryInfo": module.mem_get_info,
@@ -48,8 +46,8 @@ def _serve_accelerator_api(module: ModuleType) -> None:
         "setStream": module.set_stream,
         "synchronizeDevice": module.synchronize,
     }
-    for name, function in functions.items():
-        setattr(torch._C, f"_accelerator_{name}", function)
+    changes = {f"_accelerator_{name}": patching.to(function) for name, function in functions.items()}
+    patching.apply(patches.ACCELERATOR, **changes)
 
 
 def register_kernel(op: Op, key: str, kernel: Kernel) -> None:

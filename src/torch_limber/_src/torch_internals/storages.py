@@ -8,6 +8,8 @@ import torch
 import torch._utils
 import torch.serialization
 
+from . import patches, patching
+
 #: The storage object that C++ keeps for a tensor. It stays the same Python object, attributes and all.
 native_storage = torch._C.TensorBase.untyped_storage
 #: Where a file says that a storage was. PyTorch decodes these bytes, and so takes them for the CPU.
@@ -23,28 +25,26 @@ def attach(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
 
 def on_allocation(name: str, allocate: Callable[[int | Sequence[int]], torch.UntypedStorage]) -> None:
     """`UntypedStorage(..., device=name)` calls `allocate`. C++ has no allocator for the device, and would crash."""
-    native = torch._C.StorageBase.__new__
 
-    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def new(native: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
         place = kwargs.get("device")
         is_ours = place is not None and torch.device(place).type == name
         return allocate(*args or [0]) if is_ours else native(cls, *args, **kwargs)
 
-    torch.UntypedStorage.__new__ = new  # type: ignore[method-assign]
+    patching.apply(patches.STORAGES, __new__=patching.around(new))
 
 
 def save_as_host_data(name: str, on_signs: Callable[[torch.Tensor], None]) -> None:
     """Files with this device's storages in them load onto it in this process, and onto the CPU in any that lacks it."""
     tagger: Any = lambda storage: _LOCATION if storage.device.type == name else None  # noqa: E731
     torch.serialization.register_package(19, tagger, lambda *_: None)
-    decode, set_metadata = torch.serialization._maybe_decode_ascii, torch._utils.set_tensor_metadata
 
-    def set_signs(tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
+    def set_signs(set_metadata: Callable[..., None], tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
         set_metadata(tensor, metadata)
         on_signs(tensor)
 
-    torch.serialization._maybe_decode_ascii = lambda text: f"{name}:0" if text == _LOCATION else decode(text)  # type: ignore[assignment]
-    torch._utils.set_tensor_metadata = set_signs
+    decoding = patching.around(lambda decode, text: f"{name}:0" if text == _LOCATION else decode(text))
+    patching.apply(patches.LOADING, _maybe_decode_ascii=decoding, set_tensor_metadata=patching.around(set_signs))
 
 
 def reduced(tensor: torch.Tensor, kind: type, state: dict[str, Any]) -> tuple[Any, ...]:

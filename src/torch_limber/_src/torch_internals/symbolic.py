@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from . import patches, patching
+
 _CHECK = torch._check_with.__code__
 
 
@@ -24,15 +26,13 @@ def pending_check_error(file: str) -> tuple[type[Exception], str]:
     return RuntimeError, "the sizes of the tensors do not fit this operator"
 
 
-def extend_symbolic_numbers(name: str, ours: Callable[[Any], Any], method: Callable[..., Any]) -> None:
-    """Gives `SymInt` and `SymFloat` a method that applies only where `ours(number)` holds."""
+def extend_symbolic_numbers(ours: Callable[[Any], Any], **methods: Callable[..., Any]) -> None:
+    """Gives `SymInt` and `SymFloat` methods that apply only where `ours(number)` holds."""
 
-    def install(face: type) -> None:
-        original = getattr(face, name)
-        setattr(face, name, lambda self, *args: (method if ours(self) else original)(self, *args))
+    def choosing(method: Callable[..., Any]) -> patching.Change:
+        return lambda original: lambda self, *args: (method if ours(self) else original)(self, *args)
 
-    install(torch.SymInt)
-    install(torch.SymFloat)
+    patching.apply(patches.SIZES_AS_INTS, **{name: choosing(method) for name, method in methods.items()})
 
 
 def on_wrapped_number(callback: Callable[[torch.Tensor, torch.types.PySymType], None]) -> None:
@@ -43,7 +43,8 @@ def on_wrapped_number(callback: Callable[[torch.Tensor, torch.types.PySymType], 
         callback(placeholder, number)
 
     # Every Python scalar is asked this, and PyTorch would swallow Ctrl-C in a getter that has bytecode.
-    torch.Tensor._wrapped_number = property(operator.attrgetter("_symbolic_number"), remember)  # type: ignore[attr-defined]
+    attribute = property(operator.attrgetter("_symbolic_number"), remember)
+    patching.apply(patches.SIZES_AS_OPERANDS, _wrapped_number=patching.to(attribute))
 
 
 def function_modes() -> list[torch.overrides.TorchFunctionMode]:

@@ -1,14 +1,13 @@
 """Making wrapper tensors, and changing them in place."""
 
-import functools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import torch
-import torch.utils._foreach_utils
 import torch.utils._pytree
-from torch._library import simple_registry
-from torch.optim.optimizer import _foreach_supported_types
+
+from . import patches, patching
 
 make_wrapper = torch.Tensor._make_wrapper_subclass
 share_storage = torch._functionalize_unsafe_set
@@ -39,21 +38,22 @@ def swap_impl(a: torch.Tensor, b: torch.Tensor) -> None:
             setattr(a, name, registered)
 
 
-def on_data_assigned(kind: type[torch.Tensor], assign: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Has `assign(x, y)` carry out `x.data = y` for a class."""
-    kind.data = property(get_data, assign)  # type: ignore[assignment]
+def on_data_assigned(assign: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Has `assign(x, y)` carry out `x.data = y` for parameters."""
+    patching.apply(patches.PARAMETERS, data=patching.to(property(get_data, assign)))
 
 
 def prefer_foreach(classes: Sequence[type]) -> None:
     """Lets optimizers and gradient clipping take their `foreach` path for these classes."""
-    _foreach_supported_types.extend(classes)  # type: ignore[arg-type]
-    torch.utils._foreach_utils._foreach_supported_types.extend(classes)  # type: ignore[arg-type]
+    patching.apply(patches.FOREACH, _foreach_supported_types=lambda types: operator.iadd(types, classes))
 
 
 def skip_dispatch_rules(classes: Collection[type]) -> None:
     """Before each `__torch_dispatch__`, PyTorch looks in Python for a rule that was registered for the class."""
-    find = simple_registry.find_torch_dispatch_rule
-    simple_registry.find_torch_dispatch_rule = lambda op, kind: None if kind in classes else find(op, kind)  # type: ignore[assignment]
+    patching.apply(
+        patches.DISPATCH_RULES,
+        find_torch_dispatch_rule=lambda find: lambda op, kind: None if kind in classes else find(op, kind),
+    )
 
 
 def is_ordinary(tensor: Any) -> bool:
@@ -68,21 +68,16 @@ def is_faked() -> bool:
 
 def extend_subclassing(wrapper: type, make: Callable[..., torch.Tensor]) -> None:
     """Has `make(cls, data, requires_grad)` build subclasses over data of the class `wrapper`, which PyTorch cannot."""
-    make_subclass, new_parameter = torch.Tensor._make_subclass, torch.nn.Parameter.__new__
 
-    @functools.wraps(make_subclass)
-    def subclass(cls: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    def subclass(make_subclass: Callable[..., Any], cls: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         return (make if isinstance(data, wrapper) else make_subclass)(cls, data, *args, **kwargs)
 
-    def parameter(
-        cls: type[torch.nn.Parameter], data: torch.Tensor | None = None, requires_grad: bool = True
-    ) -> torch.Tensor:
+    def parameter(new: Callable[..., Any], cls: type, data: Any = None, requires_grad: bool = True) -> torch.Tensor:
         if isinstance(data, wrapper):
             return make(cls, data, requires_grad)
-        return new_parameter(getattr(cls, "_host_class", cls), data, requires_grad)
+        return new(getattr(cls, "_host_class", cls), data, requires_grad)
 
-    torch.Tensor._make_subclass = staticmethod(subclass)  # type: ignore[method-assign]
-    torch.nn.Parameter.__new__ = parameter  # type: ignore[assignment]
+    patching.apply(patches.SUBCLASSES, _make_subclass=patching.around(subclass), __new__=patching.around(parameter))
 
 
 def describe(tensor: torch.Tensor, host: torch.Tensor, class_name: str) -> str:
