@@ -1,4 +1,3 @@
-import collections
 import gc
 import os
 import tempfile
@@ -10,6 +9,7 @@ os.environ.setdefault("LIMBER_CACHE_DIR", tempfile.mkdtemp(prefix="limber-tests-
 import pytest
 import torch
 from hypothesis import settings
+from sampling import quick
 from support import IS_LONG
 
 import torch_limber
@@ -26,20 +26,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def _digit_sum(number, base):
-    return number and number % base + _digit_sum(number // base, base)
-
-
 def pytest_collection_modifyitems(config, items):
-    """Of each n cases in a row, `one_in` keeps one. Which one moves on, so that no parameter is stuck at one value."""
-    cases, kept, left = collections.Counter(), [], []
-    for item in items:
-        name, sample = item.nodeid.partition("[")[0], item.get_closest_marker("one_in")
-        is_long = item.get_closest_marker("long") or (sample and _digit_sum(cases[name], *sample.args) % sample.args[0])
-        (left if is_long and not IS_LONG else kept).append(item)
-        cases[name] += 1
-    config.hook.pytest_deselected(items=left)
-    items[:] = kept
+    if not IS_LONG:
+        kept = set(quick(items))
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
 
 
 def pytest_collection_finish():

@@ -90,12 +90,12 @@ def of_operator(name, is_dynamic):
     dim = 0 if is_dynamic and not name.startswith("as_strided") else None
 
     def call(sample, device):
-        placed = comparing._moved(op, sample, device, dim)
+        placed = comparing.moved(op, sample, device, dim)
         result = comparing.plain(op, placed)
         return result, comparing.gradients(result, placed)
 
     def has_elements(sample):
-        return all(tensor.numel() and tensor.dim() for tensor in comparing._tensors(sample[0]))
+        return all(tensor.numel() and tensor.dim() for tensor in comparing.tensors(sample[0]))
 
     with warnings.catch_warnings(action="ignore"):
         samples = comparing.samples_of(op, dtype, int(is_dynamic), op.supports_autograd and dtype.is_floating_point)

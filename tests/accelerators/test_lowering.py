@@ -1,28 +1,29 @@
-"""A seeded slice of the operator database, and the benchmarks' steps. `make lower` takes all of the database."""
-
-import zlib
+"""The operator database and the benchmarks' steps lower for CUDA and TPU."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from accelerators import crossing, gaps
 from opinfo.comparing import OPERATORS
-from support import DEV, IS_LONG
+from sampling import long_unless
+from support import DEV
 
 from benchmarks.workloads import OWN
 
+QUICK = {
+    *("bmm", "cumsum", "index_add", "linalg.solve", "nonzero", "softmax", "sort", "fft.rfft"),
+    *("nn.functional.conv2d", "nn.functional.layer_norm"),
+}
+
 
 @pytest.mark.parametrize("is_dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize(
-    "name", [name for name in OPERATORS if zlib.crc32(name.encode()) % (12 if IS_LONG else 60) == 5]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=long_unless(name in QUICK)) for name in OPERATORS])
 def test_an_operator_lowers(name, is_dynamic):
     found = crossing.of_operator(name, is_dynamic) or {}
     assert not {p: found[p] for p in crossing.PLATFORMS if p in found and name not in gaps.UNLOWERED[p]}
 
 
-@pytest.mark.one_in(9)
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=long_unless(n in ("filtered_mlp", "moe"))) for n in OWN])
 def test_a_benchmarks_step_lowers_and_holds_no_float64_array(name):
     def step():
         torch.manual_seed(0)

@@ -35,7 +35,6 @@ def _outcome(optimizer):
     return to_host([weights, [weight.grad for weight in weights], optimizer.state_dict()["state"]])
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", STOCK)
 def test_an_update_is_one_call_whichever_gradients_there_are(name):
     def run(device):

@@ -47,10 +47,12 @@ def start(program):
     return [subprocess.Popen(command, env=variables | {"RANK": rank}, **pipes) for rank in "01"]
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("leaver", "how", "message"),
-    [(0, "os._exit(1)", "has probably died"), (1, "sys.stdin.read()", "within the timeout of 3 s")],
+    [
+        (0, "os._exit(1)", "has probably died"),
+        pytest.param(1, "sys.stdin.read()", "within the timeout of 3 s", marks=pytest.mark.long),
+    ],
     ids=["rank 0 dies", "rank 1 hangs"],
 )
 def test_a_lost_rank_is_an_error_that_the_other_survives(leaver, how, message):

@@ -33,7 +33,6 @@ def test_turns_share_their_programs_whichever_are_left_out():
     assert cuts() and later["compiles"] == 0
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("counts", "reads"), [([2, 3, 4, 5], False), ([2, 3], True)])
 def test_a_loop_that_reads_nothing_or_is_short_keeps_one_backward_graph(counts, reads):
     torch_limber.reset_metrics()

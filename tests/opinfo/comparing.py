@@ -1,5 +1,6 @@
-"""Runs one entry of PyTorch's operator database on the device and on the CPU, in each of several aspects."""
+"""Runs one entry of PyTorch's databases on the device and on the CPU, in each of several aspects."""
 
+import copy
 import dataclasses
 import random
 import warnings
@@ -7,7 +8,8 @@ import zlib
 
 import hypothesis
 import torch
-from support import DEV, replaying, strides
+from support import DEV, replaying, strides, to_host
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_limber
@@ -16,6 +18,8 @@ from torch_limber._src.operators.counting import kept
 # PyTorch's test utilities freeze the backends' flags and load a Hypothesis profile of their own.
 with torch.backends.__allow_nonbracketed_mutation():
     from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.common_modules import module_db
+    from torch.testing._internal.common_optimizers import optim_db
 hypothesis.settings.load_profile("seeded")
 
 OTHER_DTYPES = (torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float64, torch.complex64)
@@ -38,6 +42,8 @@ def name_of(op):
 
 
 OPERATORS = {name_of(op): op for op in op_db if op.supported_dtypes("cpu") and not op.name.startswith(_FOREIGN)}
+MODULES = {entry.name: entry for entry in module_db}
+OPTIMIZERS = {entry.name: entry for entry in optim_db}
 
 
 @dataclasses.dataclass
@@ -50,8 +56,10 @@ class Notes:
     reads: set = dataclasses.field(default_factory=set)
 
 
-def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+def tensors(tree):
+    """With the parameters of any module."""
+    held = [leaf.parameters() if isinstance(leaf, torch.nn.Module) else [leaf] for leaf in tree_leaves(tree)]
+    return [item for items in held for item in items if isinstance(item, torch.Tensor)]
 
 
 def main_dtype(op):
@@ -67,7 +75,7 @@ def samples_of(op, dtype, seed, grad=False):
     for sample in found:
         # A copy of the input does not bring along the rest of its storage.
         is_partial = op.name.startswith("as_strided") and sample[0].storage_offset()
-        if not (is_partial or sample[2].get("dropout_p")) and all(t.layout == torch.strided for t in _tensors(sample)):
+        if not (is_partial or sample[2].get("dropout_p")) and all(t.layout == torch.strided for t in tensors(sample)):
             yield sample
 
 
@@ -80,10 +88,14 @@ def _with_dynamic_size(data, dim, counts):
     return torch.ops.aten.slice(torch.cat([data, spare], dim).to(DEV), dim, 0, counts[size]).clone()
 
 
-def _moved(op, sample, device, dynamic=None):
+def moved(op, sample, device, dynamic=None):
     counts = {}
 
     def move(leaf):
+        if isinstance(leaf, torch.nn.Module):
+            return copy.deepcopy(leaf).to(device)
+        if isinstance(leaf, PackedSequence):
+            return leaf._replace(data=move(leaf.data)).to(device)
         if not isinstance(leaf, torch.Tensor):
             return device if isinstance(leaf, str | torch.device) and str(leaf) == "cpu" else leaf
         if op.name == "tensor_split" and leaf is not sample[0]:  # PyTorch wants these indices on the host
@@ -93,7 +105,7 @@ def _moved(op, sample, device, dynamic=None):
         data = data.to(device) if is_static else _with_dynamic_size(data, dynamic, counts)
         return data.requires_grad_(leaf.requires_grad)
 
-    return tree_map(move, sample)
+    return tree_map(move, sample, is_leaf=lambda node: isinstance(node, PackedSequence))
 
 
 def plain(op, sample):
@@ -101,7 +113,7 @@ def plain(op, sample):
     return op(first, *args, **kwargs)
 
 
-def _in_place(op, sample):
+def in_place(op, sample):
     first, args, kwargs = sample
     op.inplace_variant(first, *args, **kwargs)
     return first
@@ -110,26 +122,26 @@ def _in_place(op, sample):
 def _into_out(op, sample):
     first, args, kwargs = sample
     result = op(first, *args, **kwargs)
-    outs = [tensor.new_empty(0) for tensor in _tensors(result)]
+    outs = [tensor.new_empty(0) for tensor in tensors(result)]
     op(first, *args, **kwargs, out=outs[0] if isinstance(result, torch.Tensor) else tuple(outs))
     return outs
 
 
 def gradients(result, sample):
-    outputs = [t for t in _tensors(result) if t.requires_grad and t.is_floating_point()]
-    inputs = [t for t in _tensors(sample) if t.requires_grad]
+    outputs = [t for t in tensors(result) if t.requires_grad and t.is_floating_point()]
+    inputs = [t for t in tensors(sample) if t.requires_grad]
     if not (outputs and inputs):
         return ()
     return torch.autograd.grad(outputs, inputs, [1.5 + t.detach().tanh() for t in outputs], allow_unused=True)
 
 
 def _accumulated(result, sample):
-    outputs = [t for t in _tensors(result) if t.requires_grad and t.is_floating_point()]
+    outputs = [t for t in tensors(result) if t.requires_grad and t.is_floating_point()]
     torch.autograd.backward(outputs, [1.5 + t.detach().tanh() for t in outputs])
-    return [t.grad for t in _tensors(sample) if t.requires_grad]
+    return [t.grad for t in tensors(sample) if t.requires_grad]
 
 
-def _assert_same(op, got, want, tolerance, with_strides):
+def assert_same(op, got, want, tolerance, with_strides):
     got, want = tree_leaves(got), tree_leaves(want)
     assert len(got) == len(want)
     for position, (ours, theirs) in enumerate(zip(got, want)):
@@ -144,18 +156,18 @@ def _assert_same(op, got, want, tolerance, with_strides):
             torch.testing.assert_close(host, theirs.detach(), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def _compare(op, notes, samples, call=plain, dims=(None, None), tolerance=1e-3, gradients=gradients):
+def compare(op, notes, samples, call=plain, dims=(None, None), tolerance=1e-3, gradients=gradients):
     """One sample for each of `dims`. All are recorded before any is read, so that they share a program."""
     pairs = []
     for dim in dims:
         for sample in samples:
             try:
-                theirs = _moved(op, sample, "cpu", dim)
+                theirs = moved(op, sample, "cpu", dim)
                 want = call(op, theirs)
                 want = want, gradients(want, theirs)
             except Exception:  # the database lists some calls that the CPU itself refuses
                 continue
-            ours = _moved(op, sample, DEV, dim)
+            ours = moved(op, sample, DEV, dim)
             before = torch_limber.metrics()
             got = call(op, ours)
             between = torch_limber.metrics()
@@ -168,11 +180,11 @@ def _compare(op, notes, samples, call=plain, dims=(None, None), tolerance=1e-3, 
                     notes.reads.add(("first" if dim == 0 else "last", stage))
             break
     for (got, want), dim in zip(pairs, dims):
-        _assert_same(op, got, want, tolerance, with_strides=dim is None)
+        assert_same(op, got, want, tolerance, with_strides=dim is None)
 
 
 def static(op, notes, seed):
-    _compare(op, notes, samples_of(op, main_dtype(op), seed))
+    compare(op, notes, samples_of(op, main_dtype(op), seed))
 
 
 def dynamic(op, notes, seed):
@@ -180,7 +192,7 @@ def dynamic(op, notes, seed):
     dtype = main_dtype(op)
     if not op.name.startswith("as_strided"):  # its strides are written for the layout that the sample had
         samples = samples_of(op, dtype, seed + 1, grad=op.supports_autograd and dtype.is_floating_point)
-        _compare(op, notes, samples, dims=(0, -1), tolerance=2e-3)
+        compare(op, notes, samples, dims=(0, -1), tolerance=2e-3)
 
 
 def replayed(op, notes, seed):
@@ -192,14 +204,14 @@ def replayed(op, notes, seed):
             (None, None, None, None if "strided" in op.name else 0),
         )
         with replaying():
-            _compare(op, notes, samples, dims=dims, tolerance=2e-3, gradients=_accumulated)
+            compare(op, notes, samples, dims=dims, tolerance=2e-3, gradients=_accumulated)
 
 
 def writing(op, notes, seed):
     """The in-place form or the `out=` form, by turns where there are both."""
-    calls = [_in_place] * bool(op.inplace_variant) + [_into_out] * bool(op.supports_out)
+    calls = [in_place] * bool(op.inplace_variant) + [_into_out] * bool(op.supports_out)
     if calls:
-        _compare(op, notes, samples_of(op, main_dtype(op), seed), _pick(op, calls, seed), dims=(None,))
+        compare(op, notes, samples_of(op, main_dtype(op), seed), _pick(op, calls, seed), dims=(None,))
 
 
 def dtypes(op, notes, seed):
@@ -207,35 +219,43 @@ def dtypes(op, notes, seed):
     others = [dtype for dtype in OTHER_DTYPES if dtype in op.supported_dtypes("cpu") and dtype != main_dtype(op)]
     if others:
         dtype = _pick(op, others, seed)
-        _compare(op, notes, samples_of(op, dtype, seed), dims=(None,), tolerance=3e-2 if dtype.itemsize == 2 else 1e-3)
+        compare(op, notes, samples_of(op, dtype, seed), dims=(None,), tolerance=3e-2 if dtype.itemsize == 2 else 1e-3)
 
 
 def _pick(op, choices, seed):
     return choices[(zlib.crc32(name_of(op).encode()) + seed) % len(choices)]
 
 
-def _refusal(op, sample, device):
+def outcome(function, *args):
+    """What a function returns, on the host, or the built-in class of what it raises."""
     try:
-        tree_map(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, plain(op, _moved(op, sample, device)))
+        return to_host(function(*args))
     except Exception as error:
         return next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-    return None
+
+
+def compare_refusals(op, notes, samples, call=plain):
+    for position, sample in enumerate(samples):
+
+        def run(device, sample=sample):
+            return call(op, moved(op, sample, device))
+
+        if isinstance(wanted := outcome(run, "cpu"), type):
+            notes.calls += 1
+            assert outcome(run, DEV) is wanted, f"bad input {position} raises {wanted.__name__} on the CPU"
 
 
 def errors(op, notes, seed):
-    for position, error in enumerate(op.error_inputs("cpu") if op.error_inputs_func else ()):
-        sample = error.sample_input.input, error.sample_input.args, error.sample_input.kwargs
-        if wanted := _refusal(op, sample, "cpu"):
-            notes.calls += 1
-            assert _refusal(op, sample, DEV) is wanted, f"bad input {position}: {error.error_regex}"
+    samples = [error.sample_input for error in op.error_inputs("cpu")]
+    compare_refusals(op, notes, [(sample.input, sample.args, sample.kwargs) for sample in samples])
 
 
-def observe(name, aspect, seed):
+def observe(op, aspect, seed):
     """The notes, and the exception if the comparison did not hold."""
     notes = Notes()
     with warnings.catch_warnings(action="ignore"):
         try:
-            aspect(OPERATORS[name], notes, seed)
+            aspect(op, notes, seed)
             torch_limber.sync()
         except Exception as error:
             return notes, error

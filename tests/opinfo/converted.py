@@ -29,7 +29,7 @@ def _accepted(op):
     for sample in comparing.samples_of(op, comparing.main_dtype(op), 0):
         sample = tree_map_only(torch.Tensor, torch.Tensor.contiguous, sample)
         with contextlib.suppress(Exception):
-            yield sample, comparing.plain(op, comparing._moved(op, sample, "cpu"))
+            yield sample, comparing.plain(op, comparing.moved(op, sample, "cpu"))
 
 
 def _as_tensor(array, like):
@@ -52,7 +52,7 @@ def compare(op, sample, want):
     got, _ = jax.jit(torch_limber.to_jax(function))(arrays, key=jax.random.key(0))
     want = [leaf for leaf in tree_leaves(want) if leaf is not None]
     got = [_as_tensor(*pair) for pair in zip(got, want, strict=True)]
-    comparing._assert_same(op, got, want, 1e-3, with_strides=False)
+    comparing.assert_same(op, got, want, 1e-3, with_strides=False)
 
 
 def verdict(name, number):

@@ -23,3 +23,18 @@ IN_KEY = {
     r"(as_strided\w*|view|unfold)\.(size|stride)": "it picks one of a few ways to read a view",
     r"(channel_shuffle|group_norm)\.\w*groups|im2col\.(kernel_size|dilation)": "only where it makes a size of 1",
 }
+
+#: The same as `GAPS`, for `test_modules.py`, `test_optimizers.py`, `test_deterministic.py` and `test_overlap.py`.
+MODULE_GAPS = {}
+OPTIMIZER_GAPS = {}
+DETERMINISTIC_GAPS = {}
+OVERLAP_GAPS = {
+    **{
+        name: {"out": "a term that is broadcast, and lies inside `out`, is refused like one that is not broadcast"}
+        for name in ("addmm", "addmm.decomposed", "addbmm", "baddbmm")
+    },
+    **{
+        name: {"out": "the device gives the right result where a copy inside the CPU's kernel refuses"}
+        for name in ("_chunk_cat", "histogram")
+    },
+}

@@ -1,8 +1,11 @@
-"""Runs the whole operator database, and writes docs/operators.md from what it saw. Arguments go to pytest.
+"""Sweeps PyTorch's databases in full, and writes docs/operators.md from what it saw.
 
-OPINFO_SEED draws other samples and other dtypes. Only a whole run with the default seed writes the page.
+Leading arguments choose sweeps, as `modules` does test_modules.py, and the rest go to pytest: `--sw` stops at a
+failure, and goes on from there the next time. OPINFO_SEED draws other samples and other dtypes. Only a run of all the
+sweeps with the default seed writes the page.
 """
 
+import itertools
 import os
 import pathlib
 import sys
@@ -81,10 +84,17 @@ def page(rows):
 
 
 def main(arguments):
-    os.environ["OPINFO_EVERY"] = "1"
+    os.environ["LONG_TESTS"] = "1"
+    sweeps = {path.stem.removeprefix("test_"): str(path) for path in sorted(HERE.glob("test_*.py"))}
+    chosen = list(itertools.takewhile(lambda argument: not argument.startswith("-"), arguments))
+    if not set(chosen) <= set(sweeps):
+        return f"the sweeps are {', '.join(sweeps)}"
+    paths, options = [sweeps[name] for name in chosen or sweeps], arguments[len(chosen) :]
     seen = Observations()
-    status = pytest.main([str(HERE), "-q", "--tb=line", *arguments], plugins=[seen])
-    is_narrowed = any(argument.startswith(("-k", "-x", "--lf", "--maxfail", "--deselect")) for argument in arguments)
+    status = pytest.main([*paths, "-q", "--tb=line", *options], plugins=[seen])
+    is_narrowed = chosen or any(
+        option.startswith(("-k", "-x", "--lf", "--sw", "--maxf", "--des")) for option in options
+    )
     has_finished = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
     if has_finished and not is_narrowed and os.environ.get("OPINFO_SEED", "0") == "0":
         PAGE.write_text(page(seen.rows))

@@ -1,12 +1,11 @@
 """An operator's own numbers stay out of a graph's key: for a few entries, or with `make opinfo` for all."""
 
-import os
 import re
 
 from opinfo import arguments, comparing
 from opinfo.gaps import IN_KEY
+from support import IS_LONG
 
-IS_WHOLE = os.environ.get("OPINFO_EVERY") == "1"
 SOME = [
     *("pow", "roll", "tril", "topk", "full", "histc", "round.decimals_3", "cdist", "linalg.vector_norm", "rot90"),
     *(f"nn.functional.{name}" for name in ("leaky_relu", "huber_loss", "softshrink", "pad.constant", "nll_loss")),
@@ -15,9 +14,9 @@ SOME = [
 
 
 def test_only_the_listed_numbers_enter_a_key_and_bad_values_are_still_refused():
-    found = arguments.sweep(comparing.OPERATORS[name] for name in (comparing.OPERATORS if IS_WHOLE else SOME))
-    assert len(found.tried) >= (400 if IS_WHOLE else len(SOME))
+    found = arguments.sweep(comparing.OPERATORS[name] for name in (comparing.OPERATORS if IS_LONG else SOME))
+    assert len(found.tried) >= (400 if IS_LONG else len(SOME))
     assert not found.unchecked
     assert not [name for name in found.in_key if not any(re.fullmatch(listed, name) for listed in IN_KEY)]
     seen = {listed for listed in IN_KEY for name in found.in_key if re.fullmatch(listed, name)}
-    assert seen == (set(IN_KEY) if IS_WHOLE else {r"rot90\.k"})
+    assert seen == (set(IN_KEY) if IS_LONG else {r"rot90\.k"})

@@ -30,7 +30,6 @@ def test_conversions_are_the_cpus(dtype):
     assert_like_cpu(convert, NUMBERS, BYTES, rtol=0, atol=0)
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", FLOAT8)
 def test_views_and_writes_keep_every_bit(dtype, poison):
     def move(codes):

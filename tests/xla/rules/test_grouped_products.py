@@ -23,7 +23,6 @@ def test_each_way_to_group_gives_the_cpus_values_and_gradients(plain_and_poison,
     assert_like_cpu(lambda a, b, ends: grouped_mm(a, b, offs=ends), a, b, ENDS, grad=True)
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rows_of_the_result_are_aligned_as_on_the_cpu(dtype):
     def products(a, b, ends):

@@ -34,7 +34,6 @@ def hiding_a_row(value):
     return mask
 
 
-@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("queries", "keys"), [(11, 14), (14, 5), (1, 9)])
 def test_causal_with_grouped_heads(tiny_blocks, queries, keys):
     inputs = tensors(queries, keys, key_heads=2)
@@ -45,7 +44,6 @@ def test_a_row_that_sees_nothing_gives_zeros(tiny_blocks):
     assert_like_cpu(attend, *tensors(), hiding_a_row(-torch.inf) > -1, grad=True)
 
 
-@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "mask", [hiding_a_row(torch.finfo().min), noise(4, 11, 14), noise(2, 1, 1, 14)], ids=["lowest", "heads", "keys"]
 )
@@ -62,7 +60,6 @@ def test_bfloat16(tiny_blocks):
     assert_like_cpu(attend, *(x.bfloat16() for x in tensors()), grad=True, atol=0.03, rtol=0.03)
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.parametrize("p", [0.3, 1.0])
 def test_dropout_drops_what_the_formula_drops(tiny_blocks, p):
     def step():
