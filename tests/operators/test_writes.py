@@ -39,6 +39,13 @@ def outcome(call, device):
         lambda x: torch.scatter(x, 0, (x > 0).long(), 1.0, out=x),
         lambda x: x.scatter_add_(0, (x > 0).long(), x),
         lambda x: torch.cat([x[:2], x[2:]], out=x),
+        lambda x: x.index_put_((torch.tensor([1, 0, 3, 2]),), x),
+        lambda x: x.index_put_((x > 0,), x[0, 0]),
+        lambda x: x.index_put_((x > 0,), x[0, 0], accumulate=True),
+        lambda x: (mask := x > 0).index_put_((mask,), torch.tensor(False)),
+        lambda x: (mask := x > 0).index_put_((mask,), mask.new_zeros(int(mask.sum()))),
+        lambda x: (some := x[:, ::2]).scatter_(0, (some > 0).long(), some),
+        lambda x: x.fill_(x[1, 2]),
     ],
 )
 def test_a_write_is_done_or_refused_as_on_the_cpu(call):

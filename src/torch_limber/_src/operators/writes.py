@@ -56,10 +56,6 @@ def through_functional(op: Op, functional: Op) -> Handler:
     if operators.base_name(op) in _ACCUMULATE_IN_OUT:
         settled |= {"dtype"}.intersection(operators.argument_names(functional))
     settled = settled.intersection(("dtype", "device")) if outs else set()
-    # `scatter(x, ..., out=x)` is as good as `x.scatter_(...)`.
-    first_read = int(
-        not outs or operators.base_name(op).startswith(("scatter", "index_add", "index_copy", "index_red"))
-    )
     returns_nothing = not operators.return_types(op)
 
     def handler(args: Args, kwargs: Kwargs) -> Any:
@@ -75,7 +71,7 @@ def through_functional(op: Op, functional: Op) -> Handler:
         layouts = run(_new_layouts, (op, functional, args, kwargs, flat, results), {}) if outs else [None] * len(flat)
         for target, result, layout in zip(flat, results, layouts):
             if result is not None:
-                run(_write, (op, target, result, layout, args[first_read:]), {})
+                run(_write, (op, target, result, layout, args), {})
         return None if returns_nothing else targets[0] if len(targets) == 1 else tuple(targets)
 
     return handler
@@ -130,7 +126,7 @@ def _write(args: Args, _: Kwargs) -> None:
             )
         resize(target, enlarged(order, new.sizes).layout, tape)
     overlap.check_target(op, forms(target, tape)[0], new)
-    overlap.refuse_partial(target, inputs, tape, op)
+    overlap.check_inputs(op, inputs, target, tape)
     run(_overwrite, (target, result), {})
 
 

@@ -69,7 +69,7 @@ class Recorder:
         if self.in_place:
             overlap.check_device(args[0])
             if values.count(values[0]) > 1:
-                overlap.refuse_partial(args[0], args[1:], tape, self.in_place)
+                overlap.check_inputs(self.in_place, args, args[0], tape)
         for demand in demands:
             tape.check(demand)
         made = tape.record(fragment, values if inputs is None else [values[i] for i in inputs], late, sites.here(3))
