@@ -1,6 +1,7 @@
 """The update of Adam, AdamW and SGD is one call, and the optimizer behaves as it does on the CPU."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -52,6 +53,43 @@ def test_an_update_is_one_call_whichever_gradients_there_are(name):
     torch.testing.assert_close(got, run("cpu")[0])
 
 
+def _every(**choices):
+    return [dict(zip(choices, values)) for values in itertools.product(*choices.values())]
+
+
+_BOTH = (False, True)
+EVERY_OPTION = {
+    optim.Adam: _every(
+        amsgrad=_BOTH,
+        maximize=_BOTH,
+        weight_decay=(0, 0.3),
+        decoupled_weight_decay=_BOTH,
+        betas=((0.9, 0.999), (0.2, 0.1)),
+        eps=(0.01,),
+    ),
+    optim.SGD: [
+        *_every(maximize=_BOTH, weight_decay=(0, 0.3), momentum=(0, 0.8), dampening=(0, 0.4)),
+        *_every(maximize=_BOTH, weight_decay=(0, 0.3), momentum=(0.8,), nesterov=(True,)),
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", EVERY_OPTION)
+def test_every_mix_of_options_gives_the_cpus_weights_and_leaves_the_gradients(kind):
+    def run(device):
+        weights = [noise(4).to(device).requires_grad_() for _ in EVERY_OPTION[kind]]
+        optimizer = kind([{"params": [w], **options} for w, options in zip(weights, EVERY_OPTION[kind])], lr=0.1)
+        gradients = []
+        for seed in range(3):
+            for weight in weights:
+                weight.grad = noise(4, seed=seed + 1).to(device)
+                gradients.append(weight.grad)
+            optimizer.step()
+        return to_host([weights, gradients, optimizer.state_dict()["state"]])
+
+    torch.testing.assert_close(run(DEV), run("cpu"))
+
+
 def test_a_changing_rate_and_count_compile_nothing():
     weight = noise(7).to(DEV).requires_grad_()
     optimizer = optim.AdamW([weight])
@@ -86,8 +124,9 @@ def _in_one_buffer(device):
         (lambda device: _weights(device, torch.bfloat16)[1:2], {}),
         (lambda device: [*_weights(device), *_weights("cpu")], {"foreach": True}),
         (_weights, {"lr": torch.tensor(0.1)}),
+        (_weights, {"betas": (torch.tensor(0.5), torch.tensor(0.6))}),
     ],
-    ids=["views", "double", "complex", "bfloat16", "two devices", "tensor rate"],
+    ids=["views", "double", "complex", "bfloat16", "two devices", "tensor rate", "tensor betas"],
 )
 def test_less_usual_parameters_step_as_on_the_cpu(weights, options):
     def run(device):

@@ -6,9 +6,12 @@ where the rules give the same answers. An option that is not named here, if it i
 
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from ..operators.fused_optimizers import update
 from ..record.dispatch import Kwargs, run
@@ -106,4 +109,24 @@ def _any_set(options: dict[str, Tensor | bool | None]) -> bool:
     return any(option is not None and option is not False for option in options.values())
 
 
-before_foreach(adam=_adam, sgd=_sgd)
+def _or_loop(
+    whole: Callable[..., bool], functional: Callable[..., None], differs: Callable[[Kwargs], bool]
+) -> Callable[..., bool]:
+    """Where `whole` declines and the options are such that `foreach` differs from the CPU's loop, runs that loop."""
+
+    def offered(params: list[Tensor], *lists: list[Tensor], **options: Any) -> bool:
+        if whole(params, *lists, **options):
+            return True
+        if needs_loop := differs(options) and any(isinstance(param, LimberTensor) for param in params):
+            functional(params, *lists, foreach=False, **options)
+        return needs_loop
+
+    return offered
+
+
+def _has_tensor_betas(options: Kwargs) -> bool:
+    return not options["capturable"] and any(isinstance(options[name], Tensor) for name in ("beta1", "beta2"))
+
+
+# `foreach` refuses such betas, and adds Nesterov's momentum to `.grad` itself.
+before_foreach(adam=_or_loop(_adam, adam, _has_tensor_betas), sgd=_or_loop(_sgd, sgd, operator.itemgetter("nesterov")))
