@@ -84,3 +84,16 @@ def plain_and_poison(request, debugging):
 def unit(monkeypatch):
     """Makes every cut run as a "program", or as "pieces"."""
     return lambda way: monkeypatch.setattr(debug, "unit", way)
+
+
+@pytest.fixture
+def deterministic():
+    """Gives the function that turns deterministic mode on, and turns it off after the test."""
+
+    def turn_on(*, fills=True, warn_only=False):
+        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+        torch.utils.deterministic.fill_uninitialized_memory = fills
+
+    yield turn_on
+    torch.use_deterministic_algorithms(False)
+    torch.utils.deterministic.fill_uninitialized_memory = True

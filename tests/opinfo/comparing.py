@@ -25,9 +25,11 @@ hypothesis.settings.load_profile("seeded")
 OTHER_DTYPES = (torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float64, torch.complex64)
 #: These take or make sparse tensors, or exist only for CUDA.
 _FOREIGN = ("sparse.", "to_sparse", "jiterator", "torch._scaled_mm")
-#: Their values are random, unwritten, or fixed only up to a sign or an order. Sizes, dtypes and strides still count.
+#: Their values are unwritten, unless deterministic mode is on.
+UNWRITTEN = ("empty", "new_empty", "resize_")
+#: Their values are random, or fixed only up to a sign or an order. Sizes, dtypes and strides still count.
 _OPEN_VALUES = (
-    *("empty", "new_empty", "resize_", "rand", "normal", "bernoulli", "multinomial", "uniform", "cauchy"),
+    *("rand", "normal", "bernoulli", "multinomial", "uniform", "cauchy"),
     *("exponential", "geometric", "log_normal", "svd", "pca_lowrank", "linalg.svd", "linalg.eig"),
     *("nn.functional.rrelu", "nn.functional.fractional_max_pool", "nn.functional.max_unpool"),
     *("nn.functional.multi_head_attention", "nn.functional.dropout", "nn.functional.alpha_dropout"),
@@ -152,6 +154,7 @@ def assert_same(op, got, want, tolerance, with_strides):
         assert (host.shape, host.dtype) == (theirs.shape, theirs.dtype)
         assert not with_strides or strides(ours) == strides(theirs)
         is_open = op.name.startswith(_OPEN_VALUES) and not op.name.endswith(("svdvals", "eigvalsh"))
+        is_open |= op.name.startswith(UNWRITTEN) and not torch.are_deterministic_algorithms_enabled()
         if not (is_open or (position and op.name in _OPEN_INDICES and want[0].dtype != torch.float32)):
             torch.testing.assert_close(host, theirs.detach(), rtol=tolerance, atol=tolerance, equal_nan=True)
 

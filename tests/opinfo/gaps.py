@@ -26,8 +26,8 @@ IN_KEY = {
 
 #: The same as `GAPS`, for `test_modules.py`, `test_optimizers.py`, `test_deterministic.py` and `test_overlap.py`.
 MODULE_GAPS = {}
-OPTIMIZER_GAPS = {}
-DETERMINISTIC_GAPS = {}
+OPTIMIZER_GAPS = {"SparseAdam": dict.fromkeys(["default", "errors"], "sparse tensors are refused")}
+DETERMINISTIC_GAPS = {"chalf": {"deterministic": GAPS["chalf"]["static"]}}
 OVERLAP_GAPS = {
     **{
         name: {"out": "a term that is broadcast, and lies inside `out`, is refused like one that is not broadcast"}

@@ -20,6 +20,7 @@ from ..torch_internals import operators, registration, tensors
 from ..torch_internals.operators import Op
 from ..xla import BINDINGS
 from ..xla.rules import creation
+from . import deterministic
 
 aten = torch.ops.aten
 _TO_COPY, _AS_IT_IS = aten._to_copy.default, (None, False, torch.strided, torch.preserve_format)
@@ -104,7 +105,10 @@ def _unwritten(op: Op) -> Handler:
             form = _empty_forms.keep(key, found)
         return wrap(form, Storage(Value(form.base, sites.here())))
 
-    return with_options(op, handler)
+    def marking(args: Args, kwargs: Kwargs) -> torch.Tensor:
+        return deterministic.filled(handler(args, kwargs)) if deterministic.fills_memory() else handler(args, kwargs)
+
+    return with_options(op, marking)
 
 
 HANDLERS.update({op: _unwritten(op) for op, (rule, _) in BINDINGS.items() if rule in creation.UNWRITTEN})

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..graph import Form, Storage, Tape
+from ..graph import Form, Storage, Tape, form_of
 from ..layout import Layout
 from ..layout.layout import extent, suggested_format
 from ..layout.shapes import checked_dense
@@ -12,9 +12,10 @@ from ..record.dispatch import call, handles
 from ..record.false_history import end_history
 from ..record.scopes import number_in
 from ..record.storages import set_length
-from ..record.tensor import LimberTensor, forms, reform
+from ..record.tensor import LimberTensor, forms, reform, wrap
 from ..runtime import pending
 from ..sizes import Size, exact_quotient, maximum, node_of, provably
+from . import deterministic
 
 aten = torch.ops.aten
 
@@ -61,9 +62,16 @@ def numbers_in(items: Sequence[int], tape: Tape) -> list[Size]:
 def _resize(x: LimberTensor, size: Sequence[int], memory_format: torch.memory_format | None = None) -> LimberTensor:
     tape = pending.current().tape
     sizes = tuple(numbers_in(size, tape))
-    if memory_format is None and sizes == forms(x, tape)[0].sizes:
+    form, before = forms(x, tape)
+    if memory_format is None and sizes == form.sizes:
         return x
-    return resize(x, checked_dense(sizes, memory_format), tape)
+    resize(x, checked_dense(sizes, memory_format), tape)
+    if deterministic.fills_memory():
+        start, end = (base.nbytes // form.dtype.itemsize for base in (before, forms(x, tape)[1]))
+        if end != start:
+            gained = form_of(form.dtype, Layout([end - start], [1], start))
+            deterministic.filled(wrap(gained, x._storage, tape if gained.symbolic else None))
+    return x
 
 
 @handles(aten.resize_as_.default)

@@ -10,7 +10,7 @@ from ..record.sizes_as_ints import with_plain_sizes
 from ..torch_internals import operators, tensors
 from ..torch_internals.operators import Op
 from ..xla import BINDINGS
-from . import lists, writes
+from . import deterministic, lists, writes
 from .copying import with_options
 from .cpu_forms import like_the_cpu
 from .fallback import on_cpu
@@ -19,7 +19,7 @@ from .fallback import on_cpu
 def resolve(op: Op) -> Handler:
     if op in HANDLERS:
         return HANDLERS[op]
-    rest = _without_our_decomposition(op)
+    rest = deterministic.with_refusal(op, _without_our_decomposition(op))
     handler = _first(DECOMPOSITIONS[op], rest) if op in DECOMPOSITIONS else rest
     has_options = any(p.name == "device" and p.is_keyword for p in operators.parameters(op))
     return with_options(op, handler) if has_options and not operators.implicit_kernel(op) else handler

@@ -18,6 +18,14 @@ version = operator.attrgetter("_version")
 _DEVICE_TYPES = ("privateuseone", "cpu")
 
 
+def _determinism() -> tuple[bool, bool, bool]:
+    return (
+        torch._C._get_deterministic_algorithms(),
+        torch._C._get_deterministic_algorithms_warn_only(),
+        torch._C._get_deterministic_fill_uninitialized_memory(),
+    )
+
+
 class Ambient(NamedTuple):
     has_grad: bool
     is_inferring: bool
@@ -28,6 +36,8 @@ class Ambient(NamedTuple):
     precisions: tuple[str, ...]
     #: What `sdpa_kernel` has chosen.
     has_flash: bool
+    #: Whether deterministic mode is on, whether it only warns, and whether it fills new memory.
+    determinism: tuple[bool, bool, bool]
 
     @classmethod
     def now(cls) -> Ambient:
@@ -35,7 +45,8 @@ class Ambient(NamedTuple):
         devices = [mode.device for mode in symbolic.function_modes() if type(mode) is DeviceContext]
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         defaults = torch.get_default_dtype(), devices[-1] if devices else None
-        return cls(*modes, tuple(casts), *defaults, precision.switches(), torch.backends.cuda.flash_sdp_enabled())
+        has_flash = bool(torch.backends.cuda.flash_sdp_enabled())
+        return cls(*modes, tuple(casts), *defaults, precision.switches(), has_flash, _determinism())
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -53,6 +64,10 @@ class Ambient(NamedTuple):
         torch.set_default_dtype(self.dtype)
         precision.set_switches(self.precisions)
         torch.backends.cuda.enable_flash_sdp(self.has_flash)
+        if self.determinism != _determinism():
+            is_on, only_warns, fills = self.determinism
+            torch._C._set_deterministic_algorithms(is_on, warn_only=only_warns)
+            torch._C._set_deterministic_fill_uninitialized_memory(fills)
         for name, dtype in zip(_DEVICE_TYPES, self.autocast):
             torch.set_autocast_enabled(name, dtype is not None)
             torch.set_autocast_dtype(name, dtype or torch.get_autocast_dtype(name))
