@@ -4,9 +4,10 @@ import warnings
 
 import torch
 
+from .. import interrupts
 from ..record.naming import NAME
 from ..record.random_state import default_generator
-from ..torch_internals import registration
+from ..torch_internals import patches, patching, registration
 from ..xla import startup
 from . import autocast, backward, clipping, higher_order, module, parameters, recovery, saving, training, updates
 
@@ -24,6 +25,7 @@ __all__ = [
 ]
 
 registration.register_device(NAME, module, default_generator)
+patching.apply(patches.UNRAISABLE, unraisablehook=interrupts.raising_signals_again)
 startup.allocate_on_demand()
 if torch.cuda.is_available():
     warnings.warn(

@@ -132,7 +132,7 @@ def _try(roots: Sequence[Tensor], run_engine: Callable[[], object], site: sites.
         tags.local.current = own
         with tensors.without_torch_function():
             graph = gathering.gather(run_engine, roots, interrupts.deferred)
-    except Exception as error:
+    except interrupts.unless_signalled(Exception) as error:
         if any(frame.f_code is run.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise  # an operator's, which may have come late and would not come again
         reason = str(error).partition("\n")[0]

@@ -1,12 +1,12 @@
 """In-place and `out=` operators, as their functional form and a write."""
 
-import contextlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from .. import interrupts
 from ..graph import Form, dense_form
 from ..record import overlap
 from ..record.dispatch import Args, Handler, Kwargs, call, run
@@ -103,7 +103,7 @@ def _new_layouts(args: Args, _: Kwargs) -> list[Form | None]:
         return opinion(op, positional, keywords | outs, functional)
 
     found = None
-    with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError):  # the functional form has accepted these
+    with interrupts.suppress(RuntimeError, IndexError, ValueError, TypeError):  # the functional form has accepted these
         found = written_to(new)
     if found is not None and is_converted:
         found = written_to(old)

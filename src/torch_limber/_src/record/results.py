@@ -14,6 +14,7 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
+from .. import interrupts
 from ..graph import Form, Tape, dense_form, form_of
 from ..layout import Layout
 from ..layout.layout import extent, innermost_first, is_empty, simplified
@@ -61,7 +62,7 @@ def infer(rule: Rule, op: Op | None, in_place: Op | None, names: Sequence[str], 
             found = from_cpu(op, values, kinds, [rule.sample], in_place)
         except Undecided:
             # The hook may know what a symbol has to be, which saves reading it.
-            with contextlib.suppress(RuntimeError, LookupError, ValueError):
+            with interrupts.suppress(RuntimeError, LookupError, ValueError):
                 call_hook(rule.sizes, arguments)
             raise
         sizes = call_hook(rule.sizes, arguments)

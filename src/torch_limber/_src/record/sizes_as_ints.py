@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import sites
 from ..graph import Storage, Tape
-from ..sizes import FACES, Misjudged, Scope, concrete, node_of
+from ..sizes import FACES, Misjudged, Scope, concrete, node_of, symnode
 from ..torch_internals import dynamo, symbolic, tensors
 from .dispatch import Args, Function, Kwargs, call, is_handling, lazy_depth
 from .naming import is_ours
@@ -91,8 +91,10 @@ def _on_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
                 raise
         return func(*_mapped(_static, args), **_mapped(_static, kwargs))
     except TypeError as error:
-        if 'with error "KeyboardInterrupt' in str(error):  # PyTorch's parser of arguments was reading a size
-            raise KeyboardInterrupt from None
+        for signal in (*symnode.signalled, KeyboardInterrupt()):
+            if f'with error "{type(signal).__name__}' in str(error):  # PyTorch's parser of arguments was reading a size
+                symnode.signalled.clear()
+                raise signal from None
         raise
     finally:
         lazy_depth.value -= 1

@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from .. import debug
+from .. import debug, interrupts
 from ..graph import Builder, Form, Fragment, Late
 from ..graph.fragment import pack
 from ..graph.pattern import Term
@@ -217,6 +217,6 @@ def _generalised(
                 return None
             recipe = build(tokens, results, functools.partial(_General, formulas))
             outputs = tuple(map([form.base for form in general].index, recipe.fragment.forms))
-    except Exception:  # `Undecided`, or a hook that has met a parameter where no symbol can otherwise be
+    except interrupts.unless_signalled(Exception):  # `Undecided`, or a hook that knows no parameters
         return None
     return None if demands else _Template(recipe, ints, parameters, formulas, outputs)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import jax
 import torch
 
-from .. import debug, sites
+from .. import debug, interrupts, sites
 from ..graph import Failure, Tape, Value
 from ..graph.key import Graph, Key
 from ..graph.tape import Call, locate
@@ -84,7 +84,7 @@ class Run(Job):
                 self.is_launched = True
             except Failure:
                 raise
-            except Exception as error:
+            except interrupts.unless_signalled(Exception) as error:
                 self._give_up_or_retry(error)
 
     def _start(self) -> None:
@@ -139,7 +139,7 @@ class Run(Job):
             assert attempt is not None
             try:
                 failure, found = report.timed("waiting", "limber::wait", attempt.wait)
-            except Exception as error:
+            except interrupts.unless_signalled(Exception) as error:
                 self._give_up_or_retry(error)
                 continue
             counts, overflowed = self._believed(found, attempt.rooms, failure)

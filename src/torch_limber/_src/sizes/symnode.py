@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from .. import interrupts
 from ..torch_internals import symbolic as torch_symbolic
 from . import parameters, reals, tags
 from .expr import (
@@ -105,6 +106,10 @@ class _ShapeEnv:
         return None if isinstance(number, SYMBOLIC) else number
 
 
+#: What a signal's handler last raised during a read. PyTorch's parser of arguments keeps only its text.
+signalled: list[BaseException] = []
+
+
 class SizeNode:
     """A number together with the scope that its symbols belong to."""
 
@@ -141,7 +146,11 @@ class SizeNode:
         if self.scope is not None:
             if tags.local.current:
                 return tags.local.current.of(self, (number, self.home), *where)
-            self.scope.read(number)
+            try:
+                self.scope.read(number)
+            except BaseException as error:
+                signalled[:] = [error] if interrupts.is_signalled(error) else []
+                raise
         return self.pytype(self.expr)
 
     int_ = bool_ = guard_int = guard_bool = guard_float = guard_size_oblivious = evaluate = read

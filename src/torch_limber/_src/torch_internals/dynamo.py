@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule
 from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 
+from .. import interrupts
 from . import higher_order, patches, patching
 
 Compiled = Callable[..., object]
@@ -111,7 +112,7 @@ def _patch(device: Device) -> None:
                     if converted.guarded_code is None and not trace_rules.check(code):
                         device.declined(code, "Dynamo captures none of it: TORCH_LOGS=graph_breaks may say why")
                     return converted
-                except (Exception, Declined) as error:
+                except interrupts.unless_signalled(Exception, Declined) as error:
                     reason = str(error) if type(error) is Declined else _summary(error)
                     raise Declined(failures.setdefault(code, {}).setdefault(case, reason)) from None
                 finally:

@@ -164,12 +164,12 @@ NODE_HOOKS = Patch(
 )
 COMPILED_AUTOGRAD = Patch(
     "a backward pass that repeats is replayed; the switch is on for one walk, and is yours once you turn it on",
-    {
-        "torch._C:_dynamo.compiled_autograd.set_autograd_compiler": callable,
-        "torch._C:_dynamo.compiled_autograd.clear_cache": callable,
-        "torch._dynamo.compiled_autograd:compiled_autograd_enabled": is_a(bool),
-        "torch._dynamo.compiled_autograd:ops.add": callable,
-    },
+    _each(
+        callable,
+        *("torch._C:_dynamo.compiled_autograd.set_autograd_compiler", "torch._C:_dynamo.compiled_autograd.clear_cache"),
+        "torch._dynamo.compiled_autograd:ops.add",
+    )
+    | {"torch._dynamo.compiled_autograd:compiled_autograd_enabled": is_a(bool)},
     loss="backward passes are not replayed, and take longer",
     after="torch._dynamo.compiled_autograd",
 )
@@ -278,8 +278,12 @@ TORCHSCRIPT = Patch(
     },
 )
 
-# Other libraries
+# Python, and other libraries
 
+UNRAISABLE = Patch(
+    "what a signal's handler raises inside a finalizer, or inside JAX's callback for the collector, is not lost",
+    {"sys:unraisablehook": callable},
+)
 SAFETENSORS = Patch(
     "safetensors loads onto the device",
     {"safetensors.torch:safe_open": callable},

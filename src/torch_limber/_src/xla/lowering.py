@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import debug
+from .. import debug, interrupts
 from ..graph import Failure
 from ..graph.pattern import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Spec, Term, Variable
 from ..graph.trace import SLOT_BITS
@@ -110,7 +110,7 @@ class Lowering:
                 held = [self._input(values[edge], spec, position) for edge, spec in inputs]
                 for node in pattern.nodes:
                     held += self._node(node, held, position)
-            except Exception as error:
+            except interrupts.unless_signalled(Exception) as error:
                 raise Failure(position, RuntimeError, f"limber could not compile this call: {error!r}") from error
             for slot, place in enumerate(pattern.outputs, position << SLOT_BITS):
                 values[slot] = self._handed_on(slot, held[place], slot in shared)

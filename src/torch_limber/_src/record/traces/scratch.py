@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import torch
 
-from ... import sites
+from ... import interrupts, sites
 from ...graph import Builder, Failure, Form, Storage, Tape, Value
 from ...runtime import limits, pending
 from ...sizes import Expr, Real, Size, Undecided, face, substitute, symbol
@@ -163,7 +163,7 @@ def recording() -> Iterator[Scratch]:
             tape.refuse("it sets the seed, or draws random numbers on the CPU")
         if tape.refusal:
             raise tape.refusal
-    except Exception as error:
+    except interrupts.unless_signalled(Exception) as error:
         raise Untraceable(str(tape.refusal or f"recording it raised {error!r:.100}")) from error
     finally:
         pending.local.pending = real

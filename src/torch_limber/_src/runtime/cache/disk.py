@@ -4,7 +4,6 @@ A file is the SHA-256 of its name and contents, and then the contents. It appear
 Programs are machine code, so a file is read only if nobody but this user could have written it.
 """
 
-import contextlib
 import hashlib
 import os
 import tempfile
@@ -12,6 +11,8 @@ import warnings
 from pathlib import Path
 
 import platformdirs
+
+from ... import interrupts
 
 MOST_BYTES = 2 << 30
 _SUFFIX = ".limber"
@@ -42,11 +43,11 @@ def load(name: str) -> bytes | None:
     try:
         with path.open("rb") as file:
             status, seal, contents = os.fstat(file.fileno()), file.read(64), file.read()
-    except OSError:
+    except interrupts.unless_signalled(OSError):
         return None
     if status.st_uid != os.geteuid() or status.st_mode & 0o022 or seal != digest(name, contents).encode():
         return None
-    with contextlib.suppress(OSError):
+    with interrupts.suppress(OSError):
         path.touch()  # pruning spares what was used last
     return contents
 
@@ -62,7 +63,7 @@ def store(name: str, contents: bytes) -> None:
             os.replace(temporary, directory() / (name + _SUFFIX))
         finally:
             Path(temporary).unlink(missing_ok=True)
-    except OSError as error:
+    except interrupts.unless_signalled(OSError) as error:
         if not _has_warned:
             _has_warned = True
             advice = "so the next run will compile again. Set LIMBER_CACHE_DIR to a folder that it can write to"
@@ -77,7 +78,7 @@ def store(name: str, contents: bytes) -> None:
 def _entries() -> list[tuple[Path, os.stat_result]]:
     found = []
     for path in directory().glob("*" + _SUFFIX):
-        with contextlib.suppress(OSError):  # another process may be pruning too
+        with interrupts.suppress(OSError):  # another process may be pruning too
             found.append((path, path.stat()))
     return found
 
@@ -87,5 +88,5 @@ def _prune() -> None:
     for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_mtime):
         room -= status.st_size
         if room < 0:
-            with contextlib.suppress(OSError):
+            with interrupts.suppress(OSError):
                 path.unlink()

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ... import interrupts
 from ...xla import backend
 from .. import report
 from ..plan import capacity
@@ -100,10 +101,10 @@ class Clique:
         report.log.totals["run"] += 1
         try:
             result = self._in_background(functools.partial(_execute, program, whole)).result(seconds)
-        except TimeoutError:
+        except interrupts.unless_signalled(TimeoutError):
             self._lost = f"some rank did not take part within the timeout of {seconds:g} s"
             raise Lost(self._lost) from None
-        except Exception as error:
+        except interrupts.unless_signalled(Exception) as error:
             self._lost = f"another rank has probably died ({error})"
             raise Lost(self._lost) from None
         self._lost = None

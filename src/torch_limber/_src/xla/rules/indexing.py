@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
+from ... import interrupts
 from ...graph import Form, dense_form, form_of
 from ...layout import Layout, views
 from ...layout.shapes import Shape, broadcast
@@ -60,7 +61,7 @@ def _first_result_axis(indices: Sequence[Form | None]) -> int:
 def _indexed_sizes(x: Form, indices: Sequence[Form | None]) -> Shape:
     try:
         common = broadcast(*(index.sizes for index in indices if index is not None))
-    except RuntimeError:
+    except interrupts.unless_signalled(RuntimeError):
         shapes = ", ".join(str(list(index.sizes)) for index in indices if index is not None)
         raise IndexError(
             f"shape mismatch: indexing tensors could not be broadcast together with shapes {shapes}"
