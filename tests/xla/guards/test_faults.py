@@ -34,7 +34,6 @@ CASES = {
     faults.constants_added_up: (lambda x: (x + 12582912.0 - 12582912.0, 1e8 - x - 1e8), WILD),
     faults.zeros_not_added: (lambda x: (x + 0.0).signbit(), WILD[1:]),
     faults.constants_multiplied_out: (lambda x: (x * 1e30 * 1e-30, (x * 1e20)[None] * 1e20), WILD),
-    faults.factors_taken_out: (lambda x, y: x * 0.5 + y * 0.5, WILD, WILD.clone()),
     faults.masks_that_select: (lambda x: (x * (x < 1), x[:, None] @ (x < 1).float()[None]), WILD),
     faults.inverses_cancelled: (lambda x: (x.exp().log(), x.square().sqrt(), (x**1.5).log(), x.exp() ** 0.25), WILD),
     faults.powers_merged: (lambda x: x.exp() * (-x).exp(), WILD[[0, 3, 7]]),
@@ -42,10 +41,9 @@ CASES = {
     faults.divisors_inverted: (lambda x: (y := x.expand(3, -1).floor()) / y, WILD),
     faults.signs_assumed: (lambda x, n: (x.abs() >= 0, x.relu() >= 0, (n * n).abs()), WILD, torch.tensor([12]).char()),
     faults.products_left_unrounded: (lambda x: (x * 0.3).softmax(-1), 1e12 * noise(8, 16)),
-    faults.overflows_left_unrounded: (lambda x, y: x.exp() - y, torch.full([16], 100.0), torch.full([16], math.inf)),
     faults.angles_of_nothing: (lambda x: torch.atan2(*[((x > 0) ^ (x > 0)).float()] * 2), noise(64)),
     faults.bytes_saturated: (lambda x: ((x * x).amax(1), (x + x).float().sum(0)), (40 * noise(64, 80)).long().char()),
-    faults.products_fused_into_a_sum: (lambda m, x: (m @ x.T).square().sum(0), torch.eye(3), ROWS),
+    faults.products_fused_into_a_sum: (lambda m, x: (m @ x.T).sum(0), torch.eye(3), ROWS),
     faults.nans_clamped_away: (lambda x: (x.relu().sum(1), x.clamp(max=1).mean(0)), LARGE),
 }
 
@@ -90,6 +88,64 @@ def test_a_guard_gives_the_cpus_answer(guard, way):
 def test_xla_still_needs_a_guard(guard, monkeypatch, oldest_xla):
     drop(monkeypatch, guard)
     assert_still_wrong(*CASES[guard])
+
+
+#: Each ends in a product, in its rule or once XLA has rewritten it.
+PRODUCTS = [
+    lambda x: x * x.flip(0),
+    lambda x: x / 3,
+    lambda x: x**3,
+    lambda x: (x / 4).erfinv(),
+    lambda x: x[:, :1] @ x[:1],
+    lambda x: torch.where(x > -9, x * 0.3, 0),
+    lambda x: torch.polar(x, x),
+    lambda x: (x * 0.3).T.neg().T,
+    lambda x: x.double().rad2deg(),
+    lambda x: F.layer_norm(x, [16]),
+    F.gelu,
+    F.silu,
+    torch.sinh,
+    lambda x: x.abs().log2(),
+    lambda x: torch.arange(1, 17, device=x.device) * 0.3,
+]
+
+
+@pytest.mark.parametrize("way", ["draft", "optimised"])
+def test_a_product_has_one_value_whoever_reads_it(way):
+    x = noise(16, 16).clamp(-3, 3).to(DEV)
+    with running(way):
+        saved = [y.to(DEV) for y in to_host([product(x) for product in PRODUCTS])]
+        rests = to_host([product(x) - y for product, y in zip(PRODUCTS, saved)])
+    assert [int(rest.count_nonzero()) for rest in rests] == [0] * len(PRODUCTS)
+
+
+def test_products_are_rounded_as_on_the_cpu():
+    def function(a, b):
+        terms = torch.stack([a, -a], -1) * b[:, None]
+        bins = torch.arange(len(a), device=a.device).repeat_interleave(2)
+        return a * b + 1, a * b - b * b, terms.sum(-1), terms.cumsum(-1), a.index_add(0, bins, terms.flatten())
+
+    assert_like_cpu(function, noise(3000), noise(3000, seed=1), rtol=0, atol=0)
+
+
+def test_a_product_overflows_before_it_is_added_to():
+    def function(x, y):
+        return x * 0.5 + y * 0.5, x * 4 - y * 4, (x.sign() * 100).exp() - y * math.inf
+
+    assert_like_cpu(function, WILD, WILD.clone())
+
+
+def test_a_kaiser_window_has_no_nan():
+    def windows(x):
+        return [torch.signal.windows.kaiser(n, beta=beta, device=x.device) for n in (2, 31) for beta in (0.7, 5.3, 8.6)]
+
+    assert_like_cpu(windows, WILD)
+
+
+def test_a_draw_has_one_value():
+    drawn = torch.randn(500, device=DEV)
+    shifted, drawn = to_host((drawn + 0.25, drawn))
+    assert torch.equal(shifted, drawn + 0.25)
 
 
 def extremes(x):

@@ -18,9 +18,9 @@ def test_products_are_summed_at_any_rank(rank):
 def test_xla_still_crashes_without_the_guard(oldest_xla):
     program = """
         import faulthandler
-        from torch_limber._src.xla import backend, guards
+        from torch_limber._src.xla import backend
         faulthandler.dump_traceback_later(60, exit=True)  # on some processors it hangs instead
-        type(backend.target()).guards = guards.EVERYWHERE
+        type(backend.target()).guards = ()
         seen, table = torch.ones(6, 4, 5, 1, 1, 1, 1, 1).to(DEV), torch.ones(6, 4, 5, 9, 9, 9, 9, 9).to(DEV)
         (seen * table).sum(2).cpu()
     """

@@ -16,6 +16,8 @@ Picked: TypeAlias = Iterable[Origin]
 
 #: YNNPACK, to which the CPU back end hands reductions and what is around them, leaves smaller arrays alone.
 _LEAST_FOR_YNNPACK = 4096
+#: No program counts on this many terms to cancel exactly.
+_LONG_SUM = 32
 _SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 
 
@@ -34,8 +36,20 @@ def sealed(x: Array) -> Array:
 
 
 def rounded(x: Array) -> Array:
-    """Not even LLVM sees through this, so it cannot make a product part of a fused multiply-add."""
-    return lax.select(x == x, x, lax.full_like(x, jnp.nan)) if jnp.issubdtype(x.dtype, jnp.floating) else stored(x)
+    """Not even LLVM sees through this, so it cannot make a product part of a fused multiply-add. It still fuses.
+
+    It changes the last bit of one NaN. A test for NaN would not do: LLVM knows that `iota * 0.3` is none.
+    """
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        return lax.complex(rounded(x.real), rounded(x.imag))
+    if x.dtype.itemsize == 8:  # a TPU's float64 has no bits to take
+        return lax.platform_dependent(x, tpu=lambda x: x, default=_through_bits)
+    return _through_bits(x) if x.dtype.itemsize > 1 else x
+
+
+def _through_bits(x: Array) -> Array:
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(lax.min(bits, bits.dtype.type(jnp.iinfo(bits.dtype).max - 1)), x.dtype)
 
 
 def placed(x: Array) -> Array:
@@ -84,12 +98,6 @@ def zeros_not_added(step: Step) -> Picked:
 def constants_multiplied_out(step: Step) -> Picked:
     """`HandleMultiply`: `(x * 1e30) * 1e-30` no longer overflows, and `(x * 1e30) * 1e30` always does."""
     return _inexact(step.operands, "scaled")
-
-
-@guard(sealed, "add")
-def factors_taken_out(step: Step) -> Picked:
-    """`HandleAdd`: `x * 0.5 + y * 0.5` becomes `(x + y) * 0.5`, which can overflow."""
-    return step.operands[:1] if len(_inexact(step.operands, "scaled")) == 2 else ()
 
 
 @guard(sealed, "mul", "div", "dot_general")
@@ -143,19 +151,23 @@ def signs_assumed(step: Step) -> Picked:
     return [x for x in unsigned if not x.is_inexact]
 
 
-@guard(rounded, "add", "sub")
+#: These add to an operand, or XLA's formulas for them do. A scan of one turn is inlined, and its body has no guards.
+_SUMS = (
+    *("add", "sub", "scatter-add", "scatter-sub", "cumsum", "reduce_window_sum", "reduce_sum"),
+    *("log1p", "asin", "acos", "acosh", "atanh", "lgamma", "digamma", "scan"),
+)
+
+
+@guard(rounded, *_SUMS)
 def products_left_unrounded(step: Step) -> Picked:
-    """jax-ml/jax#37234, #38609: one kernel rounds a product, and another makes it part of a fused multiply-add. For a
-    huge `y`, `y - y.max()` is then far from 0, and a softmax gives NaN. A large constant is there to round a product.
+    """jax-ml/jax#37234, #38609: one kernel rounds a product, and another makes it part of a fused multiply-add.
+
+    It then has two values, so `1 - (x * c) ** 2` can be negative where `x * c` is 1, and `y - y.max()` far from 0.
+    A long sum of a large array stays in one kernel of YNNPACK's, since its order moves it more than this would.
     """
-    pairs = ((x, step.others(x)[0]) for x in step.operands if x.products and x.number is None)
-    return [x for x, other in pairs if x.products & other.sources or abs(other.number or 0) >= 1 << 10]
-
-
-@guard(rounded, "add", "sub")
-def overflows_left_unrounded(step: Step) -> Picked:
-    """The CPU's `exp` ends in a product. As part of a fused multiply-add it stays finite, so `inf - inf` is no NaN."""
-    return [x for x in _inexact(step.operands, "exp") if step.others(x)[0].number is None]
+    size = step.operands[0].aval.size
+    is_long = step.primitive == "reduce_sum" and size >= max(_LEAST_FOR_YNNPACK, _LONG_SUM * step.result.aval.size)
+    return () if is_long else [x for x in step.operands if x.is_product and x.is_inexact]
 
 
 @guard(stored, "atan2")
@@ -194,7 +206,7 @@ def sums_of_a_high_rank(step: Step) -> Picked:
 
 @guard(stored, "dot_general")
 def products_fused_into_a_sum(step: Step) -> Picked:
-    """jax-ml/jax#39103: where YNNPACK both multiplies two matrices and sums the squares, its last tile can be wrong."""
+    """jax-ml/jax#39103: where YNNPACK both multiplies two matrices and sums the result, its last tile can be wrong."""
     return [step.result] if step.result.aval.size >= _LEAST_FOR_YNNPACK else ()
 
 
@@ -225,7 +237,6 @@ EVERYWHERE = (
     constants_added_up,
     zeros_not_added,
     constants_multiplied_out,
-    factors_taken_out,
     masks_that_select,
     inverses_cancelled,
     powers_merged,
@@ -239,7 +250,6 @@ EVERYWHERE = (
     starts_swapped,
 )
 ON_THE_CPU = (
-    overflows_left_unrounded,
     sums_of_a_high_rank,
     products_fused_into_a_sum,
     bytes_saturated,

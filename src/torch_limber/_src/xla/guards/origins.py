@@ -30,6 +30,13 @@ _INDEXED = {"dynamic_slice": [0], "gather": [0], "dynamic_update_slice": [0, 1],
 _ALONG_AXES = {"reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "cumsum", "cumprod", "cummax", "cummin"}
 #: These give one operand where the other is this number.
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
+#: However XLA writes these, their last step is no product of floats.
+_NO_PRODUCTS = {
+    *("add", "sub", "iota", "floor", "ceil", "round", "sign", "sqrt", "sort", "conv_general_dilated", "fft"),
+    *("dot_general", "select_n", "scatter-add", "reduce_sum", "reduce_max", "reduce_min", "reduce_window_sum"),
+    *("cumsum", "cummax", "cummin"),
+    *_SEE_THROUGH,
+}
 #: What JAX, or XLA itself, may write these as.
 _SPELLED = {
     "logistic": ["div"],
@@ -46,10 +53,10 @@ class Origin(NamedTuple):
     #: and a product with a constant; `square`; `mask`, for converted booleans; `biased`, for a `dot` plus a term; and
     #: `cropped`, for a negative padding.
     kinds: frozenset[str] = frozenset()
-    #: A bit for each input and for each product of floats that it depends on.
+    #: A bit for each input that it depends on.
     sources: int = 0
-    #: The bits of the products that it may be.
-    products: int = 0
+    #: Whether its last step may be a product of floats, as it is for `exp` or for a division by a constant.
+    is_product: bool = False
     #: The constant that fills it, if one is known to, as it was before any conversion.
     number: complex | None = None
     #: Whether it may be a broadcast of something smaller, which XLA moves behind elementwise operations.
@@ -68,14 +75,23 @@ def constant(value: ArrayLike) -> Origin:
     return Origin(aval, frozenset(["constant"]), number=None if aval.shape else np.asarray(value).item())
 
 
-def of_result(equation: core.JaxprEqn, operands: Sequence[Origin], aval: ShapedArray, bit: int) -> Origin:
-    """`bit` stands for the result, if that is a product of floats, and is otherwise 0."""
+def of_result(equation: core.JaxprEqn, operands: Sequence[Origin], aval: ShapedArray) -> Origin:
     name, passed = equation.primitive.name, _passed(equation, operands)
     kinds = frozenset(_own_kinds(equation, operands)).union(*(x.kinds for x in passed))
     is_spread = name in ("broadcast_in_dim", "reshape", "convert_element_type")
-    sources, products = _union(x.sources for x in operands), _union(x.products for x in passed)
+    sources = _union(x.sources for x in operands)
+    is_product = _multiplies(equation, aval) or any(x.is_product for x in (operands if name == "select_n" else passed))
     is_broadcast = bool(operands) and all(_is_broadcast(x, aval, name) for x in operands)
-    return Origin(aval, kinds, sources | bit, products | bit, operands[0].number if is_spread else None, is_broadcast)
+    return Origin(aval, kinds, sources, is_product, operands[0].number if is_spread else None, is_broadcast)
+
+
+def _multiplies(equation: core.JaxprEqn, result: ShapedArray) -> bool:
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return False
+    if equation.primitive.name == "dot_general":  # of one term, it is a plain product
+        (axes, _), _ = equation.params["dimension_numbers"]
+        return all(equation.invars[0].aval.shape[axis] == 1 for axis in axes)  # type: ignore[attr-defined]
+    return equation.primitive.name not in _NO_PRODUCTS
 
 
 def _is_broadcast(x: Origin, result: ShapedArray, name: str) -> bool:
@@ -118,7 +134,7 @@ def _own_kinds(equation: core.JaxprEqn, operands: Sequence[Origin]) -> Iterable[
         yield "biased"
     if name in ("mul", "div") and any(constants):
         yield "scaled"
-    if name == "mul" and operands[0].sources & operands[1].sources:
+    if name == "mul" and (operands[0].sources & operands[1].sources or operands[0].sources == operands[1].sources):
         yield "square"
     if name == "convert_element_type" and operands[0].aval.dtype == bool:
         yield "mask"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -22,7 +21,6 @@ Remedy: TypeAlias = Callable[[Array], Array]
 
 #: The calls that XLA inlines, each with the parameter that holds its body.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-_PRODUCTS = ("mul", "square", "integer_pow")
 
 
 class Step(NamedTuple):
@@ -48,7 +46,7 @@ def guarded(function: Callable[..., list[Array]], guards: Sequence[Guard]) -> Ca
     def rewritten(*arguments: Array) -> list[Array]:
         # As one call, the program is not traced a second time when it is evaluated.
         closed, rewriter = jax.make_jaxpr(jax.jit(function))(*arguments), _Rewriter(guards)
-        inputs = [Origin(aval, sources=next(rewriter.bits)) for aval in closed.in_avals]
+        inputs = [Origin(aval, sources=1 << place) for place, aval in enumerate(closed.in_avals)]
         return core.jaxpr_as_fun(rewriter.rewrite(closed, inputs)[0])(*arguments)
 
     return rewritten
@@ -56,7 +54,6 @@ def guarded(function: Callable[..., list[Array]], guards: Sequence[Guard]) -> Ca
 
 class _Rewriter:
     def __init__(self, guards: Sequence[Guard]) -> None:
-        self.bits = (1 << place for place in itertools.count())
         self._guards = collections.defaultdict(list)
         for guard in guards:
             for primitive in guard.primitives:
@@ -81,8 +78,7 @@ class _Rewriter:
                     equation if new is old else equation.replace(params=equation.params | {_CALLS[name]: new})
                 )
             else:
-                bit = next(self.bits) if name in _PRODUCTS and operands[0].is_inexact else 0
-                results = [origins.of_result(equation, operands, var.aval, bit) for var in equation.outvars]  # type: ignore[arg-type]
+                results = [origins.of_result(equation, operands, var.aval) for var in equation.outvars]  # type: ignore[arg-type]
                 equations += self._guarded(equation, operands, results) if name in self._guards else [equation]
             known.update(zip(equation.outvars, results))
         is_same = len(equations) == len(closed.eqns) and all(a is b for a, b in zip(equations, closed.eqns))

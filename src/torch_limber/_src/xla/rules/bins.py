@@ -81,7 +81,7 @@ class Samples(NamedTuple):
     def of(cls, low: Array, extent: Array, bins: int, size: Integer, ratio: int) -> Samples:
         """A `ratio` that is not positive stands for as many points as a bin has pixels."""
         length = _quotient(extent, bins)
-        starts = low + rounded(length * lax.iota(low.dtype, bins))
+        starts = low + length * lax.iota(low.dtype, bins)
         points = jnp.full_like(length, ratio) if ratio > 0 else jnp.ceil(length)
         skipped, needed = jnp.zeros_like(starts), points
         if ratio <= 0:  # points are over half a pixel apart, so however large a box is, few fall on the image

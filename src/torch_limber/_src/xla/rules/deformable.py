@@ -16,7 +16,6 @@ from ...graph import Form, dense_form
 from ...layout.shapes import Shape, require_same
 from ...sizes import require
 from ..dtypes import cast, widened
-from ..guards import rounded
 from ..padded import Extent, Padded, index_dtype, take
 from ..rule import Array, rule
 from .windows import Window
@@ -60,7 +59,7 @@ def _term(pixels: Array, point: _Point, x: Extent, windows: Sequence[Window]) ->
     dtype = index_dtype(len(table))
     for axis, (window, count) in enumerate(zip(windows, (rows, columns))):
         regular = (window.starts(count) + point.place[axis] * window.dilation).reshape(-1, *[1] * (2 - axis))
-        where = cast(regular, pixels.dtype) + rounded(point.offset[..., axis])
+        where = cast(regular, pixels.dtype) + point.offset[..., axis]
         below = jnp.floor(where)
         sides.append([(below, 1 - (where - below)), (below + 1, where - below)])
     image, group = (lax.broadcasted_iota(dtype, point.offset.shape[:-1], axis) for axis in (0, 3))

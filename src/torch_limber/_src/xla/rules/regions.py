@@ -50,7 +50,7 @@ def _gradient_form(grad: Form, boxes: Form, sizes: Sequence[Size], bins: Sequenc
 def _sides(boxes: Padded, scale: Scalar) -> list[tuple[Array, Array]]:
     """Where each box starts and ends in the image's pixels: down, and across."""
     dtype = widened(boxes.dtype)
-    corners = rounded(cast(boxes.array, dtype) * cast(scale, dtype))
+    corners = cast(boxes.array, dtype) * cast(scale, dtype)
     return [(corners[:, low, None], corners[:, low + 2, None]) for low in (2, 1)]
 
 
