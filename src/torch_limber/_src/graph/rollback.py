@@ -1,4 +1,4 @@
-"""Taking back all that a thread has recorded since a call that failed."""
+"""Taking back all that a thread has recorded since a call that failed: late on the device, or at once."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from .failure import Failure, Milestone
 from .fragment import Fragment
-from .tape import Call, Storage, Tape, Value, locate
+from .tape import ZEROS, Call, Storage, Tape, Value, locate
 from .trace import SLOT_BITS, Trace, TracedCall
+
+_WITHDRAWN = Failure(0, RuntimeError, "The call that was making this tensor raised an error.")
 
 
 class Setback(NamedTuple):
@@ -51,6 +53,28 @@ def take_back(tapes: Sequence[Tape], failure: Failure) -> Setback:
     for tape in tapes[1:]:
         tape.close()
     return Setback(milestones, calls, (failed, inside), void)
+
+
+def withdraw(tape: Tape, start: int) -> None:
+    """Leaves an open tape as it was when it had `start` calls, because the operator that recorded the rest raised."""
+    for count, old, new in reversed(tape.writes):
+        if count > start and (storage := new.owner()) and storage.value is new:
+            storage.value = old
+    gone, tape.calls[start:] = tape.calls[start:], []
+    for call in gone:
+        for value in call.outputs:
+            value.tape, value.error = None, None if call.fragment.label == ZEROS else _WITHDRAWN
+    used = {edge for call in tape.calls for edge in call.edges}
+    tape.leaves = {value: edge for value, edge in tape.leaves.items() if edge in used}
+    counts = sum(inner.pattern.is_count for call in gone for inner in _as_trace(call).calls)
+    del tape.origins[len(tape.origins) - counts :]
+    tape.facts = next((facts for position, facts in tape.checked.values() if position >= start), tape.facts)
+    tape.checked, tape.memo = {condition: at for condition, at in tape.checked.items() if at[0] < start}, {}
+    tape.writes = [write for write in tape.writes if write[0] <= start]
+    undo, tape.undo = tape.undo, [entry for entry in tape.undo if entry[0] <= start]
+    for count, action in reversed(undo):
+        if count > start:
+            action()
 
 
 def salvage(setback: Setback, tape: Tape) -> None:

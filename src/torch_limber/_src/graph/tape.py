@@ -21,6 +21,8 @@ from .fragment import Builder, Fragment, Number
 from .trace import SLOT_BITS, Trace
 
 _new_tuple = tuple.__new__
+#: The label of the call that gives a tensor its zeros, if it is read before it is written.
+ZEROS = "empty"
 
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -128,7 +130,8 @@ class Tape(Scope):
         self.milestones: list[tuple[int, Milestone]] = []
         #: Where the optimizer's step that ends this tape began. A failure after that takes back the whole step.
         self.step_start = sys.maxsize
-        self.checked: set[Size] = set()
+        #: Each condition that the device checks: where its call is, and the facts until then.
+        self.checked: dict[Size, tuple[int, dict[int, Size]]] = {}
         #: What has been found out about each mask, by its derivation.
         self.masks: dict[Hashable, Any] = {}
         self.uploaded = 0
@@ -185,7 +188,7 @@ class Tape(Scope):
             builder = Builder()
             builder.nodes("require", [], {"condition": Number(demand.condition), "kind": demand.kind})
             self.record(builder.finish(demand.message), (), (), sites.here())
-            self.checked.add(demand.condition)
+            self.checked[demand.condition] = len(self.calls) - 1, self.facts
         return self.is_open
 
     def read(self, size: Any = None) -> None:
@@ -225,6 +228,6 @@ class Tape(Scope):
             builder = Builder()
             zeros = access.full(builder, value.form.dtype, value.form.sizes)
             value.tape, value.slot = self, len(self.calls) << SLOT_BITS
-            self.calls.append(Call(builder.finish("empty", [(zeros, value.form)]), (), (), value.site, [value]))
+            self.calls.append(Call(builder.finish(ZEROS, [(zeros, value.form)]), (), (), value.site, [value]))
             return value.slot
         return self.leaves.setdefault(value, ~len(self.leaves))

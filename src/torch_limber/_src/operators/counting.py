@@ -1,5 +1,6 @@
 """Sizes that only the device knows."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -43,6 +44,7 @@ def coordinates(mask: LimberTensor, operator: str) -> tuple[torch.Tensor, ...]:
     facts = run(lambda *_: _facts(mask, operator), (), {})
     if "coordinates" not in facts:
         facts["coordinates"] = apply(indexing.coordinates, mask, facts["count"])
+        pending.current().on_failure(lambda: facts.pop("coordinates", None))
     return facts["coordinates"]
 
 
@@ -74,6 +76,8 @@ def _facts(mask: LimberTensor, operator: str) -> dict[str, Any]:
             total = call(aten.sum.default, mask if mask.dtype == torch.bool else call(aten.ne.Scalar, mask, 0))
             count = size_of(total, face(form.numel, tape), operator)
         facts["count"] = count
+        pending.current().on_failure(facts.clear)
+    pending.current().on_failure(functools.partial(setattr, value, "counts", value.counts))
     value.counts = (value.counts or {}) | {_key(mask): facts["count"]}
     return facts
 

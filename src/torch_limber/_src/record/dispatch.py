@@ -126,20 +126,32 @@ def composite(*ops: Op) -> Callable[[Function], Function]:
 
 
 def lazily(function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
-    """Calls a function in which a symbolic number that is passed for a tensor is known to be bound for this device."""
+    """Calls a function of several operators as one, which leaves nothing on the tape if it raises.
+
+    In it, a symbolic number that is passed for a tensor is known to be bound for this device.
+    """
+    current = pending.local.pending or pending.current()
+    start = len((tape := current.tape).calls)
     lazy_depth.value += 1
     try:  # Ctrl-C could skip a context manager's `__exit__`
         with tensors.without_subclass_function():
             return function(*args, **kwargs)
+    except Exception:
+        current.withdraw(tape, start)
+        raise
     finally:
         lazy_depth.value -= 1
 
 
 def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:
-    """Calls a handler, and again whenever it has had to learn something about a size first."""
+    """Calls a handler, and again whenever it has had to learn something about a size first.
+
+    A handler that raises leaves nothing on the tape.
+    """
     with pending.lock:
         current = pending.local.pending or pending.current()
-        outer = current.depth
+        outer, tape = current.depth, current.tape
+        start = len(tape.calls)
         current.depth = outer + 1
         try:
             while True:
@@ -150,6 +162,9 @@ def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:
                     pass
                 except Undecided as question:
                     current.tape.answer(question)
+        except Exception:
+            current.withdraw(tape, start)
+            raise
         finally:
             current.depth = outer
         if not outer:

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import sites
 from ..graph import Storage, Tape
+from ..runtime import pending
 from ..sizes import FACES, Misjudged, Scope, concrete, node_of, symnode
 from ..torch_internals import dynamo, symbolic, tensors
 from .dispatch import Args, Function, Kwargs, call, is_handling, lazy_depth
@@ -82,7 +83,10 @@ def _wants_plain_sizes(error: RuntimeError) -> bool:
 
 
 def _on_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    lazy_depth.value += 1  # `lazily` would cost each operator another frame
+    """As `lazily`, which would cost each operator another frame, and with a second try on plain sizes."""
+    current = pending.local.pending or pending.current()
+    start = len((tape := current.tape).calls)
+    lazy_depth.value += 1
     try:
         try:
             return func(*args, **kwargs)
@@ -90,8 +94,10 @@ def _on_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
             if func in _NOT_REPEATABLE or is_handling() or not _wants_plain_sizes(error):
                 raise
         return func(*_mapped(_static, args), **_mapped(_static, kwargs))
-    except TypeError as error:
-        for signal in (*symnode.signalled, KeyboardInterrupt()):
+    except Exception as error:
+        if func not in _NOT_REPEATABLE:  # a backward pass that raises keeps the gradients that it has made
+            current.withdraw(tape, start)
+        for signal in (*symnode.signalled, KeyboardInterrupt()) if isinstance(error, TypeError) else ():
             if f'with error "{type(signal).__name__}' in str(error):  # PyTorch's parser of arguments was reading a size
                 symnode.signalled.clear()
                 raise signal from None

@@ -166,6 +166,14 @@ class Pending:
             action = undo if back_to is None else lambda: None if back_to.value.error else undo()
             self.tape.undo.append((len(self.tape.calls), action))
 
+    def withdraw(self, tape: Tape, start: int) -> None:
+        """Takes back what a call that has raised had recorded. It began when `tape` had `start` calls."""
+        with lock:
+            start = start if tape is self.tape else 0  # there was a cut in the middle of it
+            if len(self.tape.calls) > start:
+                with interrupts.deferred():
+                    rollback.withdraw(self.tape, start)
+
     def passed(self, milestone: Milestone) -> None:
         if self.tape.calls or self._queue:
             self.tape.milestones.append((len(self.tape.calls), milestone))

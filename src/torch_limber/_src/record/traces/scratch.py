@@ -141,6 +141,11 @@ class Idle(pending.Pending):
     def attend(self) -> None:
         pass
 
+    def withdraw(self, tape: Tape, start: int) -> None:
+        """What the call has taught the parameters cannot be taken back, so the function is left untraced."""
+        if len(self.tape.calls) > start:
+            self.tape.refusal = self.tape.refusal or Untraceable("one of its calls raises an error")
+
     def write_from_host(self, storage: Storage, value: Value) -> None:
         self.tape.write(storage, value)
 

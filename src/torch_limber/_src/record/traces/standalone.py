@@ -17,7 +17,7 @@ import torch
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from ... import sites
-from ...graph import Form, Storage, Value
+from ...graph import Form, Storage, Tape, Value
 from ...graph.key import Graph, Key
 from ...graph.listing import Listing
 from ...runtime import pending
@@ -125,6 +125,9 @@ class _Uncut(Idle):
             way_out = "Write it with other operators, or in JAX through from_jax."
             self.tape.refuse(f"there is no rule for {reason.split()[0]}, which would fall back to the CPU", way_out)
         self.tape.refuse(reason, _KEEP_IT_A_TENSOR)
+
+    def withdraw(self, tape: Tape, start: int) -> None:
+        """A refusal would hide the error that the call has raised."""
 
     def cut(self, reason: str, wait: bool = True) -> None:
         """No value is asked for, as at a checkpoint or an optimizer's step."""
