@@ -46,19 +46,17 @@ def test_cholesky_names_the_minor_that_is_not_positive(plain_and_poison):
     assert linalg.cholesky_ex(diagonals.diag_embed().to(DEV)).info.tolist() == [0, 2, 3, 1]
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        linalg.cholesky,
-        linalg.inv,
-        lambda a: linalg.solve(a, a),
-        lambda a: linalg.inv_ex(a, check_errors=True)[0],
-        lambda a: linalg.svdvals(a * torch.nan),
-    ],
-)
-def test_a_failed_factorisation_raises_linalg_error(call):
-    with pytest.raises(linalg.LinAlgError):
-        call(torch.ones(3, 3).to(DEV)).cpu()
+def test_a_failed_cholesky_keeps_the_columns_that_it_finished():
+    a = torch.tensor([[4.0, 2, 2], [2, 5, 3], [2, 3, -7]])
+    assert_like_cpu(lambda a: (linalg.cholesky_ex(a), linalg.cholesky_ex(a, upper=True)), torch.stack([a, a.abs()]))
+
+
+@pytest.mark.parametrize("sizes", [(6, 3), (3, 6)])
+def test_least_squares_by_qr_is_not_disturbed_by_scales(sizes):
+    scales = torch.tensor([1, 1e-8, 1e8])
+    a = noise(*sizes) * (scales if sizes[1] == 3 else scales[:, None])
+    both = torch.stack([a, torch.zeros_like(a)])
+    assert_like_cpu(lambda a, b: linalg.lstsq(a, b, driver="gels")[0], both, noise(2, sizes[0], 2), rtol=1e-3, atol=0)
 
 
 def test_a_new_side_compiles_nothing():

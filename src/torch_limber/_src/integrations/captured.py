@@ -17,6 +17,11 @@ from ..torch_internals import dynamo, symbolic
 
 aten = torch.ops.aten
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
+#: The functions of linear algebra that wait for the device. Dynamo would move them out of their `try`.
+_WAITING = {
+    *("cholesky", "cholesky_inverse", "inv", "inverse", "solve", "tensorinv", "tensorsolve", "lu_factor", "ldl_factor"),
+    *("eig", "eigvals", "eigh", "eigvalsh", "svd", "svdvals", "pinv", "pinverse", "matrix_rank", "cond", "lstsq"),
+}
 
 
 class Captured:
@@ -27,6 +32,8 @@ class Captured:
             if node.op == "call_module" or (node.op == "call_function" and not dynamo.is_operator(node.target)):
                 name = getattr(node.target, "__name__", node.target)
                 raise dynamo.Declined(f"it calls {name}, which has to run each time")
+            if _may_raise_at_the_call(node):
+                raise dynamo.Declined(f"it calls {node.name}, whose error an `except` around it has to catch")
         #: Arguments that are worked out before each call, from the one at some position.
         self._ahead: list[tuple[int, Callable[[torch.Tensor], Argument]]] = []
         self._dropped: list[int] = []
@@ -63,6 +70,16 @@ def _leaves_host(node: Node) -> bool:
     result = dynamo.example(node)
     is_upload = node.target == "to" and isinstance(result, torch.Tensor) and result.device.type == NAME
     return node.op == "call_method" and len(node.all_input_nodes) == 1 and (is_upload or node.target == "item")
+
+
+def _may_raise_at_the_call(node: Node) -> bool:
+    if node.op not in ("call_function", "call_method"):
+        return False
+    name = getattr(node.target, "__name__", str(node.target)).removeprefix("linalg_").partition(".")[0]
+    if name == "matrix_power":
+        power = node.kwargs.get("n", node.args[-1] if node.args else None)
+        return not (isinstance(power, int) and power >= 0)
+    return name in _WAITING or bool(node.kwargs.get("check_errors"))
 
 
 def _lift(module: GraphModule) -> list[torch.Tensor]:

@@ -4,6 +4,8 @@ import torch
 
 from ...record.dispatch import call, composite, decomposes
 from ...record.recorder import apply
+from ...record.traces import standalone
+from ...runtime import pending
 from ...torch_internals import operators
 from ...torch_internals.operators import Op
 from ...torch_internals.symbolic import check
@@ -19,6 +21,7 @@ _FAILURES = {
     "solve": "The solver failed because the input matrix is singular.",
     "lstsq": "The least squares solution could not be computed because the input matrix does not have full rank.",
 }
+_NOT_FINITE = "The algorithm failed to converge because the input matrix contained non-finite values."
 
 
 def _column_major(x: Tensor) -> Tensor:
@@ -41,10 +44,46 @@ def _identity_like(a: Tensor) -> Tensor:
     return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
 
 
+def _raise_if(flags: Tensor, message: str, kind: type[Exception] = torch.linalg.LinAlgError) -> None:
+    """Waits for the device and raises at the call, as PyTorch documents, so that `except` works and takes nothing back.
+
+    A function for `to_jax` has no call to raise at, and gets a check like any other.
+    """
+    has_failed = flags.any()
+    if standalone.current():
+        return apply(linalg.ensure_success, has_failed, kind, message)
+    pending.current().cut(f"{message.partition(':')[0]} waits to see whether it has failed")
+    if has_failed:
+        raise kind(message)
+
+
 @decomposes(aten._linalg_check_errors.default)
 def check_errors(info: Tensor, api_name: str, *, is_matrix: bool = True) -> None:
     reason = next((text for word, text in _FAILURES.items() if word in api_name), "The algorithm failed.")
-    apply(linalg.ensure_success, info, f"{api_name}: {reason}")
+    _raise_if(info, f"{api_name}: {reason}", RuntimeError if "lu_factor" in api_name else torch.linalg.LinAlgError)
+
+
+@decomposes(aten._linalg_svd.default)
+def svd(a: Tensor, *args: bool | str, **kwargs: bool | str | None) -> tuple[Tensor, ...]:
+    _check_matrices("linalg.svd", a, square=False)
+    _raise_if(a.isnan(), f"linalg.svd: {_NOT_FINITE}")
+    return NotImplemented
+
+
+@decomposes(aten._linalg_eigh.default)
+def eigh(a: Tensor, UPLO: str = "L", compute_v: bool = True) -> tuple[Tensor, ...]:
+    """LAPACK reads one triangle, and has a formula for a side of 1 or 2, which cannot fail."""
+    _check_matrices("linalg.eigh", a)
+    if int(a.shape[-1]) > 2:
+        _raise_if(~(a.tril() if UPLO.upper() == "L" else a.triu()).isfinite(), f"linalg.eigh: {_NOT_FINITE}")
+    return NotImplemented
+
+
+@decomposes(aten.linalg_eig.default, aten._linalg_eigvals.default)
+def eig(a: Tensor) -> tuple[Tensor, ...]:
+    _check_matrices("linalg.eig", a)
+    _raise_if(~a.isfinite(), "torch.linalg.eig: input tensor should not contain infs or NaNs.", RuntimeError)
+    return NotImplemented
 
 
 def _checked_on_request(op: Op) -> None:
@@ -148,9 +187,20 @@ def matrix_rank_into(*args: Tensor | float, out: Tensor, **kwargs: Tensor | floa
     return torch.add(aten.linalg_matrix_rank(*args, **kwargs), 0, out=out)
 
 
+def _fitted_by_qr(a: Tensor, b: Tensor, is_tall: bool) -> Tensor:
+    """The driver `gels`, which no scaling of the columns disturbs. It needs full rank, or a matrix of zeros."""
+    q, r = torch.linalg.qr(a if is_tall else a.mH)
+    is_zero = ~a.flatten(-2).any(-1)[..., None, None]
+    r = torch.where(is_zero, _identity_like(r), r)
+    check_errors(r.diagonal(0, -2, -1) == 0, "torch.linalg.lstsq")
+    if is_tall:
+        return torch.where(is_zero, 0, torch.linalg.solve_triangular(r, q.mH @ b, upper=True))
+    return torch.where(is_zero, 0, q @ torch.linalg.solve_triangular(r.mH, b, upper=False))
+
+
 @decomposes(aten.linalg_lstsq.default)
 def lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> tuple[Tensor, ...]:
-    """All drivers find the same solution, here by singular values. They differ in what else they return."""
+    """The drivers that find the rank all give one solution, here by singular values. They differ in what else."""
     _check_matrices("torch.linalg.lstsq", a, b, square=False)
     driver = (driver or "gelsy").lower()
     check(driver in ("gels", "gelsy", "gelsd", "gelss"), RuntimeError, f"torch.linalg.lstsq: unknown driver {driver}")
@@ -160,15 +210,17 @@ def lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | Non
     *_, rows, columns = map(int, (*b.shape, *a.shape))  # PyTorch's derivative takes plain sizes only
     check(b.shape[-2] == rows, RuntimeError, "torch.linalg.lstsq: input.size(-2) should match other.size(-2)")
 
-    u, values, vh = torch.linalg.svd(a, full_matrices=False)
-    epsilon = torch.finfo(a.dtype).eps
-    rcond = 0 if driver == "gels" else epsilon * max(rows, columns) if rcond is None else rcond
-    kept = values > (epsilon if rcond < 0 else rcond) * values[..., :1]
+    nothing = a.real.new_empty(0)
     if driver == "gels":
-        check_errors(~kept & (values[..., :1] > 0), "torch.linalg.lstsq")
-    x = vh.mH @ (torch.where(kept, values.reciprocal(), 0).unsqueeze(-1) * (u.mH @ b))
+        x, rank, values = _fitted_by_qr(a, b, rows >= columns), nothing.long(), nothing
+    else:
+        u, values, vh = torch.linalg.svd(a, full_matrices=False)
+        epsilon = torch.finfo(a.dtype).eps
+        rcond = epsilon * max(rows, columns) if rcond is None else rcond
+        kept = values > (epsilon if rcond < 0 else rcond) * values[..., :1]
+        x = vh.mH @ (torch.where(kept, values.reciprocal(), 0).unsqueeze(-1) * (u.mH @ b))
+        rank = kept.sum(-1).expand(x.shape[:-2]).contiguous()
 
-    batch, rank, nothing = x.shape[:-2], kept.sum(-1), values.new_empty(0)
     has_residuals = rows > columns and driver != "gelsy" and (driver == "gels" or bool((rank == columns).all()))
     residuals = (a @ x - b).abs().square().sum(-2) if has_residuals else nothing.clone()
     # LAPACK writes the solution over B, which leaves it B's rows as a gap.
@@ -176,6 +228,6 @@ def lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | Non
     return (
         x.squeeze(-1) if is_vector else x,
         residuals,
-        rank.new_empty(0) if driver == "gels" else rank.expand(batch).contiguous(),
-        values.expand(*batch, -1).contiguous() if driver in ("gelsd", "gelss") else nothing,
+        rank,
+        values.expand(*rank.shape, -1).contiguous() if driver in ("gelsd", "gelss") else nothing,
     )

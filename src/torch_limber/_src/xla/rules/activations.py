@@ -63,11 +63,6 @@ def elu_backward(grad: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar,
     return grad * jnp.where(x <= 0, input_scale * slope, scale)
 
 
-@pointwise(aten.hardtanh, widen=False)
-def hardtanh(x: Array, min_val: Array, max_val: Array) -> Array:
-    return jnp.minimum(jnp.maximum(x, min_val), max_val)
-
-
 @pointwise(aten.hardtanh_backward)
 def hardtanh_backward(grad: Array, x: Array, min_val: Array, max_val: Array) -> Array:
     return jnp.where((x <= min_val) | (x >= max_val), 0, grad)

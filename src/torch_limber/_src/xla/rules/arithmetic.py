@@ -3,13 +3,18 @@
 import math
 
 import jax.numpy as jnp
+import torch
 from jax import lax
+from jax.typing import DTypeLike
 
 from ..checks import ensure
-from ..dtypes import cast, is_complex, is_inexact
+from ..dtypes import cast, highest, is_complex, is_inexact, lowest
 from ..padded import Extent
 from ..pointwise import binary, broadcast_sizes, pointwise, quotient, rounded
 from ..rule import Array, Scalar, aten, is_among, rule
+
+#: From torch 2.15 on, a bound beyond an integer dtype is no bound. Before, it was refused, or wrapped if unsigned.
+_BOUNDS_SATURATE = torch.zeros((), dtype=torch.uint8, device="cpu").clamp(min=-1).item() == 0
 
 
 def scaled(x: Array, factor: Scalar) -> Array:
@@ -122,10 +127,29 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
     return jnp.where(near_start, start, end) + jnp.where(near_start, weight, weight - 1) * (end - start)
 
 
-@pointwise(aten.clamp, aten.clamp_min, aten.clamp_max, widen=False)
+def _clamped(x: Array, low: Array | None, high: Array | None) -> Array:
+    x = x if low is None else jnp.maximum(x, low)
+    return x if high is None else jnp.minimum(x, high)
+
+
+@pointwise(aten.clamp.Tensor, aten.clamp_min.Tensor, aten.clamp_max.Tensor, widen=False)
 def clamp(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
-    x = x if min is None else jnp.maximum(x, min)
-    return x if max is None else jnp.minimum(x, max)
+    return _clamped(x, min, max)
+
+
+def _bound(number: Scalar | None, dtype: DTypeLike) -> Array | None:
+    if number is None:
+        return None
+    if _BOUNDS_SATURATE and jnp.issubdtype(dtype, jnp.integer):
+        low, high = int(lowest(dtype)), min(int(highest(dtype)), int(highest(jnp.int64)))
+        is_known = isinstance(number, int | float)
+        number = min(max(number, low), high) if is_known else jnp.clip(cast(number, jnp.int64), low, high)
+    return cast(number, dtype)
+
+
+@pointwise(aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default, aten.hardtanh, widen=False)
+def clamp_to_numbers(x: Array, min: Scalar | None = None, max: Scalar | None = None) -> Array:
+    return _clamped(x, _bound(min, x.dtype), _bound(max, x.dtype))
 
 
 @pointwise(aten.where.self, masks=["condition"], widen=False)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import torch
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -58,22 +57,30 @@ def _first(flags: Array) -> Array:
 
 
 @rule(forms=lambda: [], weight=0)
-def ensure_success(info: Padded, message: str) -> None:
-    ensure(info.array == 0, torch.linalg.LinAlgError, message, over=info)
+def ensure_success(has_failed: Array, kind: type[Exception], message: str) -> None:
+    ensure(~has_failed, kind, message)
 
 
-def _first_bad_minor(a: Array, has_failed: Array) -> Array:
-    """XLA says only that a factorisation failed. Where it did is found by elimination, which runs only then."""
+def _until_a_bad_minor(a: Array, has_failed: Array) -> tuple[Array, Array]:
+    """What LAPACK leaves of a matrix that is not positive definite, and its `info`.
 
-    def eliminate(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        rest, info = state
-        column = rest[..., :, i]
-        pivot = column[..., i].real
-        rest -= column[..., :, None] * jnp.conj(column)[..., None, :] / pivot[..., None, None]
-        return rest, jnp.where((info == 0) & ~(pivot > 0), i + 1, info)
+    XLA says only that a factorisation failed. Where it did is found by elimination, which runs only then.
+    """
+    columns = lax.broadcasted_iota(jnp.int64, a.shape, a.ndim - 1)
 
-    start = jnp.tril(a) + _adjoint(jnp.tril(a, -1)), jnp.zeros(a.shape[:-2], jnp.int64)
-    return lax.fori_loop(0, cast(has_failed.any(), jnp.int64) * a.shape[-1], eliminate, start)[1]
+    def eliminate(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rest, factor, info = state
+        column = rest[..., :, i, None]
+        pivot = column[..., i, None, :].real
+        is_finished = (pivot > 0) | (columns.mT == i)
+        is_written = (columns == i) & (info == 0)[..., None, None] & is_finished
+        factor = jnp.where(is_written, jnp.where(pivot > 0, column / jnp.sqrt(pivot), column), factor)
+        info = jnp.where((info == 0) & ~(pivot[..., 0, 0] > 0), i + 1, info)
+        return rest - column * _adjoint(column) / pivot, factor, info
+
+    start = jnp.tril(a) + _adjoint(jnp.tril(a, -1)), a, jnp.zeros(a.shape[:-2], jnp.int64)
+    _, factor, info = lax.fori_loop(0, cast(has_failed.any(), jnp.int64) * a.shape[-1], eliminate, start)
+    return jnp.tril(factor), info
 
 
 @rule(
@@ -86,7 +93,8 @@ def cholesky(a: Padded, upper: bool) -> tuple[Array, Array]:
     matrix = _adjoint(_bordered(a)) if upper else _bordered(a)
     factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
     has_failed = jnp.isnan(factor).any((-2, -1))
-    minor = _first_bad_minor(matrix, has_failed)
+    begun, minor = _until_a_bad_minor(matrix, has_failed)
+    factor = jnp.where(has_failed[..., None, None], begun, factor)
     info = jnp.where(has_failed, jnp.where(minor > 0, minor, a.sizes[-1]), 0)
     return _adjoint(factor) if upper else factor, info
 
@@ -233,9 +241,7 @@ def eigh(a: Padded, UPLO: str, compute_v: bool) -> tuple[Array, ArrayLike]:
 
 
 def _eig(a: Padded, with_vectors: bool) -> list[Array]:
-    is_finite = jnp.isfinite(a.filled(0))
-    ensure(is_finite, RuntimeError, "torch.linalg.eig: input tensor should not contain infs or NaNs.")
-    matrix = jnp.where(is_finite, a.filled(0), 0)
+    matrix = jnp.where(jnp.isfinite(a.array), a.filled(0), 0)  # LAPACK may never return from an infinity
     return lax.linalg.eig(matrix, compute_left_eigenvectors=False, compute_right_eigenvectors=with_vectors)
 
 
@@ -265,8 +271,6 @@ def _svd_sizes(a: Form, full_matrices: bool, compute_uv: bool) -> list[Shape]:
 )
 def svd(a: Padded, full_matrices: bool, compute_uv: bool) -> Sequence[ArrayLike]:
     matrix = a.filled(0)
-    message = "linalg.svd: The algorithm failed to converge because the input matrix contained non-finite values."
-    ensure(~jnp.isnan(matrix), torch.linalg.LinAlgError, message)
     is_finite = jnp.isfinite(matrix).all((-2, -1), keepdims=True)  # LAPACK may never return from an infinity
     found: Any = lax.linalg.svd(jnp.where(is_finite, matrix, 0), full_matrices=full_matrices, compute_uv=compute_uv)
     u, values, vh = (jnp.where(is_finite, found[0], jnp.nan), *found[1:]) if compute_uv else (0, found, 0)
