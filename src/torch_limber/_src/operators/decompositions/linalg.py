@@ -107,6 +107,38 @@ if hasattr(aten, "cholesky"):  # until torch 2.14
         return torch.linalg.cholesky_ex(a, upper=upper, check_errors=True).L
 
 
+def _hermitian(vectors: Tensor, values: Tensor) -> Tensor:
+    """The matrix with these eigenvectors and eigenvalues, exactly Hermitian."""
+    product = (vectors * values.unsqueeze(-2)) @ vectors.mH
+    return ((product + product.mH) / 2).contiguous()
+
+
+def _require_wide_floats(name: str, a: Tensor) -> None:
+    if a.dtype.itemsize < 4 or not (a.is_floating_point() or a.is_complex()):
+        raise NotImplementedError(f"{name}: Expected a float, double or complex tensor as input. Got {a.dtype}")
+
+
+if hasattr(aten, "linalg_polar"):  # only in newer releases
+
+    @decomposes(aten.linalg_polar.default)
+    def polar(a: Tensor) -> tuple[Tensor, Tensor]:
+        _require_wide_floats("linalg.polar", a)
+        _check_matrices("linalg.polar", a, square=False)
+        check(a.shape[-2] >= a.shape[-1], RuntimeError, "linalg.polar: A must have at least as many rows as columns")
+        u, values, vh = torch.linalg.svd(a, full_matrices=False)
+        return (u @ vh).contiguous(), _hermitian(vh.mH, values)
+
+
+if hasattr(aten, "linalg_matrix_sqrth"):
+
+    @decomposes(aten.linalg_matrix_sqrth.default)
+    def matrix_sqrth(a: Tensor) -> Tensor:
+        _require_wide_floats("linalg.matrix_sqrth", a)
+        _check_matrices("linalg.matrix_sqrth", a)
+        values, vectors = torch.linalg.eigh(a)
+        return _hermitian(vectors, values.clamp_min(0).sqrt())
+
+
 @decomposes(aten.cholesky_solve.default)
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     lower = factor.mH if upper else factor

@@ -75,7 +75,13 @@ def nan_to_num(x: Array, nan: Scalar, posinf: Scalar, neginf: Scalar, *, out: Ex
 
 @pointwise(aten.frexp.Tensor, sizes=broadcast_twice)
 def frexp(x: Array) -> tuple[Array, Array]:
-    return jnp.frexp(x)
+    """Arithmetic would flush a denormal, which is its own bits as a whole number, times a power of two."""
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{info.bits}"))
+    units = bits & jnp.iinfo(bits.dtype).max
+    is_denormal = (units > 0) & (units >> info.nmant == 0)
+    mantissa, exponent = jnp.frexp(jnp.where(is_denormal, cast(jnp.sign(bits) * units, x.dtype), x))
+    return mantissa, exponent + jnp.where(is_denormal, info.minexp - info.nmant, 0)
 
 
 unary(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import torch
 
 from ...graph import Form, dense_form
 from ...layout.shapes import Shape, require_same
@@ -71,7 +72,9 @@ def _sampled_sizes(x: Form, grid: Form, interpolation_mode: int) -> Shape:
     message = f"grid_sampler(): the grid {grid} does not fit the input {x}"
     require(x.ndim == grid.ndim and x.ndim in (4, 5) and x.dtype == grid.dtype, message)
     require_same((grid.sizes[0], grid.sizes[-1]), (x.sizes[0], x.ndim - 2), message)
-    require(x.ndim == 4 or interpolation_mode != _Mode.CUBIC, "grid_sampler(): bicubic only supports 4D input")
+    if x.ndim == 5 and interpolation_mode == _Mode.CUBIC:  # the CPU is asked, since only newer releases have this
+        point = torch.zeros(1, 1, 1, 1, 3, device="cpu")
+        torch.grid_sampler(point, point, interpolation_mode, _Outside.ZEROS, False)
     if not x.dtype.is_floating_point:
         raise NotImplementedError(f"grid_sampler() is not implemented for {x.dtype}")
     for size in x.sizes[2:]:

@@ -222,6 +222,8 @@ class _Groups:
 def _group_forms(x: Form, weight: Form | None, bias: Form | None, group: int) -> list[Form]:
     if not x.dtype.is_floating_point:
         raise NotImplementedError(f"group norm is not implemented for {x.dtype}")
+    if 0 in x.sizes[1:]:  # the CPU is asked, since only newer releases refuse this
+        torch.group_norm(torch.zeros([int(size != 0) for size in x.sizes], device="cpu"), 1)
     dtypes = {given.dtype for given in (weight, bias) if given} or {x.dtype}
     is_mixed = dtypes == {torch.float32} and x.dtype.itemsize == 2
     require(is_mixed or dtypes == {x.dtype}, f"mixed dtype: the parameters of a group norm do not suit its input {x}")

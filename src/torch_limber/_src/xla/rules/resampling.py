@@ -33,6 +33,8 @@ class _Stretch(NamedTuple):
     #: Whether the CPU's kernel copies, whatever the factor, where the sizes allow it.
     takes_shortcuts: Array | bool
     is_gradient: bool = False
+    #: The factors of all the spatial axes.
+    factors: Sequence[Scalar | None] = ()
 
     @property
     def sizes(self) -> tuple[Integer, Integer]:
@@ -123,6 +125,26 @@ def _antialiased(radius: int, response: Callable[[Array], Array], stretch: _Stre
     return Taps(axis, taps.index, jnp.where(is_kept, is_own, taps.valid), jnp.where(is_kept, 1, weights))
 
 
+def _by_area(stretch: _Stretch) -> Taps:
+    """As OpenCV's `INTER_AREA`. An image that grows along either axis is blended from two neighbours along both."""
+    x, y, axis, factor = stretch[:4]
+    is_copy = (x.sizes[2] == y.sizes[2]) & (x.sizes[3] == y.sizes[3])
+    steps = [stretch._replace(axis=own, factor=by).step(jnp.float64) for own, by in enumerate(stretch.factors, 2)]
+    step, old = jnp.where(is_copy, 1, steps[axis - 2]), x.sizes[axis]
+    start = step * cast(stretch.positions, step.dtype)
+    end, first = jnp.minimum(start + step, old), jnp.minimum(jnp.floor(start), old - 1)
+    width = x.capacities[axis]
+    if not y.is_padded(axis) and isinstance(factor, float | None):
+        width = min(width, math.ceil(max(width / max(y.sizes[axis], 1), 1 / factor if factor else 1)) + 1)
+    index = first[:, None] + lax.iota(step.dtype, width)
+    covered = jnp.minimum(end[:, None], index + 1) - jnp.maximum(start[:, None], index)
+    shares = jnp.where(covered > 1e-3, covered, 0) / (end - start)[:, None]
+    past = jnp.where(first < old - 1, jnp.maximum(stretch.positions + 1 - (first + 1) / step, 0) % 1, 0)[:, None]
+    blend = jnp.where(index == first[:, None], 1 - past, jnp.where(index == first[:, None] + 1, past, 0))
+    weights = jnp.where(jnp.minimum(*steps) < 1, blend, shares)
+    return Taps(axis, cast(jnp.minimum(index, old - 1), jnp.int32), weights > 0, cast(weights, _real(x.dtype)))
+
+
 def _check(x: Form, output_size: Sequence[Size]) -> None:
     require(x.ndim == len(output_size) + 2, f"cannot resample the input {x} to the sizes {output_size}")
     for size in (*x.sizes[1:], *output_size):
@@ -152,7 +174,7 @@ def _interpolation(name: str, taps_for: Callable[[_Stretch], Taps]) -> None:
     ) -> list[Taps]:
         options = align_corners, takes_shortcuts, is_gradient
         given = factors[:1] if x.ndim == 3 else factors[2 - x.ndim :]
-        return [taps_for(_Stretch(x, y, axis, factor, *options)) for axis, factor in enumerate(given, 2)]
+        return [taps_for(_Stretch(x, y, axis, factor, *options, given)) for axis, factor in enumerate(given, 2)]
 
     @rule(
         getattr(aten, name).default,
@@ -181,6 +203,9 @@ def _interpolation(name: str, taps_for: Callable[[_Stretch], Taps]) -> None:
                 jnp.clip(jnp.floor(array + 0.5), 0, 255) if is_float(array.dtype) and x.dtype == jnp.uint8 else array
             )
         return array
+
+    if not hasattr(aten, f"{name}_backward"):
+        return
 
     @rule(getattr(aten, f"{name}_backward").default, sizes=_input_sizes, weight=6)
     def backward(
@@ -211,5 +236,7 @@ MODES: dict[str, Callable[[_Stretch], Taps]] = {
 }
 if hasattr(aten, "_upsample_lanczos2d_aa"):
     MODES["_upsample_lanczos2d_aa"] = functools.partial(_antialiased, 3, lambda x: jnp.sinc(x) * jnp.sinc(x / 3))
+if hasattr(aten, "_upsample_inter_area2d"):
+    MODES["_upsample_inter_area2d"] = _by_area
 for _name, _taps_for in MODES.items():
     _interpolation(_name, _taps_for)
