@@ -3,13 +3,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The release that development pins, and those that `make compat` tries.
+# The release that development pins, and the pairs that `make compat` tries.
 TORCH := torch==2.13.0
-OLDEST_TORCH := torch==2.11.*
-NEWEST_TORCH := torch
+OLDEST := "torch==2.11.*" "jax==0.10.*"
+NEWEST := "torch==2.16.*" "jax==0.12.*"
+# From 0.11 on, jax needs this Python.
+COMPAT_PYTHON ?= 3.12
 # torchvision is built for one release of torch, so `make zoo` has an environment of its own.
 ZOO := torch==2.14.1 torchvision==0.29.1 diffusers peft timm torch-geometric torchmetrics
-QUICK_TESTS := tests/sizes tests/layout tests/record tests/operators tests/device tests/runtime
+QUICK_TESTS := tests/sizes tests/layout tests/record tests/operators tests/device tests/runtime tests/torch_internals
 
 # Most installed modules are never imported, and the others by many processes: Python compiles each on its first use.
 INSTALL := install --no-compile
@@ -60,12 +62,17 @@ lower: $(VENV)/with-test
 
 compat: compat-oldest compat-newest
 
-compat-oldest: RELEASE := $(OLDEST_TORCH)
-compat-newest: RELEASE := $(NEWEST_TORCH)
-compat-oldest compat-newest:
-	$(PYTHON) -m venv $(VENV)-$@
-	$(VENV)-$@/bin/pip install --quiet --upgrade "$(RELEASE)" --editable ".[test]"
-	$(VENV)-$@/bin/pytest -n 2 $(QUICK_TESTS) $(ARGS)
+compat-oldest: RELEASES := $(OLDEST)
+compat-newest: RELEASES := $(NEWEST)
+compat-newest: SWEEP = $(VENV)-$@/bin/python tests/opinfo/run.py database arguments
+# uv finds a Python, pyenv's too, or else fetches one. It also picks the torchvision that was built for each torch.
+compat-oldest compat-newest: $(VENV)/with-compat
+	PYENV_VERSION=$(COMPAT_PYTHON) $(BIN)/uv venv --quiet --clear --python $(COMPAT_PYTHON) $(VENV)-$@
+	$(BIN)/uv pip install --quiet --python $(VENV)-$@ $(RELEASES) torchvision --editable ".[test]"
+	$(VENV)-$@/bin/python -m torch_limber.demo --steps 100
+	OMP_NUM_THREADS=1 $(VENV)-$@/bin/pytest -n 2 $(QUICK_TESTS) tests/integrations tests/xla/rules/test_boxes.py $(ARGS)
+	$(SWEEP)
+	$(VENV)-$@/bin/python -m torch_limber
 
 # Installs the wheel, and then the last commit through its git URL. Each runs the demo outside the checkout.
 package: $(VENV)/installed

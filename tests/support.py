@@ -93,9 +93,9 @@ def replaying():
     return mock.patch.object(backward._Patience, "is_due", lambda *_: True)
 
 
-def in_new_process(program, **variables):
-    """Runs a program in a process of its own, with `torch` and `torch_limber` imported, and returns what it prints."""
-    command = [sys.executable, "-c", f"import torch, torch_limber\nDEV = {DEV!r}\n{textwrap.dedent(program)}"]
+def in_new_process(program, imports="torch, torch_limber", **variables):
+    """Runs a program in a process of its own, after some imports, and returns what it prints."""
+    command = [sys.executable, "-c", f"import {imports}\nDEV = {DEV!r}\n{textwrap.dedent(program)}"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=300, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout

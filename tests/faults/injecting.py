@@ -14,7 +14,7 @@ from faults.training_loops import Loop, Training
 from support import DEV
 
 import torch_limber
-from torch_limber._src import debug
+from torch_limber._src import debug, interrupts
 
 BATCHES = 6
 #: This many seeds in a row have one loop, and so share its programs. Their faults differ.
@@ -71,12 +71,12 @@ def check_bad_batches(loop, mistakes):
 
 @in_its_unit
 def check_interrupt(loop, place, call):
-    """Ctrl-C must arrive as itself. Outside an update it must change no weight, and training must go on from there."""
+    """A signal must arrive as itself. Outside an update it must change no weight, and training must go on."""
     ours, twin = Training(loop, DEV), Training(loop, "cpu")
     for i in range(BATCHES):
         if i != place:
             ours.batch(i)
-        elif is_interrupted(lambda: ours.batch(place), call):
+        elif is_interrupted(lambda: ours.batch(place), call, (KeyboardInterrupt, TimeoutError)[call % 2]):
             if ours.phase == "after":
                 twin.batch(i)
             if ours.phase != "updating":
@@ -89,9 +89,12 @@ def check_interrupt(loop, place, call):
     torch_limber.sync()
 
 
-def is_interrupted(function, call):
-    """Sends a real SIGINT on entry to the `call`th Python function, if there are that many."""
-    calls, ignored, stack = 0, [], []
+def is_interrupted(function, call, kind=KeyboardInterrupt):
+    """Sends a real signal, whose handler raises `kind`, on entry to the `call`th Python function, if there is one."""
+    calls, stack = 0, []
+
+    def handle(*_):
+        raise kind("from the handler")
 
     def count(frame, *_):
         nonlocal calls
@@ -102,18 +105,19 @@ def is_interrupted(function, call):
                 calls -= 1  # Dynamo takes any exception in a guard for a no, on every device
                 return
             sys.settrace(None)
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGUSR1)
 
-    handler, hook = signal.signal(signal.SIGINT, signal.default_int_handler), sys.unraisablehook
-    sys.unraisablehook = lambda unraisable: ignored.append(unraisable.exc_type)  # as Python does in a finalizer
+    handler, hook = signal.signal(signal.SIGUSR1, handle), sys.unraisablehook
+    sys.unraisablehook = interrupts.raising_signals_again(hook)  # pytest has put its own in the place of limber's
     try:
         sys.settrace(count)
         function()
-    except KeyboardInterrupt:
+    except kind as error:
+        assert type(error) is kind and str(error) in ("from the handler", ""), "".join([f"{error!r} came of\n", *stack])
         return True
     finally:
         sys.settrace(None)
-        signal.signal(signal.SIGINT, handler)
+        signal.signal(signal.SIGUSR1, handler)
         sys.unraisablehook = hook
-    assert calls < call or ignored == [KeyboardInterrupt], "".join(["Ctrl-C was swallowed in\n", *stack])
+    assert calls < call, "".join(["The signal was swallowed in\n", *stack])
     return False

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from support import DEV, assert_like_cpu, noise
 from torch import nn
 
+if not hasattr(torch.jit, "trace"):
+    pytest.skip("PyTorch 2.16 has no TorchScript", allow_module_level=True)
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated", "ignore::torch.jit.TracerWarning")
 
 

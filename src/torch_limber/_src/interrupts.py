@@ -29,6 +29,8 @@ Error = TypeVar("Error", bound=BaseException)
 _Handler: TypeAlias = Callable[[int, FrameType | None], object]
 
 _SIGNALS = tuple(signal.valid_signals())
+#: An attribute of an exception that is raised again, and so has lost its handler's frame.
+_MARK = "_was_signalled"
 
 
 def _may_be_interrupted() -> bool:
@@ -43,7 +45,7 @@ def _handlers() -> dict[int, _Handler]:
 
 def is_signalled(error: BaseException | None) -> bool:
     """Whether a signal's handler has raised an exception."""
-    if error is None or isinstance(error, KeyboardInterrupt):
+    if error is None or isinstance(error, KeyboardInterrupt) or _MARK in vars(error):
         return error is not None
     installed = {getattr(handler, "__code__", None) for handler in _handlers().values()}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -119,6 +121,7 @@ def _raiser(error: BaseException) -> object:
 
     Python drops a hook's result after the hook's last bytecode. The C function takes only a class, which it calls.
     """
+    vars(error)[_MARK] = True
     again = type("Again", (type(error),), {"__new__": lambda *_: error})
     arguments = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(again)
     arm = functools.partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, *arguments)
