@@ -93,12 +93,38 @@ CHANGES = {
     "a count": lambda x, y, i: (kept := x[y > 0]) * kept.mean() / (kept.shape[0] + 1),
     "a view as a mask": lambda x, y, i: x[(y > 0)[:, i]] * y[0],
     "a result that is unused": lambda x, y, i: (x * y).unbind()[i % 3],
+    "how many are unbound": lambda x, y, i: (x * y)[:, : (3, 3, 4, 2)[i]].unbind(-1)[1],
+    "how many are split off": lambda x, y, i: (x * y).flatten()[: (6, 5, 12, 2)[i]].split((2, 2, 3, 4)[i])[0],
 }
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_pass_that_differs_in_one_thing(change):
     compare(lambda *args: change(*args).sin().sum().backward())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "split",
+    [
+        torch.unbind_copy,
+        lambda x: x.chunk(4),
+        lambda x: x.unsafe_chunk(4),
+        lambda x: torch.split_copy(x, 2),
+        lambda x: x.split([1] * len(x)),
+        lambda x: x.tensor_split(len(x) - 1),
+    ],
+)
+def test_each_way_to_split_gives_another_number_of_pieces(split):
+    compare(lambda x, y, i: split((x * y).flatten()[: (5, 5, 8, 2)[i]].sin())[0].sum().backward())
+
+
+def test_a_change_in_compiled_autograd_is_not_silent(monkeypatch):
+    monkeypatch.setattr(describing.Describer, "begin_capture", lambda _: None)
+    x = noise(3).to(DEV).requires_grad_()
+    with replaying(), pytest.warns(UserWarning, match="cannot replay"):
+        x.sin().sum().backward()
+    torch.testing.assert_close(x.grad, x.detach().cos())
 
 
 def test_a_size_that_is_an_operators_own_number_is_not_read():

@@ -11,6 +11,7 @@ import itertools
 import operator
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -136,6 +137,8 @@ def _try(roots: Sequence[Tensor], run_engine: Callable[[], object], site: sites.
         if any(frame.f_code is run.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise  # an operator's, which may have come late and would not come again
         reason = str(error).partition("\n")[0]
+        if not gathering.is_refusal(error):
+            warnings.warn(f"limber cannot replay a backward pass, so it takes longer: {error!r}", stacklevel=1)
         report.log.note("untraced", f"a whole backward pass, since {reason:.100}", site)
         _patience(site).note(nodes, has_missed=True)
         return False

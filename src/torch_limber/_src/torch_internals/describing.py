@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from .autograd import in_order
-from .formulas import Formulas, Gradients, Size, Slot, Step, library
+from .formulas import Formulas, Gradients, Pieces, Size, Slot, Step, library
 
 #: What compiled autograd keeps for a key. To do a pass it calls the first with the second, the tensors and the sizes.
 Entry: TypeAlias = tuple[Callable[..., Gradients], Callable[[], Formulas]]
@@ -16,6 +16,12 @@ Entry: TypeAlias = tuple[Callable[..., Gradients], Callable[[], Formulas]]
 #: While a graph is described, each of its sizes is this plus its place.
 _FIRST_SIZE = 0x512E_50FA << 32
 _CUSTOM = "it goes through a compiled or custom function"
+#: The nodes whose number of results depends on a size. `split_with_sizes` saves a list, whose length is in the key.
+_SPLITTING = ("UnbindBackward", "SplitBackward", "UnsafeSplitBackward")
+
+
+class Refused(RuntimeError):
+    """Why a backward pass is left to the engine."""
 
 
 class Describer:
@@ -43,13 +49,13 @@ class Describer:
         self, saved: list[Tensor], sizes: Sequence[int], numbers: list[float], *_: object
     ) -> tuple[str, list[Tensor], list[int], list[float]]:
         if numbers:  # which only a custom function saves
-            raise RuntimeError(_CUSTOM)
+            raise Refused(_CUSTOM)
         self._saved, self._sizes = saved, range(_FIRST_SIZE, _FIRST_SIZE + len(sizes))
         return "", [self._stand_in() for _ in saved], list(self._sizes), []
 
     def set_node_origin(self, _name: str, index: int, custom: object) -> None:
         if self._refusal or custom is not None:
-            raise RuntimeError(self._refusal or _CUSTOM)
+            raise Refused(self._refusal or _CUSTOM)
         self._following = () if index else self._following
 
     def bind_function(self, name: str, function: Callable[..., Gradients], is_custom: bool, is_traceable: bool) -> str:
@@ -74,6 +80,11 @@ class Describer:
             self._refusal = "it goes through another device"
         if self._refusal or not edges:
             return gradients
+        if self._node and self._node.name().startswith(_SPLITTING) and self._steps[self._node]:
+            arguments = self._steps[self._node][-1].arguments
+            dim = next(item for item in arguments if type(item) is int)
+            piece = next((item for item in arguments if type(item) is Size), None)
+            arguments[0] = Pieces(arguments[0], self._template(edges[0][1][dim]), piece)
         self._inputs |= {edge: self._stand_in(edge[0]) for edge in following if edge[0] and edge not in self._inputs}
         edges = [(*edge[:3], None) if hasattr(node, "variable") else edge for edge, (node, _) in zip(edges, following)]
         return self._step(getattr(library().ops, name), [gradients, edges], list(map(self._inputs.get, following)))
@@ -92,14 +103,14 @@ class Describer:
         return self._stand_in()
 
     def tensor_pre_hook(self, *_: object) -> NoReturn:
-        raise RuntimeError("a tensor or a node has a hook")
+        raise Refused("a tensor or a node has a hook")
 
     cpp_tensor_pre_hook = pre_hook = post_hook = post_acc_grad_hook = tensor_pre_hook
 
     def end_capture(self, _outputs: Gradients) -> Entry:
         found = Formulas([step for steps in self._steps.values() for step in steps], self._saved)
         if self._refusal or len(set(found.leaves)) < len(found.leaves):
-            raise RuntimeError(self._refusal or "a leaf has changed its dtype between two of its uses")
+            raise Refused(self._refusal or "a leaf has changed its dtype between two of its uses")
         return self._keep(found)
 
     def close(self) -> None:

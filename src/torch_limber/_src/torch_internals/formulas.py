@@ -33,6 +33,16 @@ class Size(NamedTuple):
     place: int
 
 
+class Pieces(NamedTuple):
+    """The gradients for the results of `unbind` or `split`. Their number is not in the key: sizes tell it."""
+
+    #: As many as the graph had that was described. The key says which are used, and the others are undefined.
+    gradients: list[Slot | None]
+    whole: Size
+    #: None for `unbind`.
+    piece: Size | None
+
+
 class Step(NamedTuple):
     #: None for a leaf's node, whose arguments are the leaf, its `.grad` and the gradient.
     function: Callable[..., Gradients] | None
@@ -74,6 +84,9 @@ class Formulas:
                 return saved[item.place] if item.place < len(saved) else gradients.pop(item.place, None)
             if type(item) is list or type(item) is tuple:
                 return type(item)(map(filled, item))
+            if type(item) is Pieces:
+                count = _count(len(item.gradients), filled(item.whole), filled(item.piece))
+                return [*filled(item.gradients), *[None] * count][:count]
             return sizes[item.place] if type(item) is Size else item
 
         def accumulated(leaf: Tensor, old: Tensor | None, new: Tensor) -> Tensor | None:
@@ -98,6 +111,17 @@ class Formulas:
                     gradient = result.to(dtype) if (dtype := casts.get(slot)) else result
                     gradients[slot] = torch.add(gradients[slot], gradient) if slot in gradients else gradient
         return found
+
+
+def _count(guess: int, whole: Any, piece: Any) -> int:
+    """How many pieces a length is split into. It is found by comparing, so that a trace holds for other lengths too."""
+    if piece is None:
+        return int(whole)
+    while guess > 1 and (guess - 1) * piece >= whole:
+        guess -= 1
+    while guess * piece < whole:
+        guess += 1
+    return guess
 
 
 def library() -> Any:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import formulas, patches, patching
-from .describing import Describer, Entry
+from .describing import Describer, Entry, Refused
 from .formulas import Formulas
 
 #: The file from which C++ asks for the sizes that it gathers.
@@ -47,6 +47,8 @@ class _Switch:
         #: The formulas of each graph that has been described, or None if it was refused.
         self.graphs: list[Formulas | None] = []
         self.gathered: list[Gathered] = []
+        #: Whether C++ has come to the end of the last graph, and called Python.
+        self.has_walked = False
 
     def is_ours(self) -> bool:
         """Neither may find the other's graphs in the cache."""
@@ -72,6 +74,7 @@ class _Switch:
     def _arrive(
         self, own: Callable[[], Formulas], saved: list[torch.Tensor], sizes: Sequence[int], *_: object
     ) -> list[torch.Tensor]:
+        self.has_walked = True
         self.gathered.append(Gathered(own(), saved, list(sizes)))
         return []
 
@@ -99,6 +102,14 @@ def apart(run: Callable[[], object]) -> object:
             _switch.busy.discard(thread)
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether what `gather` has raised is about that graph, and no sign that compiled autograd has changed.
+
+    The walk ends at a node that it cannot gather, and at any error that the engine would raise too.
+    """
+    return isinstance(error, Refused | NotImplementedError) or (type(error) is RuntimeError and not _switch.has_walked)
+
+
 def gather(
     run: Callable[[], object],
     roots: Sequence[torch.Tensor],
@@ -116,12 +127,13 @@ def gather(
             _switch.forget()
 
         def describer() -> Describer:
+            _switch.has_walked = True
             _switch.graphs.append(None)
             stack.enter_context(undisturbed())
             return Describer(roots, _switch.keep)
 
         try:
-            _switch.gathered = []
+            _switch.gathered, _switch.has_walked = [], False
             _compiled.set_autograd_compiler(describer, True)
             run()
             return _switch.gathered.pop()
