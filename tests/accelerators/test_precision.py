@@ -8,8 +8,6 @@ import torch.nn.functional as F
 from accelerators import crossing
 from support import DEV
 
-from torch_limber._src.torch_internals import precision
-
 ones = lambda *sizes, **options: torch.ones(sizes, device=DEV, **options)  # noqa: E731
 CALLS = {
     "matmul": lambda **options: ones(3, 3, **options) @ ones(3, 3, **options),
@@ -21,13 +19,16 @@ CALLS = {
 
 @pytest.fixture(autouse=True)
 def switches_restored():
-    before = precision.switches()
+    switches = [(backend, family) for backend in ("cuda", "mkldnn") for family in ("matmul", "conv", "rnn")]
+    before = [torch._C._get_fp32_precision_getter(*switch) for switch in switches]
     with torch.backends.__allow_nonbracketed_mutation():
         yield
         torch.backends.fp32_precision = "none"
         torch.set_float32_matmul_precision("highest")
         torch.backends.cudnn.allow_tf32 = False
-    precision.set_switches(before)
+    for switch, value in zip(switches, before):
+        if torch._C._get_fp32_precision_getter(*switch) != value:  # once set, it stops following the general ones
+            torch._C._set_fp32_precision_setter(*switch, value)
 
 
 def contractions(work):

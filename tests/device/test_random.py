@@ -241,3 +241,11 @@ def test_multinomial_writes_to_longs_alone():
     assert out.tolist() == [[1], [0]]
     with pytest.raises(RuntimeError, match="expects Long"):
         torch.multinomial(weights, 1, out=out.float())
+
+
+def test_a_generators_state_holds_what_the_cpu_has_drawn_from_it():
+    generator = torch.Generator(DEV).manual_seed(0)
+    first, state = torch.randperm(20, generator=generator), generator.get_state()
+    second = torch.randperm(20, generator=generator)
+    assert not torch.equal(first, second)
+    assert torch.equal(torch.randperm(20, generator=torch.Generator(DEV).set_state(state)), second)

@@ -1,20 +1,30 @@
-"""Keeps `linear` whole, forward and backward. Broken up as PyTorch does it, a layer is sixteen operators."""
+"""Keeps `linear` whole, forward and backward. Broken up as PyTorch does it, a layer is sixteen operators.
+
+Autograd's node for the whole operator saves the very tensors that it is given, both of them. The CPU saves a view of
+the weight, a view or a copy of an input that is no matrix, and each only if the other needs a gradient. That shows in
+which later writes are refused, and after `.data =`. So the node is given what the CPU would have saved.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import sites
+from ..graph import Storage, Value, dense_form
 from ..record.dispatch import HANDLERS, NO_KEYWORDS, Args, Kwargs, run
-from ..record.recorder import Recorder
+from ..record.recorder import Recorder, primitive
 from ..record.tensor import DynamicTensor, LimberTensor
 from ..torch_internals import autograd, operators, registration, tensors
 from ..xla.rules import products
-from .shortcut import is_unwatched
+from .decompositions.products import can_fold
+from .shortcut import alias, is_unwatched
 
 _LINEAR = torch.ops.aten.linear.default
 _in_parts: Any = operators.implicit_kernel(_LINEAR)
 _record = Recorder(None, products.linear, list(products.linear.kinds))
+_record_backward = primitive(products.linear_backward)
+_NOTHING = dense_form(torch.bool, (0,))
 
 
 def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -39,15 +49,29 @@ def _below_autograd(args: Args, kwargs: Kwargs) -> Tensor:
         return _in_parts(*args, **kwargs)
 
 
-def _above_autograd(keys: torch.DispatchKeySet, *args: Tensor) -> Tensor:
-    if not _is_usual(*args):
-        return _in_parts(*args)
-    if is_unwatched(*args):
-        return run(_record, args, NO_KEYWORDS)
-    return _differentiated(keys, *args) if autograd.is_plain() else _in_parts(*args)
+def _backward(args: Args, _kwargs: Kwargs) -> tuple[Tensor | None, ...]:
+    x, grad, weight, (of_x, of_weight, of_bias) = args
+    return _record_backward((grad, weight if of_x else None, x if of_weight else None, of_bias), NO_KEYWORDS)
 
 
-HANDLERS[_LINEAR] = _below_autograd
+def _above_autograd(keys: torch.DispatchKeySet, x: LimberTensor, weight: LimberTensor, *bias: Tensor) -> Tensor:
+    if not _is_usual(x, weight, *bias):
+        return _in_parts(x, weight, *bias)
+    if is_unwatched(x, weight, *bias):
+        return run(_record, (x, weight, *bias), NO_KEYWORDS)
+    if not autograd.is_plain() or autograd.is_saving_watched():
+        return _in_parts(x, weight, *bias)
+    saves_x, saves_weight, form = weight.requires_grad, x.requires_grad, x._form
+    if form.ndim != 2 or not saves_x:
+        x = x.contiguous() if saves_x and not (form.is_contiguous or can_fold(x)) else alias(x, saves_x)  # type: ignore[assignment]
+    result = _differentiated(keys, x, weight := alias(weight, saves_weight), *bias)
+    if not (saves_x and saves_weight):  # the node holds both all the same, so what it need not gives up its elements
+        for tensor in [x] * (not saves_x) + [weight] * (not saves_weight):
+            tensor._storage = Storage(Value(_NOTHING, sites.here()))
+    return result
+
+
+HANDLERS[_LINEAR], HANDLERS[torch.ops.aten.linear_backward.default] = _below_autograd, _backward
 # An operator with a kernel of the device's own gets PyTorch's derivative formula, which calls `linear_backward`.
 registration.register_kernel(_LINEAR, "PrivateUse1", _in_parts)
 _differentiated = autograd.intercept(_LINEAR, "AutogradPrivateUse1", _above_autograd)

@@ -1,10 +1,10 @@
-"""For kernels above autograd: where it has nothing to do, a second trip through PyTorch's dispatcher is spared."""
+"""For kernels above autograd: when it has nothing to do, so that they may go round it, and what they let it save."""
 
 from types import NoneType
 
 import torch
 
-from ..record.tensor import DynamicTensor, LimberTensor
+from ..record.tensor import DynamicTensor, LimberTensor, adopt
 from ..torch_internals import autograd
 
 _OURS = {LimberTensor, DynamicTensor, NoneType}
@@ -17,3 +17,19 @@ def is_unwatched(*tensors: torch.Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return False
     return _OURS.issuperset(map(type, tensors)) and autograd.is_plain()
+
+
+def is_plain_call(*tensors: torch.Tensor | None) -> bool:
+    """Whether no subclass, mode or transform has a part in a call on these."""
+    return _OURS.issuperset(map(type, tensors)) and autograd.is_plain()
+
+
+def alias(tensor: LimberTensor, shares_version: bool = True) -> LimberTensor:
+    """What to have autograd save where the CPU saves a view. It keeps its data when the tensor is given other data."""
+    adopt(new := autograd.bare_alias(tensor, shares_version), tensor)
+    return new
+
+
+def saved_if(cpu_saves_it: bool, tensor: torch.Tensor) -> torch.Tensor:
+    """What to give an operator that saves all its operands. After a copy, the tensor may be written to."""
+    return tensor if cpu_saves_it else tensor.clone()

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import secrets
 import struct
+import threading
 import weakref
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import torch
@@ -57,15 +60,21 @@ class Generator(torch.Generator):
         return self
 
     def get_state(self) -> torch.Tensor:
-        return torch.frombuffer(bytearray(_STATE.pack(self._seed, self._draws)), dtype=torch.uint8)
+        """If an operator on the CPU has drawn from this, the state of the CPU's engine follows."""
+        own = torch.frombuffer(bytearray(_STATE.pack(self._seed, self._draws)), dtype=torch.uint8)
+        on_host, unused = super().get_state(), torch.Generator()
+        unused.manual_seed(self._seed)
+        return own if torch.equal(on_host, unused.get_state()) else torch.cat([own, on_host])
 
     def set_state(self, new_state: torch.Tensor) -> Generator:
         if not isinstance(new_state, torch.Tensor) or new_state.dtype != torch.uint8:
             raise TypeError("RNG state must be a torch.ByteTensor")
-        if new_state.shape != (_STATE.size,):
+        if new_state.shape not in ((_STATE.size,), (_STATE.size + len(super().get_state()),)):
             raise RuntimeError("this is not a limber RNG state: pass what get_rng_state() or get_state() returned")
-        seed, draws = _STATE.unpack(bytes(new_state.tolist()))
+        seed, draws = _STATE.unpack(bytes(new_state[: _STATE.size].tolist()))
         self.manual_seed(seed)._draws = draws
+        if len(new_state) > _STATE.size:
+            super().set_state(new_state[_STATE.size :].to("cpu", copy=True))
         return self
 
     def clone_state(self) -> Generator:
@@ -83,9 +92,33 @@ _generators: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDict
 default_generator = Generator().manual_seed(torch.initial_seed())
 
 
+class _Local(threading.local):
+    default = default_generator
+    #: Is called before a draw from any other generator, and with None before all are seeded.
+    on_other: Callable[[torch.Generator | None], None] | None = None
+
+
+_local = _Local()
+
+
+@contextlib.contextmanager
+def drawing_from(
+    seed: int, draws: int, on_other: Callable[[torch.Generator | None], None] | None = None
+) -> Iterator[None]:
+    """Gives this thread a default generator of its own for a block. No other thread can tell."""
+    outer = _local.default, _local.on_other
+    try:
+        _local.default, _local.on_other = Generator().manual_seed(seed).set_offset(draws), on_other
+        yield
+    finally:
+        _local.default, _local.on_other = outer
+
+
 def next_key(generator: torch.Generator | None = None) -> int:
     """The key for one draw, of any size. A generator of the CPU's gives one of its own numbers for it."""
-    own = default_generator if generator is None else _generators.get(generators.identity(generator))
+    if generator is not None and _local.on_other:
+        _local.on_other(generator)
+    own = _local.default if generator is None else _generators.get(generators.identity(generator))
     if own is None:
         options = {"generator": generator, "device": "cpu"}
         return LEAST_KEY + int(operators.call_on_cpu(torch.randint, (LEAST_KEY, ()), options))
@@ -99,19 +132,18 @@ def key_of(seed: int, draw: int) -> int:
 
 
 def position() -> tuple[int, int]:
-    return default_generator._seed, default_generator._draws
-
-
-def move_to(seed: int, draws: int) -> None:
-    with pending.lock:
-        default_generator._seed, default_generator._draws = seed, draws
+    return _local.default._seed, _local.default._draws
 
 
 def manual_seed(seed: int) -> None:
-    move_to(int(seed) % 2**64, 0)
+    with pending.lock:
+        _local.default.manual_seed(int(seed) % 2**64)
 
 
 def manual_seed_all(seed: int) -> None:
+    """`torch.manual_seed` calls this, and then seeds the CPU."""
+    if _local.on_other:
+        _local.on_other(None)
     manual_seed(seed)
 
 
@@ -120,16 +152,16 @@ def seed() -> None:
 
 
 def initial_seed() -> int:
-    return default_generator._seed
+    return _local.default._seed
 
 
 def get_rng_state(device: Device = None) -> torch.Tensor:
-    return default_generator.get_state()
+    return _local.default.get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     with pending.lock:
-        default_generator.set_state(new_state)
+        _local.default.set_state(new_state)
 
 
 generators.on_construction(naming.is_ours, Generator)

@@ -1,9 +1,10 @@
-"""The settings of a thread that change what an operator call does."""
+"""The settings that change what an operator call does."""
 
 from __future__ import annotations
 
 import contextlib
 import operator
+import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from . import autograd, precision, symbolic
 
 increment_versions = torch._C._increment_version
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-version = operator.attrgetter("_version")
+version, hooks_of = operator.attrgetter("_version"), operator.attrgetter("_backward_hooks")
 _DEVICE_TYPES = ("privateuseone", "cpu")
 
 
@@ -26,6 +27,19 @@ def _determinism() -> tuple[bool, bool, bool]:
     )
 
 
+class _Local(threading.local):
+    #: What this thread takes for `sdpa_kernel`'s choice, which belongs to the whole process.
+    kernels: tuple[bool, bool] | None = None
+
+
+_local = _Local()
+
+
+def attention_kernels() -> tuple[bool, bool]:
+    """Whether `sdpa_kernel` allows the flash kernel, and the efficient one. It chooses for all devices."""
+    return _local.kernels or (torch._C._get_flash_sdp_enabled(), torch._C._get_mem_efficient_sdp_enabled())
+
+
 class Ambient(NamedTuple):
     has_grad: bool
     is_inferring: bool
@@ -34,8 +48,7 @@ class Ambient(NamedTuple):
     dtype: torch.dtype
     device: torch.device | None
     precisions: tuple[str, ...]
-    #: What `sdpa_kernel` has chosen.
-    has_flash: bool
+    kernels: tuple[bool, bool]
     #: Whether deterministic mode is on, whether it only warns, and whether it fills new memory.
     determinism: tuple[bool, bool, bool]
 
@@ -45,29 +58,29 @@ class Ambient(NamedTuple):
         devices = [mode.device for mode in symbolic.function_modes() if type(mode) is DeviceContext]
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         defaults = torch.get_default_dtype(), devices[-1] if devices else None
-        has_flash = bool(torch.backends.cuda.flash_sdp_enabled())
-        return cls(*modes, tuple(casts), *defaults, precision.switches(), has_flash, _determinism())
+        return cls(*modes, tuple(casts), *defaults, precision.of_all(), attention_kernels(), _determinism())
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Has these settings hold for a block, and undoes whatever the block does to them."""
+        """Has these settings hold for a block on this thread, and undoes what the block does to the thread's own.
+
+        Those of the whole process are not touched, but for a default dtype that has been changed since: C++ reads that.
+        """
         before = Ambient.now()
         with torch._C._InferenceMode(self.is_inferring), contextlib.ExitStack() as stack:
             if self.device != before.device:
                 stack.enter_context(self.device or torch.device("cpu"))
-            stack.callback(before._set)
-            self._set()
+            if self.dtype != before.dtype:
+                stack.callback(torch.set_default_dtype, before.dtype)
+                torch.set_default_dtype(self.dtype)
+            stack.callback(before._set, precision.local.held, _local.kernels)
+            # A function may choose kernels itself, so they are held only where they have to be.
+            self._set(self.precisions, _local.kernels if self.kernels == before.kernels else self.kernels)
             yield
 
-    def _set(self) -> None:
+    def _set(self, precisions: tuple[str, ...], kernels: tuple[bool, bool] | None) -> None:
+        precision.local.held, _local.kernels = precisions, kernels
         torch._C._set_grad_enabled(self.has_grad)
-        torch.set_default_dtype(self.dtype)
-        precision.set_switches(self.precisions)
-        torch.backends.cuda.enable_flash_sdp(self.has_flash)
-        if self.determinism != _determinism():
-            is_on, only_warns, fills = self.determinism
-            torch._C._set_deterministic_algorithms(is_on, warn_only=only_warns)
-            torch._C._set_deterministic_fill_uninitialized_memory(fills)
         for name, dtype in zip(_DEVICE_TYPES, self.autocast):
             torch.set_autocast_enabled(name, dtype is not None)
             torch.set_autocast_dtype(name, dtype or torch.get_autocast_dtype(name))

@@ -5,7 +5,7 @@ import functools
 import heapq
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch.autograd import forward_ad, profiler
@@ -17,12 +17,17 @@ from .operators import Kernel, Op
 
 #: What a backward pass starts from.
 Roots: TypeAlias = Sequence[torch.Tensor | GradientEdge]
+Wrapper = TypeVar("Wrapper", bound=torch.Tensor)
 
 MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 _aten = torch.library.Library("aten", "IMPL")
 _are_transforms_active, _dispatch_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
 _has_function_mode, _is_jit_tracing = torch._C._is_torch_function_mode_enabled, torch._C._is_tracing
+_saved_tensor_hooks, _as_subclass = torch._C._autograd._top_saved_tensors_default_hooks, torch.Tensor.as_subclass
+_ONLY_KEEPING = ("torch.utils.checkpoint", f"{__name__.partition('.')[0]}.")
+_PYTHON = torch._C.DispatchKeySet(torch._C.DispatchKey.Python).add(torch._C.DispatchKey.PythonTLSSnapshot)
+_PYTHON_AND_VIEWS = _PYTHON.add(torch._C.DispatchKey.ADInplaceOrView)
 
 
 def intercept(op: Op, key: str, kernel: Kernel) -> Kernel:
@@ -50,6 +55,18 @@ def is_reverse_only() -> bool:
 def is_plain() -> bool:
     """Whether nothing but reverse-mode autograd is watching, not even a dispatch mode."""
     return not (_are_transforms_active() or forward_ad._current_level >= 0 or _dispatch_modes())
+
+
+def is_saving_watched() -> bool:
+    """Whether a hook of the user's is shown what autograd saves. A checkpoint's and limber's own only keep it."""
+    hooks = _saved_tensor_hooks(True)
+    return hooks is not None and not str(getattr(hooks[0], "__module__", "")).startswith(_ONLY_KEEPING)
+
+
+def bare_alias(tensor: Wrapper, shares_version: bool) -> Wrapper:
+    """An alias that passes its gradient on, made with no dispatch to Python. It lacks the tensor's Python state."""
+    with torch._C._ExcludeDispatchKeyGuard(_PYTHON if shares_version else _PYTHON_AND_VIEWS):
+        return _as_subclass(tensor, type(tensor))
 
 
 def is_profiled() -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 
-from . import control_flow, patches, patching, tensors
+from . import control_flow, draws, patches, patching, tensors
 from .operators import Kernel
 
 _Key: Any = torch._C.DispatchKey
@@ -60,9 +60,9 @@ def serve(kind: type[torch.Tensor], kernels: Mapping[str, Kernel], autocast: Map
     def dispatch_first(
         dispatch: Kernel, op: HigherOrderOperator, key: torch._C.DispatchKey, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if key == _Key.AutocastPrivateUse1:
-            if op.name() in autocast:
-                return autocast[op.name()](op, *args, **kwargs)
+        if key == _Key.AutocastPrivateUse1 and op.name() in autocast:
+            return autocast[op.name()](op, *args, **kwargs)
+        if key in (_Key.AutocastPrivateUse1, draws.KEY):
             op.fallthrough(key)
             return op(*args, **kwargs)
         for kernel in kernels_for(op, tensors.tree_leaves((args, kwargs))) if key in _FIRST_KEYS else ():

@@ -1,7 +1,5 @@
 """The choice between the attention operators and PyTorch's formula. For short sequences it is the CPU's."""
 
-import functools
-
 import torch
 
 from ...record.dispatch import call, composite, decomposes
@@ -10,11 +8,11 @@ from ...record.recorder import apply
 from ...record.tensor import LimberTensor
 from ...sizes import Size, typical, unwrapped
 from ...sizes.parameters import is_formula
-from ...torch_internals import autograd
+from ...torch_internals import ambient, autograd
 from ...torch_internals.symbolic import check
 from ...xla.rules import attention
 from ...xla.rules.scores import MOST_PAIRS
-from ..shortcut import is_unwatched
+from ..shortcut import is_unwatched, saved_if
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -93,17 +91,23 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    switches = torch.backends.cuda  # `sdpa_kernel` sets these for all devices
-    if dropout_p == 0 and switches.flash_sdp_enabled() and _fits_flash(query, key, value, attn_mask, enable_gqa):
-        operator = functools.partial(call, _FLASH) if is_unwatched(query, key, value, attn_mask) else _FLASH
-        return operator(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    has_flash, has_efficient = ambient.attention_kernels()
+    if dropout_p == 0 and has_flash and _fits_flash(query, key, value, attn_mask, enable_gqa):
+        if is_unwatched(query, key, value, attn_mask):
+            return call(_FLASH, query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+        if attn_mask is not None:  # the CPU turns one of booleans into floats
+            attn_mask = saved_if(attn_mask.dtype != torch.bool, attn_mask)
+        return _FLASH(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
     rank = query.dim()
     if not (2 <= rank == key.dim() == value.dim() <= 4 and _is_long(query, key) and autograd.is_reverse_only()):
         return NotImplemented
-    is_allowed = switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled()
-    if not is_allowed or (attn_mask is not None and (is_causal or attn_mask.dim() > rank)):
+    if not (has_flash or has_efficient) or (attn_mask is not None and (is_causal or attn_mask.dim() > rank)):
         return NotImplemented
     q, k, v = (x[(None,) * (4 - rank)] for x in (query, key, value))
     if not _fits_general(q, k, v, attn_mask, enable_gqa):
         return NotImplemented
-    return _GENERAL(q, k, v, attn_mask, True, dropout_p, is_causal, scale=scale)[0][(0,) * (4 - rank)]
+    # The CPU takes the formula here. That saves neither its result nor an operand, but for a view of some values.
+    is_free = is_unwatched(q, k, v, attn_mask)
+    q, k, v, attn_mask = (x if x is None else saved_if(is_free, x) for x in (q, k, v, attn_mask))  # type: ignore[assignment]
+    result = _GENERAL(q, k, v, attn_mask, True, dropout_p, is_causal, scale=scale)[0]
+    return saved_if(is_free, result)[(0,) * (4 - rank)]

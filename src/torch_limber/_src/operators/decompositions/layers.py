@@ -13,12 +13,13 @@ from ...record.dispatch import Kernel, composite, decomposes
 from ...record.recorder import apply
 from ...record.shapes import is_dynamic
 from ...record.sizes_as_ints import when_dynamic
-from ...sizes import bounds
+from ...sizes import bounds, unwrapped
 from ...torch_internals import operators
 from ...torch_internals.operators import Op
 from ...torch_internals.symbolic import check
 from ...xla.rules import embedding, resampling
 from ..counting import size_of
+from ..shortcut import is_unwatched, saved_if
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -44,8 +45,16 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = Non
     if min(x1.dim(), x2.dim()) >= 2 and p == 2 and x1.is_floating_point() and x2.is_floating_point():
         has_many_rows = max(bounds(x.shape[-2])[0] or 0 for x in (x1, x2)) > _FEW_ROWS
         if compute_mode == 1 or (not compute_mode and has_many_rows):
-            return aten._euclidean_dist.default(x1, x2)
+            return aten._euclidean_dist.default(*_as_batches(x1, x2))
     return aten._cdist_forward.default(x1, x2, p, 2)
+
+
+def _as_batches(*operands: Tensor) -> Sequence[Tensor]:
+    """Of several matrices the CPU saves a view, or a copy if they are scattered or broadcast."""
+    counts = [unwrapped(math.prod(x.shape[:-2])) for x in operands]
+    if counts == [1, 1] or is_unwatched(*operands):
+        return operands
+    return [saved_if(count != 1, aten.alias(x.contiguous())) for x, count in zip(operands, counts)]
 
 
 @composite(aten.one_hot.default)

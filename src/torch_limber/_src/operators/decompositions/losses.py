@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from ...record.dispatch import composite, decomposes
 from ...record.shapes import is_dynamic
 from ...record.sizes_as_ints import when_dynamic
+from ...torch_internals import operators
 from ...torch_internals.operators import Op
 from ...torch_internals.symbolic import check
 from .broadcasting import matched
@@ -22,7 +23,7 @@ Tensor = torch.Tensor
 def nll_loss_nd(x: Tensor, target: Tensor, *options: Tensor | int | None) -> Tensor:
     if x.dim() != 3 or target.dim() != 2 or not is_dynamic(x):
         return NotImplemented
-    losses = aten.nll_loss2d.default(x.unsqueeze(2), target.unsqueeze(1), *options)
+    losses = aten.nll_loss2d.default(x.contiguous().unsqueeze(2), target.contiguous().unsqueeze(1), *options)
     return losses.squeeze(1) if losses.dim() else losses
 
 
@@ -57,5 +58,12 @@ def _with_lengths_on_device(op: Op, first: int, *arguments: Any) -> Any:
 
 for _op, _first in ((aten._ctc_loss, 1), (aten._ctc_loss_backward, 2)):
     decomposes(_op)(functools.partial(_with_lengths_on_device, _op.Tensor, _first))
-# Its mean divides by the targets' lengths, which have to be on the device by then.
-composite(aten.ctc_loss.Tensor)(functools.partial(_with_lengths_on_device, aten.ctc_loss.Tensor, 1))
+
+_ctc_in_parts: Any = operators.implicit_kernel(aten.ctc_loss.Tensor)
+
+
+@composite(aten.ctc_loss.Tensor)
+def ctc_loss(x: Tensor, targets: Tensor, lengths: Tensor, target_lengths: Tensor, *options: int) -> Tensor:
+    """Its mean divides by the targets' lengths, which have to be on the device by then. The CPU saves no lengths."""
+    copies = [each.to(x.device, copy=True) for each in (lengths, target_lengths)]
+    return _ctc_in_parts(x, targets.to(x.device), *copies, *options)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 import torch.nn.functional as F
 
+from ...layout.layout import Layout, suggested_format
 from ...record.dispatch import call, composite, decomposes, run
 from ...record.recorder import Recorder, apply
 from ...record.sizes_as_ints import when_dynamic
@@ -14,6 +15,7 @@ from ...sizes import unwrapped
 from ...torch_internals.symbolic import check
 from ...xla import BINDINGS
 from ...xla.rules import normalization
+from ..shortcut import is_unwatched
 from ..writes import hand_over
 
 aten = torch.ops.aten
@@ -83,6 +85,8 @@ def group_norm(
 ) -> Tensor:
     if x.dim() < 2:
         return NotImplemented
+    if not is_unwatched(x, weight, bias):  # as on the CPU, what is saved of a scattered input is a copy
+        x = x.contiguous(memory_format=suggested_format(Layout.of(x)))
     return aten.native_group_norm.default(x, weight, bias, *x.shape[:2], math.prod(x.shape[2:]), groups, eps)[0]
 
 

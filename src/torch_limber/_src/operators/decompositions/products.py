@@ -24,7 +24,8 @@ _Label: TypeAlias = str | int
 _BY_RANKS = {(1, 1): aten.dot.default, (2, 1): aten.mv.default, (2, 2): aten.mm.default}
 
 
-def _can_fold(x: Tensor) -> bool:
+def can_fold(x: Tensor) -> bool:
+    """Whether all axes but the last can be viewed as one."""
     return all(unwrapped(x.stride(d) - x.stride(d + 1) * x.size(d + 1)) == 0 for d in range(x.dim() - 2))
 
 
@@ -35,9 +36,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return call(op, a, b)
     if not is_dynamic or max(a.dim(), b.dim()) < 3 or min(a.dim(), b.dim()) < 1:
         return NotImplemented
-    if b.dim() <= 2 and (b.requires_grad or _can_fold(a)):
+    if b.dim() <= 2 and (b.requires_grad or can_fold(a)):
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return aten._unsafe_view(rows.mm(b) if b.dim() == 2 else rows.mv(b), (*a.shape[:-1], *b.shape[1:]))
+    if a.dim() <= 2 and a.requires_grad:
+        return matmul(b.mT, a) if a.dim() == 1 else matmul(b.mT, a.t()).mT.contiguous()
     left, right = a if a.dim() > 1 else a.unsqueeze(0), b if b.dim() > 1 else b.unsqueeze(1)
     batch = common_shape(left.shape[:-2], right.shape[:-2])
     left, right = (expanded(x, [*batch, -1, -1]).reshape(math.prod(batch), *x.shape[-2:]) for x in (left, right))
@@ -83,8 +86,8 @@ def inner(a: Tensor, other: Tensor) -> Tensor:
 def kron(a: Tensor, other: Tensor) -> Tensor:
     rank = max(a.dim(), other.dim())
     pairs = list(zip(*([1] * (rank - x.dim()) + list(x.shape) for x in (a, other))))
-    blocks = a.reshape([size for m, _ in pairs for size in (m, 1)])
-    cells = other.reshape([size for _, n in pairs for size in (1, n)])
+    blocks = aten._unsafe_view(a, [size for m, _ in pairs for size in (m, 1)])
+    cells = aten._unsafe_view(other, [size for _, n in pairs for size in (1, n)])
     return (blocks * cells).reshape([m * n for m, n in pairs])
 
 

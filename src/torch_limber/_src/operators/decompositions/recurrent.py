@@ -5,8 +5,7 @@ of a layer is one loop, and packing is one gather at positions that the host wor
 """
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,10 +19,46 @@ from ...torch_internals import torchscript
 from ...torch_internals.autograd import is_plain, is_reverse_only
 from ...torch_internals.symbolic import check
 from ...xla.rules.recurrence import GATES, cell_step, recurrence
-from ..shortcut import is_unwatched
+from ..shortcut import alias, is_plain_call, is_unwatched, saved_if
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
+
+
+def _pulled_back(function: Callable[..., Sequence[Tensor]], count: int, *tensors: Tensor) -> list[Tensor]:
+    """The gradients of a function's `count` operands, which come first, from those of its results.
+
+    Autograd finds them term by term, so they can be batched and differentiated again.
+    """
+    is_recorded = torch.is_grad_enabled()
+    with torch.enable_grad():
+        parts = [x.view_as(x) for x in tensors[:count]]  # so that none depends on another
+        pairs = [pair for pair in zip(function(*parts), tensors[count:]) if pair[0].requires_grad]
+    results, grads, wanted = [y for y, _ in pairs], [grad for _, grad in pairs], [x for x in parts if x.requires_grad]
+    found = iter(torch.autograd.grad(results, wanted, grads, create_graph=is_recorded, materialize_grads=True))
+    return [next(found) if x.requires_grad else torch.zeros_like(x) for x in parts]
+
+
+def _stepped(cell: str, inputs: Tensor, hidden: Tensor, state: Tensor) -> Sequence[Tensor]:
+    """The rule `cell_step`, in PyTorch's operators."""
+    if cell.startswith("rnn_"):
+        return [getattr(inputs + hidden, cell.removeprefix("rnn_"))()]
+    return (gru_cell if cell == "gru" else lstm_cell)(inputs, hidden, state)[:-1]
+
+
+def _unrolled(
+    lengths: Tensor | None, cell: str, names: list[str], reverse: bool, *tensors: Tensor
+) -> tuple[Tensor, ...]:
+    """The rule `recurrence`, in PyTorch's operators."""
+    given, order = dict(zip(names, tensors)), -1 if reverse else 1
+    weight, bias = given["weight"].flatten(0, 1), given["bias"].flatten() if "bias" in given else None
+    state, outputs = [given[name] for name in "hc" if name in given], []
+    for step, inputs in list(enumerate(given["inputs"].flatten(2).unbind()))[::order]:
+        h, *c = _stepped(cell, inputs, F.linear(state[0], weight, bias), state[-1])
+        new = [F.linear(h, given["projection"]) if "projection" in given else h, *c]
+        state = new if lengths is None else [torch.where(step < lengths[:, None], *pair) for pair in zip(new, state)]
+        outputs.append(state[0])
+    return torch.stack(outputs[::order]), *state
 
 
 class _Recurrence(torch.autograd.Function):
@@ -39,7 +74,12 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Recurrence.apply(ctx.options, ctx.counts, *ctx.saved_tensors, *grads)
+        if is_plain_call(*grads):
+            return None, None, *_Recurrence.apply(ctx.options, ctx.counts, *ctx.saved_tensors, *grads)
+        function: Callable[..., Sequence[Tensor]] = functools.partial(_unrolled, *ctx.options)
+        for count in ctx.counts:
+            function = functools.partial(_pulled_back, function, count)
+        return None, None, *function(*ctx.saved_tensors, *grads)
 
 
 def _direction(
@@ -50,9 +90,14 @@ def _direction(
     for part in state:
         check(part.shape[0] == x.shape[1], RuntimeError, "the hidden state and the input differ in their batch size")
     named = {"inputs": inputs.unflatten(2, gates), **dict(zip("hc", state)), "weight": weight.unflatten(0, gates)}
-    named |= {name: value.view(gates) if name == "bias" else value for name, value in weights.items()}
+    named |= {name: value.view(gates if name == "bias" else value.shape) for name, value in weights.items()}
     if not torch.is_autocast_enabled(x.device.type) and any(value.dtype != x.dtype for value in named.values()):
         raise RuntimeError(f"the hidden state and the weights must have the input's dtype, {x.dtype}")
+    if not is_unwatched(*named.values()):
+        is_carried = unwrapped(x.shape[0]) != 1 or state[0].requires_grad
+        gates_vary = any(value.requires_grad for name, value in named.items() if name not in ("c", "projection"))
+        on_cpu = {"h": weight.requires_grad, "weight": is_carried, "bias": False, "c": gates_vary}
+        named = {name: saved_if(on_cpu.get(name, True), value) for name, value in named.items()}
     return _Recurrence.apply((lengths, cell, list(named), reverse), [], *named.values())
 
 
@@ -141,7 +186,7 @@ def unpack(
 
 
 class _Step(torch.autograd.Function):
-    """Takes the gates from the input, those from h, and the state."""
+    """Takes the gates from the input, those from h, and an LSTM's c or a GRU's h."""
 
     @staticmethod
     def forward(ctx: Any, cell: str, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -154,14 +199,7 @@ class _Step(torch.autograd.Function):
         saved = ctx.saved_tensors
         if is_unwatched(*saved, *grads):
             return None, *apply(cell_step, saved, ctx.cell, grads)
-        # Term by term, the gradient can be batched, and differentiated again.
-        is_recorded, needed = torch.is_grad_enabled(), ctx.needs_input_grad[1:]
-        with torch.enable_grad():
-            inputs, hidden, *state = parts = [x.view_as(x) for x in saved]  # so that none depends on another
-            *results, _ = (gru_cell if ctx.cell == "gru" else lstm_cell)(inputs, hidden, state[-1])
-        wanted = list(itertools.compress(parts, needed))
-        found = iter(torch.autograd.grad(results, wanted, grads, create_graph=is_recorded, allow_unused=True))
-        return None, *[next(found) if is_needed else None for is_needed in needed]
+        return None, *_pulled_back(functools.partial(_stepped, ctx.cell), len(saved), *saved, *grads)
 
 
 def _whole_cell(
@@ -184,7 +222,11 @@ def _whole_cell(
         if not (part._form.ndim == 2 and part._form.dtype == x.dtype and (part is x or part._form.is_contiguous)):
             return None
     gates = F.linear(x, input_weight, input_bias), F.linear(state[0], weight, bias)
-    return _Step.apply(cell, *gates, *state)
+    kept: Any = state[-1]
+    if not is_unwatched(*gates, kept):  # on the CPU only the forget gate saves c, and only `linear` saves a GRU's h
+        is_saved = any(gate.requires_grad for gate in gates) if cell == "lstm" else weight.requires_grad
+        kept = saved_if(is_saved, kept if cell == "lstm" else alias(kept))
+    return _Step.apply(cell, *gates, kept)
 
 
 @composite(aten.lstm_cell.default)

@@ -7,6 +7,7 @@ there. Where no trace will do, as for a second derivative, the function is calle
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ from .script import Script, Start, Take
 Gradients = Sequence[torch.Tensor | None]
 
 _MOST_RECORDINGS = 32
+_DATA = operator.attrgetter("_storage", "_form")
 _FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have already been "
     "freed). Specify retain_graph=True if you need to backward through the graph a second time."
@@ -137,8 +139,12 @@ class Flight:
         given = arguments.tensors
         if any(map(torch.Tensor.is_inference, given)):
             raise Untraceable("it needs gradients and is given an inference tensor")
+        if match.variant.recording.partial:
+            _require_one_node_will_do(match.variant.recording, given)
         self._match, self._floats, self._draws = match, arguments.floats, random_state.position()
         self._args, self._tensors = args, given
+        #: What each argument stands for now. `.data =` may change that.
+        self._data: list[tuple[Storage, Form]] = list(map(_DATA, given))
         self._tape = tape
         self._before = {place: given[place]._storage.value for place in match.variant.kept}
         self._residuals: list[Storage | None] = []
@@ -171,7 +177,7 @@ class Flight:
         if not ambient.keeps_graph():
             self._spent, self._before, self._residuals = self._spent | used, {}, [None] * len(self._residuals)
             if self._spent and len(self._spent) == len(variant.recording.saved):
-                self._args, self._tensors, self._watched = (), [], [None] * len(self._watched)
+                self._args, self._tensors, self._data, self._watched = (), [], [], [None] * len(self._watched)
                 self.filler.release()
         return found
 
@@ -192,6 +198,9 @@ class Flight:
                 raise RuntimeError(_FREED)
             saved = self._match.variant.recording.saved
             self._require_unwritten({place for index in backward.saved if (place := saved[index]) is not None})
+            if not self._rebound().isdisjoint(backward.inputs):
+                self._match.variant.refusal = "a tensor is given other data before the backward pass"
+                raise Untraceable(self._match.variant.refusal)
             with tensors.without_torch_function():
                 tangents = [_as_form(g, take.known.form(form)) for g, form in zip(given, backward.forms)]  # type: ignore[arg-type]
                 found = run(lambda *_: self._play(backward, take, tangents), (), {})
@@ -258,6 +267,12 @@ class Flight:
             if type(leaf) is LimberTensor and leaf._form is form and form.is_dense and leaves.fill(leaf, gradient):
                 gradients[place] = None
 
+    def _rebound(self) -> set[int]:
+        """The arguments that have been given other data. What saved one sees that, and what saved a view does not."""
+        now = list(map(_DATA, self._tensors))
+        pairs = enumerate(zip(self._data, now)) if now != self._data else ()
+        return {i for i, (old, new) in pairs if old[0] is not new[0] or not (old[1].symbolic or old[1] is new[1])}
+
     def _require_unwritten(self, places: set[int]) -> None:
         if any((t := self._watched[i]) is not None and ambient.version(t) != self._versions[i] for i in places):
             raise RuntimeError(autograd.MODIFIED)
@@ -273,18 +288,17 @@ class Flight:
             before[place] = storage.value
         self._require_unwritten(set(range(len(self._tensors))) - before.keys())
         again: dict[int, torch.Tensor] = {}
-        draws, has_grad = random_state.position(), torch.is_grad_enabled()
-        with outline.signature.ambient.entered():
-            for place, tensor in enumerate(self._tensors):
+        rebound, has_grad = self._rebound(), torch.is_grad_enabled()
+        with outline.signature.ambient.entered(), random_state.drawing_from(*self._draws):
+            for place, (tensor, (storage, form)) in enumerate(zip(self._tensors, self._data)):
                 # Each is a node of its own, or a gradient would also take the paths that lead from one to another.
                 if id(tensor) not in again:
-                    is_changed = before.get(place, tensor._storage.value) is not tensor._storage.value
-                    again[id(tensor)] = _Earlier.apply(tensor, before[place]) if is_changed else _alias(tensor)
-            try:
-                random_state.move_to(*self._draws)
-                returned = variant.function(*[again.get(id(arg), arg) for arg in self._args])
-            finally:
-                random_state.move_to(*draws)
+                    value = before.get(place, storage.value)
+                    is_changed = place in rebound or value is not storage.value
+                    again[id(tensor)] = _Earlier.apply(tensor, form, value) if is_changed else _alias(tensor)
+            returned = variant.function(*[again.get(id(arg), arg) for arg in self._args])
+        for tensor in map(self._tensors.__getitem__, rebound):
+            again[id(tensor)].data = tensor.detach()
         fresh = variant.recording.results.fresh_among(returned)
         pairs = [(fresh[place], g) for place, g in zip(variant.recording.differentiable, gradients) if g is not None]
         outputs, tangents = zip(*pairs)
@@ -297,6 +311,15 @@ class Flight:
         )
         probed = [gradient if inner.is_probed else None for inner, gradient in zip(twins, found[len(sources) :])]
         return [*found[: len(sources)], *probed]
+
+
+def _require_one_node_will_do(recording: Recording, given: Sequence[LimberTensor]) -> None:
+    """A pass through one result goes on to all the arguments, calls their hooks and frees the graphs behind them."""
+    if any(map(ambient.hooks_of, map(given.__getitem__, recording.partial))):
+        raise Untraceable("an argument that only some results depend on has a hook")
+    computed = [place for place in recording.sources if not given[place].is_leaf]
+    if computed and recording.partial.issuperset(computed):
+        raise Untraceable("its results come from separate graphs of autograd's")
 
 
 def _leaf_like(tensor: LimberTensor, tape: Tape) -> torch.Tensor:
@@ -332,13 +355,13 @@ class _Replayed(torch.autograd.Function):
 
 
 class _Earlier(torch.autograd.Function):
-    """A copy of a tensor as it was when its storage held `value`."""
+    """A copy of a tensor as it was when it had the form `earlier`, and its storage held `value`."""
 
     @staticmethod
-    def forward(ctx: FunctionCtx, tensor: LimberTensor, value: Value) -> LimberTensor:
+    def forward(ctx: FunctionCtx, tensor: LimberTensor, earlier: Form, value: Value) -> LimberTensor:
         def copy(*_: object) -> LimberTensor:
             tape = pending.current().tape
-            form, base = forms(tensor, tape)[0], known(value.form, tape)
+            form, base = forms(tensor, tape)[0] if earlier.symbolic else earlier, known(value.form, tape)
             builder = Builder([base])
             [new] = tape.record(builder.finish("copy", [(builder.inputs[0], base)]), [value], (), sites.here())
             return wrap(form, Storage(new), tape if form.symbolic or base.symbolic else None)
@@ -346,5 +369,5 @@ class _Earlier(torch.autograd.Function):
         return run(copy, (), {})
 
     @staticmethod
-    def backward(ctx: FunctionCtx, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient, None
+    def backward(ctx: FunctionCtx, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return gradient, None, None

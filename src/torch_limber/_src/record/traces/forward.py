@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -77,7 +78,10 @@ class Recording:
             fresh, places = self.results.fresh, {storage: place for place, storage in enumerate(given.storages)}
             #: Which of the fresh results have a gradient, and which arguments get one.
             self.differentiable = [place for place, tensor in enumerate(fresh) if tensor.requires_grad]
-            self.sources, passed = _walk(tape, [fresh[place] for place in self.differentiable], given.tensors)
+            reaching, passed = _walk(tape, [fresh[place] for place in self.differentiable], given.tensors)
+            self.sources = sorted(reaching)
+            #: Those that only some of the results depend on.
+            self.partial = {place for place, bits in reaching.items() if bits.bit_count() < len(self.differentiable)}
             #: Which of those results others were computed from.
             self.inner = [i for i, place in enumerate(self.differentiable) if _edge(fresh[place]) in passed]
             known_tensors = {id(tensor) for tensor in (*fresh, *given.tensors)}
@@ -148,11 +152,19 @@ def _edge(tensor: torch.Tensor) -> tuple[Node, int]:
 
 def _walk(
     tape: Scratch, results: Sequence[LimberTensor], arguments: Sequence[LimberTensor]
-) -> tuple[list[int], set[tuple[Node | None, int]]]:
-    """The arguments that autograd's graph leads to, and the edges on the way."""
+) -> tuple[dict[int, int], set[tuple[Node | None, int]]]:
+    """The arguments that autograd's graph leads to, with a bit for each result that does; and the graph's edges."""
     places = {id(tensor): place for place, tensor in reversed(list(enumerate(arguments)))}
-    nodes = autograd.reached([get_gradient_edge(result).node for result in results])
-    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable") and not ambient.is_custom(node)}
-    if not leaves <= places.keys():
+    starts, bits = [get_gradient_edge(result).node for result in results], collections.defaultdict[Node, int](int)
+    for place, node in enumerate(starts):
+        bits[node] |= 1 << place
+    for node in autograd.in_order(starts):
+        for other in autograd.following(node):
+            bits[other] |= bits[node]
+    leaves = {node: node.variable for node in bits if hasattr(node, "variable") and not ambient.is_custom(node)}
+    if any(id(leaf) not in places for leaf in leaves.values()):
         tape.refuse("it makes a leaf that requires a gradient")
-    return sorted(map(places.__getitem__, leaves)), {edge for node in nodes for edge in node.next_functions}
+    if any(get_gradient_edge(leaf).node is not node for node, leaf in leaves.items()):  # as after `set_`
+        tape.refuse("it changes what autograd knows of an argument")
+    reaching = {places[id(leaf)]: bits[node] for node, leaf in leaves.items()}
+    return reaching, {edge for node in bits for edge in node.next_functions}

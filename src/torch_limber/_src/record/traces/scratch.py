@@ -17,8 +17,9 @@ from ...sizes import Expr, Real, Size, Undecided, face, substitute, symbol
 from ...sizes.expr import atoms_of, interval, lone_atom
 from ...sizes.parameters import Parameters
 from ...sizes.reals import apply, from_bits
-from ...torch_internals import ambient, tensors
+from ...torch_internals import ambient, draws, tensors
 from .. import random_state, sizes_as_ints
+from ..dispatch import is_handling
 from ..tensor import LimberTensor, wrap
 from .arguments import Argument, Guess, Outline, Untraceable
 
@@ -46,6 +47,10 @@ class Scratch(Tape):
         """The function may swallow the exception, so it is kept."""
         self.refusal = self.refusal or Untraceable(reason)
         raise self.refusal
+
+    def drawing(self, generator: torch.Generator | None) -> None:
+        """A generator other than the device's default one is about to be used. None is the CPU's default one."""
+        self.refuse("it sets the seed, or draws random numbers on the CPU or from a generator")
 
     def stand_in(self, base: Form) -> Value:
         value = Value(base, sites.here(), self, ~len(self.leaves))
@@ -154,27 +159,41 @@ class Idle(pending.Pending):
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Scratch]:
-    """Within the block, this thread's operators go to a scratch tape. Any exception in it becomes `Untraceable`."""
-    real, idle, draws, on_host = pending.current(), Idle(), random_state.position(), torch.get_rng_state()
-    tape = idle.tape
+def diverted(idle: Idle) -> Iterator[None]:
+    """Within the block, this thread's operators and draws go to a scratch tape. Other threads notice nothing."""
+    real, tape = pending.current(), idle.tape
+
+    def on_host(generator: torch.Generator | None) -> None:
+        if not is_handling():  # which may ask the CPU's kernel about its results
+            tape.drawing(generator)
+
     try:
         pending.local.pending = idle
-        random_state.move_to(SEED, 0)
-        hooks = torch.autograd.graph.saved_tensors_hooks(tape._pack, tape._unpack)
-        with tape.parameters, sizes_as_ints.handing_out(tape), hooks:
+        with (
+            random_state.drawing_from(SEED, 0, tape.drawing),
+            draws.watched_by(on_host),
+            sizes_as_ints.handing_out(tape),
+        ):
+            yield
+    finally:
+        pending.local.pending = real
+        tape.close()
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Scratch]:
+    """Gives the tape for a trace. Any exception in the block becomes `Untraceable`."""
+    idle = Idle()
+    tape = idle.tape
+    try:
+        with diverted(idle), tape.parameters, torch.autograd.graph.saved_tensors_hooks(tape._pack, tape._unpack):
             yield tape
-        if random_state.position()[0] != SEED or not torch.equal(torch.get_rng_state(), on_host):
-            tape.refuse("it sets the seed, or draws random numbers on the CPU")
+            if random_state.position()[0] != SEED:
+                tape.refuse("it sets the seed")
         if tape.refusal:
             raise tape.refusal
     except interrupts.unless_signalled(Exception) as error:
         raise Untraceable(str(tape.refusal or f"recording it raised {error!r:.100}")) from error
-    finally:
-        pending.local.pending = real
-        random_state.move_to(*draws)
-        torch.set_rng_state(on_host)
-        tape.close()
 
 
 def is_recording() -> bool:

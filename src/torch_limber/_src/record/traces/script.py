@@ -95,7 +95,7 @@ class Script:
         ints = [(place, n) for place, n in enumerate(self._late) if type(n) is int and n not in by_mark]
         keys = [(place, n) for place, n in ints if n >= random_state.LEAST_KEY]
         if any(key not in draws for _, key in keys):
-            tape.refuse("it draws from a generator, or from a random state of its own")
+            tape.refuse("it draws from a random state of its own")
         self._keys = [(place, draws[key]) for place, key in keys]
 
         self._first_count, self._symbols = start.symbols, len(tape.origins)

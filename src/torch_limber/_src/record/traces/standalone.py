@@ -23,15 +23,15 @@ from ...graph.listing import Listing
 from ...runtime import pending
 from ...sites import Site
 from ...sizes import Expr, Real, Size
-from ...torch_internals import tensors
+from ...torch_internals import generators, tensors
 from ...torch_internals.ambient import Ambient
 from ...xla import backend
-from .. import random_state, sizes_as_ints
+from .. import random_state
 from ..naming import device
 from ..scopes import known
 from ..tensor import LimberTensor
 from .arguments import Untraceable
-from .scratch import SEED, Idle, Scratch
+from .scratch import SEED, Idle, Scratch, diverted
 from .script import sources_of
 
 Function: TypeAlias = Callable[..., Sequence[torch.Tensor]]
@@ -68,6 +68,10 @@ class Standalone(Scratch):
         self.refusal = self.refusal or Refusal.of(reason, way_out, site or sites.here())
         raise self.refusal
 
+    def drawing(self, generator: torch.Generator | None) -> None:
+        if generator is None or generators.identity(generator) == generators.identity(torch.default_generator):
+            self.refuse("it draws random numbers on the CPU, or sets the seed", _USE_THE_KEY)
+
     def owns(self, value: Value) -> bool:
         return value.tape is self or value in self.constants or value.is_unwritten
 
@@ -94,7 +98,7 @@ class Standalone(Scratch):
 
     def assigning(self, module: torch.nn.Module, name: str, new: torch.Tensor | None) -> None:
         old = getattr(module, name, new)
-        if pending.existing() is self.runner and old is not new:
+        if old is not new:
             if not (isinstance(old, LimberTensor) and self.owns(old._storage.value)):
                 self.refuse(f"it assigns to the buffer {name!r}, which it is not given", _PASS_IT_IN)
             self._assignments.append((old, new, sites.here()))
@@ -146,6 +150,14 @@ def current() -> Standalone | None:
     return work.tape if isinstance(work, _Uncut) else None
 
 
+def _assigning(module: torch.nn.Module, name: str, new: torch.Tensor | None) -> None:
+    if tape := current():
+        tape.assigning(module, name, new)
+
+
+register_module_buffer_registration_hook(_assigning)  # for good, since other threads go through the list of hooks
+
+
 class Recording(NamedTuple):
     listing: Listing
     #: The edge of each argument.
@@ -190,25 +202,13 @@ def _record(function: Function, forms: Sequence[Form], dtype: torch.dtype) -> tu
 
 @contextlib.contextmanager
 def _recording(dtype: torch.dtype) -> Iterator[Standalone]:
-    real, uncut, draws, on_host = pending.current(), _Uncut(), random_state.position(), torch.get_rng_state()
+    uncut = _Uncut()
     tape, settings = uncut.tape, Ambient.now()
     settings = settings._replace(has_grad=True, is_inferring=False, autocast=(None, None), dtype=dtype, device=device())
     try:
-        pending.local.pending = uncut
-        random_state.move_to(SEED, 0)
-        with (
-            register_module_buffer_registration_hook(tape.assigning),
-            sizes_as_ints.handing_out(tape),
-            settings.entered(),
-        ):
+        with diverted(uncut), settings.entered():
             yield tape
-        if not torch.equal(torch.get_rng_state(), on_host):
-            tape.refuse("it draws random numbers on the CPU, or sets the seed", _USE_THE_KEY)
     finally:
-        pending.local.pending = real
-        random_state.move_to(*draws)
-        torch.set_rng_state(on_host)
-        tape.close()
         if tape.refusal and tape.refusal is not sys.exception():  # it was swallowed, or wrapped
             raise tape.refusal
 

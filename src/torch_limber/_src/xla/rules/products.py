@@ -1,7 +1,7 @@
 """Matrix products."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax.numpy as jnp
 
@@ -87,17 +87,18 @@ def _rows(x: Padded) -> Array:
     return x.filled(0).reshape(-1, x.capacities[-1])
 
 
-def _linear_gradient_forms(input: Form, weight: Form, output_mask: Sequence[bool]) -> list[Form | None]:
-    sizes = input.sizes, weight.sizes, weight.sizes[:1]
-    return [dense_form(input.dtype, shape) if wanted else None for shape, wanted in zip(sizes, output_mask)]
+def _linear_gradient_forms(grad: Form, weight: Form | None, input: Form | None, has_bias: bool) -> list[Form | None]:
+    *rows, width = grad.sizes
+    sizes = weight and (*rows, weight.sizes[1]), input and (width, input.sizes[-1]), (width,) if has_bias else None
+    return [dense_form(grad.dtype, shape) if shape else None for shape in sizes]
 
 
-@rule(aten.linear_backward.default, forms=_linear_gradient_forms, precision="matmul", weight=CONTRACTION)
-def linear_backward(input: Padded, grad_output: Padded, weight: Padded, output_mask: Sequence[bool]) -> list[Array]:
-    grad = _rows(grad_output)
-    gradients = (
-        lambda: dot(grad, weight.filled(0, along=0), 1, 0).reshape(*input.capacities[:-1], -1),
-        lambda: target().outer_sums(grad, _rows(input)),
-        lambda: target().column_sums(grad),
-    )
-    return [gradient() for gradient, wanted in zip(gradients, output_mask) if wanted]
+@rule(forms=_linear_gradient_forms, precision="matmul", weight=CONTRACTION)
+def linear_backward(grad: Padded, weight: Padded | None, input: Padded | None, has_bias: bool) -> list[Array]:
+    """The input's gradient if the weight is given, the weight's if the input is, and the bias's."""
+    rows, gradients = _rows(grad), []
+    if weight is not None:
+        gradients.append(dot(rows, weight.filled(0, along=0), 1, 0).reshape(*grad.capacities[:-1], -1))
+    if input is not None:
+        gradients.append(target().outer_sums(rows, _rows(input)))
+    return [*gradients, target().column_sums(rows)] if has_bias else gradients

@@ -17,7 +17,7 @@ from .products import CONTRACTION
 
 def _lstm(inputs: Array, hidden: Array, state: Sequence[Array]) -> list[Array]:
     enter, forget, new, leave = jnp.unstack(inputs + hidden, axis=1)
-    c = lax.logistic(forget) * state[1] + lax.logistic(enter) * jnp.tanh(new)
+    c = lax.logistic(forget) * state[-1] + lax.logistic(enter) * jnp.tanh(new)
     return [lax.logistic(leave) * jnp.tanh(c), c]
 
 
@@ -94,19 +94,19 @@ def recurrence(
 
 
 def _cell_forms(tensors: Sequence[Form], cell: str, grads: Sequence[Form]) -> list[Form]:
-    inputs, hidden, *state = tensors
-    batch, width = state[0].sizes
+    inputs, hidden, state = tensors
+    batch, width = state.sizes
     message = f"a cell's input, state and weights do not fit a state of shape {[batch, width]}"
-    for form, columns in [(inputs, GATES[cell] * width), (hidden, GATES[cell] * width), (state[-1], width)]:
-        require_same(form.sizes, (batch, columns), message)
+    for form in (inputs, hidden):
+        require_same(form.sizes, (batch, GATES[cell] * width), message)
     for grad in grads:
         require_same(grad.sizes, (batch, width), message)
-    return [dense_form(x.dtype, x.sizes) for x in (tensors if grads else state)]
+    return [dense_form(x.dtype, x.sizes) for x in (tensors if grads else [state] * (1 + (cell == "lstm")))]
 
 
 @rule(forms=_cell_forms, exact=lambda: {"tensors": [1], "grads": [1]}, weight=2)
 def cell_step(tensors: Sequence[Array], cell: str, grads: Sequence[Array]) -> Sequence[Array]:
-    """`tensors` are the gates from the input, those from h, and the state.
+    """`tensors` are the gates from the input, those from h, and an LSTM's c or a GRU's h.
 
     Gives the next state; or, from that state's `grads`, the gradients of `tensors`.
     """
