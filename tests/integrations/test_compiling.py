@@ -7,6 +7,7 @@ import torch
 from support import DEV, counting, noise, to_host
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_limber
@@ -250,6 +251,114 @@ def test_an_image_may_change_size_without_a_new_graph():
 
     on_both(run)
     assert events("trace") == 3
+
+
+def _modes():
+    with torch.autograd.forward_ad.dual_level():  # which cannot be nested
+        is_transforming = torch._C._are_functorch_transforms_active()
+    settings = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled(DEV)
+    return is_transforming, settings, torch.backends.cuda.flash_sdp_enabled()
+
+
+class _Cubed(torch.autograd.Function):
+    """Its gradient is twice the true one, to show that it is used."""
+
+    forward = staticmethod(lambda x: x**3)
+    setup_context = staticmethod(lambda ctx, inputs, _: ctx.save_for_backward(*inputs))
+    backward = staticmethod(lambda ctx, gradient: gradient * 6 * ctx.saved_tensors[0] ** 2)
+
+
+TRANSFORMED = {
+    "jacfwd": torch.func.jacfwd(lambda x: x.sin() * x[0]),
+    "hessian": torch.func.hessian(lambda x: x.sin().prod()),
+    "a custom gradient": torch.func.grad(lambda x: _Cubed.apply(x).sum()),
+    "a read under vmap": lambda x: torch.func.vmap(lambda row: row * x.cpu().sum().to(x.device))(x.outer(x)),
+}
+
+
+@pytest.mark.parametrize("function", TRANSFORMED.values(), ids=TRANSFORMED)
+def test_a_transform_inside_runs_and_leaves_no_mode_on(function):
+    before = _modes()
+    on_both(lambda device, prepare: [prepare(function)(noise(3, seed=i).to(device)) for i in range(2)])
+    assert _modes() == before
+
+
+def test_an_error_inside_with_blocks_leaves_no_mode_on():
+    @torch.compile
+    def pick(x, index):
+        with torch.no_grad(), torch.autocast(DEV), sdpa_kernel(SDPBackend.MATH), torch.inference_mode():
+            return torch.func.vmap(lambda row: row + x[index].cpu().to(DEV))(x)
+
+    before = _modes()
+    with pytest.raises(IndexError):
+        pick(noise(3).to(DEV), torch.tensor([7]).to(DEV))
+    assert _modes() == before
+
+
+def test_a_custom_function_has_its_second_derivative():
+    def run(device, prepare):
+        x = noise(3).to(device).requires_grad_()
+        [slope] = torch.autograd.grad(prepare(lambda x: _Cubed.apply(x).sum() + x.sin().sum())(x), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    on_both(run)
+
+
+def test_a_function_mode_acts_once():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {}) * 2 if function is torch.sin else function(*args, **kwargs or {})
+
+    def run(device, prepare):
+        call, x = prepare(lambda x: torch.sin(x) + 1), noise(3).to(device)
+        with Doubling():
+            return call(x)
+
+    on_both(run)
+
+
+def test_an_upload_waits_for_a_write_through_an_alias():
+    def run(device, prepare):
+        def function(x, table, rows):
+            rows += 1
+            return x * table.to(x.device)
+
+        table = noise(2, 3)
+        return [prepare(function)(noise(3).to(device), table, table[1:]) for _ in range(2)]
+
+    on_both(run)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_weight_may_be_swapped_for_the_forward_pass(is_inside):
+    def run(device, prepare):
+        weight, x = nn.Parameter(noise(3, 3).to(device)), noise(3, 3, seed=1).to(device).requires_grad_()
+        layer = lambda x: functional.linear(x, weight) * weight  # noqa: E731
+
+        def swapped(layer, x):
+            kept = weight.data
+            weight.data = kept.sign()
+            y = layer(x)
+            weight.data = kept
+            return y
+
+        for _ in range(2):
+            (prepare(swapped)(layer, x) if is_inside else swapped(prepare(layer), x)).sum().backward()
+        return weight.grad, x.grad
+
+    on_both(run)
+
+
+def test_results_that_owe_each_other_nothing_have_separate_backward_passes():
+    def run(device, prepare):
+        call, x, y = prepare(lambda a, b: (a.sin(), b.cos())), *(noise(3).to(device).requires_grad_() for _ in "xy")
+        for result in call(x.exp(), y.tanh()):
+            result.sum().backward()
+        y.register_hook(lambda gradient: gradient * 2)
+        call(x, y)[0].sum().backward()
+        return x.grad, y.grad
+
+    on_both(run)
 
 
 def test_explain_names_a_function_that_dynamo_gives_up_on():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from .. import sites
 from ..record.naming import NAME
 from ..record.traces import Argument, Traced
 from ..torch_internals import dynamo, symbolic
+from .switches import Switches
 
 aten = torch.ops.aten
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
@@ -34,36 +36,51 @@ class Captured:
                 raise dynamo.Declined(f"it calls {name}, which has to run each time")
             if _may_raise_at_the_call(node):
                 raise dynamo.Declined(f"it calls {node.name}, whose error an `except` around it has to catch")
+            # Dynamo skips a custom function's backward there, and forward mode's level belongs to the whole process.
+            if dynamo.starts_differentiating(node.target):
+                raise dynamo.Declined("it takes a derivative with torch.func, or in forward mode")
         #: Arguments that are worked out before each call, from the one at some position.
         self._ahead: list[tuple[int, Callable[[torch.Tensor], Argument]]] = []
         self._dropped: list[int] = []
         self._hoist(module)
         self._held = _lift(module)
+        switches = Switches(module.graph)
         for part in graphs:
             for node in part.graph.nodes:
                 _locate(node)
             part.recompile()
-        self._traced = Traced(module.forward)
+        self._traced = Traced(functools.partial(switches.around, module.forward))
 
     def __call__(self, *args: Argument) -> Sequence[Argument]:
-        if self._ahead:
+        if self._dropped:
             ready = [work_out(args[place]) for place, work_out in self._ahead]  # type: ignore[arg-type]
             args = (*[arg for place, arg in enumerate(args) if place not in self._dropped], *ready)
         return self._traced(*args, *self._held)
 
     def _hoist(self, module: GraphModule) -> None:
-        """Takes out the upload of a CPU tensor, and the `item` by which Dynamo passes a float that changes."""
+        """Takes out the upload of a CPU tensor, and the `item` by which Dynamo passes a float that changes.
+
+        If anything else is done with any CPU tensor, it may be a write through an alias, and all stay where they are.
+        """
         inputs = module.graph.find_nodes(op="placeholder")
-        for place, node in enumerate(inputs):
-            given, users = dynamo.example(node), list(node.users)
-            is_on_host = isinstance(given, torch.Tensor) and given.device.type != NAME and not given.requires_grad
-            if is_on_host and users and all(_leaves_host(user) for user in users):
-                for user in users:
-                    self._ahead.append((place, operator.methodcaller(str(user.target), *user.args[1:], **user.kwargs)))
-                    _make_input(user)
-                self._dropped.append(place)
+        on_host = [node for node in (*inputs, *module.graph.find_nodes(op="get_attr")) if _is_on_host(node)]
+        if not all(node in inputs and _is_only_moved(node) for node in on_host):
+            return
+        self._dropped = list(map(inputs.index, on_host))
         for place in self._dropped:
+            for user in list(inputs[place].users):
+                self._ahead.append((place, operator.methodcaller(str(user.target), *user.args[1:], **user.kwargs)))
+                _make_input(user)
             module.graph.erase_node(inputs[place])
+
+
+def _is_on_host(node: Node) -> bool:
+    given = dynamo.example(node)
+    return isinstance(given, torch.Tensor) and given.device.type != NAME
+
+
+def _is_only_moved(node: Node) -> bool:
+    return not dynamo.example(node).requires_grad and all(map(_leaves_host, node.users))  # type: ignore[attr-defined]
 
 
 def _leaves_host(node: Node) -> bool:

@@ -18,7 +18,7 @@ from ..record.sizes_as_ints import Mode
 from ..record.tensor import DynamicTensor, LimberTensor, wrap
 from ..runtime import report
 from ..sizes import Expr, node_of
-from ..torch_internals import dynamo
+from ..torch_internals import ambient, dynamo
 from .captured import Captured
 
 
@@ -51,6 +51,9 @@ class _Device:
             parts = zip(item.values() if type(item) is dict else item, range(16 * bool(depth)))
             return [found for part, _ in parts for found in self._ours_in(part, depth - 1)]
         return [item] if self.is_ours(item) else []
+
+    def watcher(self) -> str | None:
+        return ambient.watcher(Mode)
 
     def shown(self, tensor: torch.Tensor) -> torch.Tensor:
         """A length that the device finds is one that Dynamo may ask nothing about, so that it never has to be read."""

@@ -428,4 +428,5 @@ def download(tensor: LimberTensor) -> torch.Tensor:
 
 tensors.extend_subclassing(LimberTensor, _make_subclass)
 tensors.skip_dispatch_rules(_PLAIN)
+tensors.trace_as_plain(_PLAIN)
 tensors.prefer_foreach([LimberTensor, DynamicTensor])

@@ -51,6 +51,9 @@ class Device(Protocol):
     def is_given(self, variables: Mapping[str, object]) -> bool:
         """A quick look at a frame's variables, which may raise `Declined`. What it misses is found by capturing."""
 
+    def watcher(self) -> str | None:
+        """What has to see each operator now, if anything does. No graph would be replayed then."""
+
     def shown(self, tensor: torch.Tensor) -> torch.Tensor:
         """What Dynamo is to take one of the device's tensors for: itself, or another if its length is unknown."""
 
@@ -105,6 +108,8 @@ def _patch(device: Device) -> None:
             if not is_given:
                 with contextlib.suppress(_Met):
                     return convert(self, frame, *args)
+            if reason := device.watcher():
+                raise Declined(reason)
             with compile_lock, config.patch(capture_dynamic_output_shape_ops=True):
                 for_device.append(_Capture())
                 try:
@@ -194,10 +199,15 @@ def example(node: torch.fx.Node) -> object:
     return node.meta.get("example_value")
 
 
+def starts_differentiating(target: object) -> bool:
+    """Whether a node's target enters a level of forward mode, or of `torch.func.grad` and its kin."""
+    return getattr(target, "__name__", None) in ("_enter_dual_level", "_grad_increment_nesting")
+
+
 def is_operator(target: object) -> bool:
     """Whether a node's target is one of PyTorch's own or torchvision's, which does nothing but call operators."""
     if isinstance(target, torch._ops.HigherOrderOperator):
-        return target.name() in ("autograd_function_apply", "flex_attention")
+        return target.name() == "flex_attention"
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(target).startswith(("aten.", "prims.", "torchvision."))
     module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")

@@ -248,6 +248,11 @@ DYNAMO_RULES = Patch(
     loss="torch.compile breaks its graph wherever a module assigns a buffer",
     after="torch._dynamo",
 )
+MAKE_FX = Patch(
+    "`make_fx`, and so `torch.func.linearize`, records the operators that take a tensor which it was not given",
+    {"torch.fx.experimental.proxy_tensor:HANDLED_TYPES": is_a(tuple)},
+    after="torch.fx.experimental.proxy_tensor",
+)
 HIGHER_ORDER = Patch(
     "control flow and flex attention run as plain Python above autograd",
     {"torch._ops:HigherOrderOperator.dispatch": takes("self, dispatch_key, args, kwargs")},

@@ -56,6 +56,11 @@ def skip_dispatch_rules(classes: Collection[type]) -> None:
     )
 
 
+def trace_as_plain(classes: Collection[type]) -> None:
+    """`make_fx` leaves a call on a subclass to that class, and expects to see the plain tensors inside it."""
+    patching.apply(patches.MAKE_FX, HANDLED_TYPES=lambda types: (*types, *classes))
+
+
 def is_ordinary(tensor: Any) -> bool:
     """Whether something is a tensor whose operators PyTorch's own kernels carry out."""
     return isinstance(tensor, torch.Tensor) and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
