@@ -92,6 +92,10 @@ class Graph:
         return np.frombuffer(self.kinds.encode(), "S1") == b"d"
 
     @functools.cached_property
+    def float_places(self) -> np.ndarray:
+        return np.flatnonzero(self.is_float)
+
+    @functools.cached_property
     def node_count(self) -> int:
         return sum(len(pattern.nodes) for pattern in self.patterns)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from .. import sites
-from ..graph import Form, Storage, Value, form_of
+from ..graph import Form, Storage, Value, form_of, underflow
 from ..graph.paths import box_around, memory_order
 from ..layout import Layout
 from ..runtime import pending, refitting
@@ -49,6 +49,7 @@ def snapshot(source: torch.Tensor, form: Form) -> Value:
             host.copy_(source)
     value = Value(form, sites.here(), data=data)
     pending.current().tape.note_upload(value)
+    underflow.note_upload(value)
     return value
 
 

@@ -14,7 +14,7 @@ import jax
 import torch
 
 from .. import debug, interrupts, sites
-from ..graph import Failure, Tape, Value
+from ..graph import Failure, Tape, Value, underflow
 from ..graph.key import Graph, Key
 from ..graph.tape import Call, locate
 from ..graph.trace import SLOT_BITS
@@ -63,9 +63,14 @@ class Run(Job):
         calls = probe or tape.calls
         self.planner, slots = _planner(Key.of(calls), bool(probe))
         super().__init__(tape, calls, self.planner.graph, slots)
+        if marked := underflow.marked(self.graph, self.numbers, self.leaves):
+            self.planner = _planner(marked.key, bool(probe))[0]
+            self.graph = self.planner.graph
         self._place = units.place(tape.cut, calls[0].site)
         if not probe:
             self.find_outputs(in_use)
+            if marked:
+                marked.hand_on(self.outputs)
             self._place.note(self.planner.recurrence)
         #: A program that was started on a forecast, and may be the very one that is needed.
         self.head: Head | None = None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -129,8 +130,9 @@ def _mapped(
     return Body.of(jax.vmap(core.jaxpr_as_fun(body.closed), axes, found), operands, body.errors), found
 
 
-def _pruned(used: list[bool], equation: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
+def _pruned(used: list[bool], *others: Any) -> tuple[list[bool], core.JaxprEqn | None]:
     """Without this, `scan` would stack the residuals that no gradient needs."""
+    equation = others[-1]  # later releases of JAX first say which operands are live
     if not any(used):
         return [False] * len(equation.invars), None
     body, used = equation.params["body"], [*used[:-1], True]

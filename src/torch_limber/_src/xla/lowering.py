@@ -14,16 +14,16 @@ import numpy as np
 from jax import lax
 
 from .. import debug, interrupts
-from ..graph import Failure
+from ..graph import Failure, underflow
 from ..graph.pattern import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Spec, Term, Variable
 from ..graph.trace import SLOT_BITS
 from ..sizes import reals
 from ..torch_internals.precision import FULL
-from . import backend, checks, float8, fusion, guards
+from . import backend, checks, float8, fusion, gradual, guards
 from .dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
 from .padded import Coordinates, Extent, Hint, Padded, refit
 from .plan import Plan
-from .rule import RULES, Kind, Results, Rule, is_built_in
+from .rule import RULES, Kind, Result, Results, Rule, is_built_in
 
 #: Smaller buffers are not worth donating.
 LEAST_DONATION = 1 << 20
@@ -135,6 +135,7 @@ class Lowering:
     def _node(self, node: Node, held: list[Held], position: int) -> list[Held]:
         rule = RULES[node.rule]
         arguments = {name: self._argument(a, rule.kinds.get(name), held, position) for name, a in node.arguments}
+        keeps_denormals = arguments.pop(underflow.MARK, False) and is_built_in(node.rule)
         if node.rule == "count":
             count, term = cast(arguments["x"], np.int64), Variable("symbol", len(self._counts))
             self._counts.append(count)
@@ -145,14 +146,16 @@ class Lowering:
         with checks.collecting() as found, jax.default_matmul_precision(arguments.pop("precision", FULL)):
             dtypes = [held[x.place].array.dtype for x in node.operands] + [out.dtype for out in outs]
             has_float8 = any(map(float8.is_float8, dtypes)) and is_built_in(node.rule) and node.rule != "bitcast"
-            results = _without_float8(rule, arguments, dtypes) if has_float8 else rule.lower(**arguments)
+            if has_float8:
+                results = _without_float8(rule, arguments, dtypes)
+            else:
+                results = _with_denormals(rule, arguments, outs) if keeps_denormals else rule.lower(**arguments)
         for check in found if not self.plan.is_probe else ():
             self._passed.append(check.holds)
             self.checks.append(Failure(position, check.kind, check.message))
-        results = results if isinstance(results, Sequence) else [] if results is None else [results]
         made = []
         weight = fusion.chain_weight(node, (held[place].weight for place in {x.place for x in node.operands}))
-        for result, out, spec in zip(results, outs, node.results, strict=True):
+        for result, out, spec in zip(_listed(results), outs, node.results, strict=True):
             array, hint = (result.array, result.hint) if isinstance(result, Padded) else (result, None)
             made.append(self._hold(_fitted(array, out), spec, position, hint)._replace(weight=weight))
         return made
@@ -220,6 +223,25 @@ class Lowering:
 
 def _squeezed(terms: Sequence[Term]) -> list[Term]:
     return [term for term in terms if term != 1]
+
+
+def _listed(results: Results) -> Sequence[Result]:
+    return results if isinstance(results, Sequence) else [] if results is None else [results]
+
+
+def _with_denormals(rule: Rule, arguments: dict[str, Any], outs: Sequence[Extent]) -> list[jax.Array]:
+    found: list[checks.Check] = []
+
+    def lower() -> tuple[list[jax.Array], list[jax.Array]]:
+        with checks.collecting() as own:
+            results = _listed(rule.lower(**arguments))
+        found.extend(own)
+        return [_fitted(getattr(x, "array", x), out) for x, out in zip(results, outs)], [check.holds for check in own]
+
+    results, passed = gradual.keeping_denormals(lower)
+    for check, holds in zip(found, passed):
+        checks.ensure(holds, check.kind, check.message)
+    return results
 
 
 def _without_float8(rule: Rule, arguments: dict[str, Any], dtypes: list[np.dtype]) -> Results:

@@ -17,7 +17,7 @@ import torch
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from ... import sites
-from ...graph import Form, Storage, Tape, Value
+from ...graph import Form, Storage, Tape, Value, underflow
 from ...graph.key import Graph, Key
 from ...graph.listing import Listing
 from ...runtime import pending
@@ -195,7 +195,10 @@ def _record(function: Function, forms: Sequence[Form], dtype: torch.dtype) -> tu
         key, moved = Key.of(tape.calls).expanded() if tape.calls else (Key((), (), ()), None)
         graph, slot = Graph(key), int if moved is None else moved.__getitem__
         results, (draws, own_keys) = tuple([(slot(at), form) for at, form in made]), _draws(tape, graph)
-        listing = Listing(key, b"".join(graph.numbers(tape.calls)), draws, results, tuple(sources_of(tape.calls)))
+        numbers = b"".join(graph.numbers(tape.calls))
+        if marked := underflow.marked(graph, np.frombuffer(numbers, np.int64), tape.leaves):
+            key = marked.key
+        listing = Listing(key, numbers, draws, results, tuple(sources_of(tape.calls)))
         constants = {edge: np.array(backend.fetch(v, v.site)) for v, edge in tape.leaves.items() if v.tape is not tape}
         return Recording(listing, edges, constants, labels, scalars, list(map(slot, held))), own_keys
 

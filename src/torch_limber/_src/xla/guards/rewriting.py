@@ -20,7 +20,7 @@ from .repeats import Atom, without_repeats
 Remedy: TypeAlias = Callable[[Array], Array]
 
 #: The calls that XLA inlines, each with the parameter that holds its body.
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
 class Step(NamedTuple):
@@ -71,11 +71,11 @@ class _Rewriter:
         equations: list[core.JaxprEqn] = []
         for equation in jaxpr.eqns:
             name, operands = equation.primitive.name, list(map(origin, equation.invars))
-            if name in _CALLS:
-                old = equation.params[_CALLS[name]]
+            if name in CALLS:
+                old = equation.params[CALLS[name]]
                 new, results = self.rewrite(old, operands)
                 equations.append(
-                    equation if new is old else equation.replace(params=equation.params | {_CALLS[name]: new})
+                    equation if new is old else equation.replace(params=equation.params | {CALLS[name]: new})
                 )
             else:
                 results = [origins.of_result(equation, operands, var.aval) for var in equation.outvars]  # type: ignore[arg-type]

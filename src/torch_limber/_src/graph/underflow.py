@@ -1,0 +1,82 @@
+"""Finds the calls that may meet a denormal number, so that they are lowered to arithmetic that keeps one.
+
+XLA's CPU back end and a TPU take a denormal for zero, which makes NaN of `p * (p + 1e-45).log()`. Arithmetic that does
+not (`xla/gradual.py`) is several times the work. So it is for a call that is given a tiny number, and for the few calls
+that follow from it, in this cut or a later one. Those get another pattern, and so other programs and pieces.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .key import Graph, Key
+from .pattern import Constant, Pattern
+from .tape import Value
+from .trace import SLOT_BITS
+
+#: The argument that a marked node has beside its rule's.
+MARK = "keeps_denormals"
+#: For how many calls in a row a tiny number is followed. With no end, it would reach all that a model computes.
+REACH = 8
+#: A tensor from the host is looked at if it has no more elements than this, as an epsilon has.
+_MOST_SEARCHED = 32
+#: Below these a number is tiny. That includes the least normal numbers, which are epsilons too and are then divided.
+_TINY, _TINY_IN_FLOAT64 = 2.0**-120, 2.0**-1016
+_LIMITS = {torch.float32: _TINY, torch.bfloat16: _TINY, torch.float64: _TINY_IN_FLOAT64}
+_TINY_BITS = np.float64(_TINY).view(np.uint64)
+
+#: The values that may hold a tiny number, each with the reach that it has left.
+_reaches: weakref.WeakKeyDictionary[Value, int] = weakref.WeakKeyDictionary()
+
+
+class Marked(NamedTuple):
+    key: Key
+    #: For each call, the reach that its results have left.
+    reaches: Sequence[int]
+
+    def hand_on(self, outputs: Mapping[int, Value]) -> None:
+        for slot, value in outputs.items():
+            if value.form.dtype in _LIMITS and (reach := self.reaches[slot >> SLOT_BITS]):
+                _reaches[value] = reach
+
+
+def note_upload(value: Value) -> None:
+    limit, array = _LIMITS.get(value.form.dtype), value.data
+    if limit and array.size <= _MOST_SEARCHED and any(0 < abs(x) < limit for x in array.ravel().tolist()):
+        _reaches[value] = REACH
+
+
+def marked(graph: Graph, numbers: np.ndarray, leaves: Iterable[Value]) -> Marked | None:
+    """The graph with a mark on each call that may meet a denormal, unless none may. This runs at every cut."""
+    seeds: tuple[int, ...] = ()
+    if len(places := graph.float_places):
+        is_tiny = (numbers[places].view(np.uint64) << 1) - 1 < _TINY_BITS << 1  # without the sign, and 0 wraps round
+        if is_tiny.any():
+            found = zip(map(graph.position_of, places[is_tiny]), numbers[places[is_tiny]].view(np.float64))
+            seeds = tuple([position for position, x in found if abs(x) < _limit(graph.patterns[position])])
+    given = tuple([(~i, _reaches[leaf]) for i, leaf in enumerate(leaves) if leaf in _reaches]) if _reaches else ()
+    return _spread(graph, seeds, given) if seeds or given else None
+
+
+def _limit(pattern: Pattern) -> float:
+    specs = *pattern.inputs, *(spec for node in pattern.nodes for spec in node.results)
+    return max((_LIMITS.get(spec.dtype, 0) for spec in specs), default=0)
+
+
+@functools.lru_cache(maxsize=32)
+def _spread(graph: Graph, seeds: tuple[int, ...], given: tuple[tuple[int, int], ...]) -> Marked:
+    patterns, reaches, of_leaves = list(graph.patterns), list[int](), dict(given)
+    for position, (pattern, edges) in enumerate(zip(graph.patterns, graph.edges)):
+        floats = (edge for edge, spec in zip(edges, pattern.inputs) if spec.dtype in _LIMITS)
+        met = (of_leaves.get(edge, 0) if edge < 0 else reaches[edge >> SLOT_BITS] for edge in floats)
+        reach = REACH + 1 if position in seeds else max(met, default=0)
+        reaches.append(max(reach - 1, 0))
+        if reach:
+            mark = MARK, Constant(True, "True")
+            nodes = tuple([node._replace(arguments=(*node.arguments, mark)) for node in pattern.nodes])
+            patterns[position] = Pattern.of(pattern.inputs, nodes, pattern.outputs, pattern.numbers, pattern.late)
+    return Marked(graph.key._replace(patterns=tuple(patterns)), reaches)
