@@ -82,7 +82,9 @@ def test_a_file_loads_where_it_is_asked_to(source, map_location, device, zipped)
     file, reference = (
         saved(unsigned_only_in_zips(family(place)), _use_new_zipfile_serialization=zipped) for place in (source, "cpu")
     )
-    assert_like(torch.load(file, map_location, weights_only=True), torch.load(reference), device)
+    # From torch 2.16, `weights_only` refuses the old format.
+    got, want = torch.load(file, map_location, weights_only=zipped), torch.load(reference, weights_only=zipped)
+    assert_like(got, want, device)
 
 
 def test_a_file_from_a_gpu_loads_and_compiles_nothing():
@@ -90,7 +92,7 @@ def test_a_file_from_a_gpu_loads_and_compiles_nothing():
     file = file.replace(b"X\x03\x00\x00\x00cpu", b"X\x06\x00\x00\x00cuda:0")
     assert b"cuda:0" in file
     with nothing_runs():
-        weight = torch.load(io.BytesIO(file), map_location=DEV)["weight"]
+        weight = torch.load(io.BytesIO(file), map_location=DEV, weights_only=False)["weight"]
         assert weight.device.type == DEV and torch.equal(weight.cpu(), noise(3, 2).t())
 
 

@@ -29,12 +29,6 @@ MODULE_GAPS = {}
 OPTIMIZER_GAPS = {"SparseAdam": dict.fromkeys(["default", "errors"], "sparse tensors are refused")}
 DETERMINISTIC_GAPS = {"chalf": {"deterministic": GAPS["chalf"]["static"]}}
 OVERLAP_GAPS = {
-    **{
-        name: {"out": "a term that is broadcast, and lies inside `out`, is refused like one that is not broadcast"}
-        for name in ("addmm", "addmm.decomposed", "addbmm", "baddbmm")
-    },
-    **{
-        name: {"out": "the device gives the right result where a copy inside the CPU's kernel refuses"}
-        for name in ("_chunk_cat", "histogram")
-    },
+    name: {"out": "the device gives the right result where a copy inside the CPU's kernel refuses"}
+    for name in ("_chunk_cat", "histogram")
 }

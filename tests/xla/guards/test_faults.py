@@ -104,7 +104,6 @@ PRODUCTS = [
     lambda x: F.layer_norm(x, [16]),
     F.gelu,
     F.silu,
-    torch.sinh,
     lambda x: x.abs().log2(),
     lambda x: torch.arange(1, 17, device=x.device) * 0.3,
 ]

@@ -9,17 +9,30 @@ from ..record.naming import NAME
 from ..record.random_state import default_generator
 from ..torch_internals import patches, patching, registration
 from ..xla import startup
-from . import autocast, backward, clipping, higher_order, module, parameters, recovery, saving, training, updates
+from . import (
+    assignment,
+    autocast,
+    backward,
+    clipping,
+    higher_order,
+    module,
+    recovery,
+    saving,
+    sending,
+    training,
+    updates,
+)
 
 __all__ = [
+    "assignment",
     "autocast",
     "backward",
     "clipping",
     "higher_order",
     "module",
-    "parameters",
     "recovery",
     "saving",
+    "sending",
     "training",
     "updates",
 ]

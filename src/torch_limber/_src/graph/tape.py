@@ -60,10 +60,12 @@ class Value:
 class Storage:
     """What aliases share. A write swaps in a new value."""
 
-    __slots__ = ("__weakref__", "value")
+    __slots__ = ("__weakref__", "value", "watchers")
 
     def __init__(self, value: Value) -> None:
         self.value = value
+        #: Each is called once an operator that has written to the storage is over.
+        self.watchers: tuple[Callable[[], None], ...] = ()
         value.owner = weakref.ref(self)
 
 
@@ -96,6 +98,9 @@ def source(calls: Sequence[Call], position: int) -> tuple[str, Site]:
 
 
 class Runner(Protocol):
+    #: What is to be called once the present operator is over.
+    afterwards: list[Callable[[], None]]
+
     def finish(self, tape: Tape, reason: str) -> None: ...
     def await_sizes(self, tape: Tape) -> None: ...
     def read_size(self, tape: Tape, size: Any) -> None: ...
@@ -165,6 +170,8 @@ class Tape(Scope):
         new.owner = old.owner
         self.writes.append((len(self.calls), old, new))
         storage.value = new
+        if storage.watchers:
+            self.runner.afterwards += storage.watchers
 
     def note_upload(self, value: Value) -> None:
         self.uploaded += value.data.nbytes + 1024

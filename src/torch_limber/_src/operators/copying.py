@@ -1,6 +1,6 @@
 """Operators that make a tensor from nothing or from a tensor on another device, and those that read one."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -114,6 +114,15 @@ def _unwritten(op: Op) -> Handler:
 HANDLERS.update({op: _unwritten(op) for op, (rule, _) in BINDINGS.items() if rule in creation.UNWRITTEN})
 
 
+def _refuse_compressed(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError("limber does not support compressed sparse tensors: make it dense, or keep it on the CPU")
+
+
+@handles(aten._nested_tensor_from_tensor_list.default, aten._nested_view_from_buffer.default)
+def _refuse_nested(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError("limber does not support nested tensors with a strided layout: pad, or use the CPU")
+
+
 def _register_kernel(op: Op) -> None:
     registration.register_kernel(op, "PrivateUse1", lambda *args, **kwargs: call(op, *args, **kwargs))
 
@@ -135,3 +144,5 @@ def register_kernels() -> None:
     )
     for key in ("Conjugate", "Negative"):  # to resolve a sign PyTorch would copy, and so come back for ever
         registration.register_kernel(aten._copy_from.default, key, torch.library.fallthrough_kernel)
+    # C++ would put such a tensor together from parts on the device, and call no operator for the whole.
+    registration.register_kernel(_TO_COPY, "SparseCsrPrivateUse1", _refuse_compressed)

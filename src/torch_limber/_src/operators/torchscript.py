@@ -6,7 +6,7 @@ import torch
 
 from ..record.dispatch import ahead_of, call, decomposes
 from ..record.naming import NAME
-from ..record.tensor import DynamicTensor, become
+from ..record.tensor import DynamicTensor
 from ..torch_internals import tensors, torchscript
 
 aten = torch.ops.aten
@@ -34,4 +34,4 @@ def _read_sizes(arguments: object) -> None:
             leaf._make_static()
 
 
-torchscript.serve(NAME, _read_sizes, become)
+torchscript.serve(NAME, _read_sizes)

@@ -25,6 +25,8 @@ aten = torch.ops.aten
 #: What an `out=` tensor settles by being there.
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 _ACCUMULATE_IN_OUT = ("sum", "nansum", "mean", "prod", "cumsum", "cumprod")
+#: These resize `out` only if it has another number of elements.
+_RANGES = ("arange", "range", "linspace", "logspace", "fft_fftfreq", "fft_rfftfreq")
 
 
 def is_in_place(op: Op) -> bool:
@@ -56,6 +58,7 @@ def through_functional(op: Op, functional: Op) -> Handler:
     if operators.base_name(op) in _ACCUMULATE_IN_OUT:
         settled |= {"dtype"}.intersection(operators.argument_names(functional))
     settled = settled.intersection(("dtype", "device")) if outs else set()
+    fills_any_shape = operators.base_name(op) in _RANGES
     returns_nothing = not operators.return_types(op)
 
     def handler(args: Args, kwargs: Kwargs) -> Any:
@@ -65,7 +68,11 @@ def through_functional(op: Op, functional: Op) -> Handler:
         rest |= {name: getattr(flat[0], name) for name in settled if rest.get(name) is None}
         for target in flat:
             overlap.check_device(target)
+        if op is aten.normal.Tensor_float_out:  # it draws for each element of `out`, and then adds the mean
+            args = (args[0].expand(torch.broadcast_shapes(args[0].shape, flat[0].shape)), *args[1:])
         results = operators.flattened([call(functional, *args, **rest)])
+        if fills_any_shape and flat[0].dim() != 1 and flat[0].numel() == results[0].numel():
+            results = [results[0].view(flat[0].shape)]
         if len(results) != len(flat):
             raise RuntimeError(f"{op} has {len(results)} results, but was given {len(flat)} tensors to write to")
         layouts = run(_new_layouts, (op, functional, args, kwargs, flat, results), {}) if outs else [None] * len(flat)

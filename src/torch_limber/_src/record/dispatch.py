@@ -168,6 +168,8 @@ def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:
         finally:
             current.depth = outer
         if not outer:
+            while current.afterwards:
+                current.afterwards.pop()()
             tape = current.tape
             if tape.origins:
                 symnode.doubts.recent = ()

@@ -44,6 +44,8 @@ _ALIGNED = {
     "masked_fill": ("mask",),
     "normal": ("mean", "std"),
 }
+#: These check the argument once it is broadcast to the target's sizes, and one that has grown is not dense.
+_BROADCAST_FIRST = {"addmm", "addbmm", "baddbmm", "linear", "linalg_lu_solve", "linalg_solve_triangular"}
 _ADVICE = "single memory location. Please clone() the tensor before performing the operation."
 
 
@@ -97,7 +99,8 @@ def check_inputs(op: Op, args: Args, target: LimberTensor, tape: Tape) -> None:
             if isinstance(other, LimberTensor) and other._storage is target._storage:
                 if _fills_a_mask(op, args):
                     return check_inputs(aten.masked_fill_.Scalar, args[:2], target, tape)
-                _check_pair(target, other, may_be_same, tape)
+                if operators.base_name(op) not in _BROADCAST_FIRST or other.numel() == target.numel():
+                    _check_pair(target, other, may_be_same, tape)
 
 
 def _check_pair(target: LimberTensor, other: LimberTensor, may_be_same: bool, tape: Tape) -> None:

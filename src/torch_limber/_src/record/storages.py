@@ -73,7 +73,7 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
         if isinstance(source, DeviceStorage):
             call(aten.copy_.default, self._over(None, like=source), source._over(None))
         else:
-            run(lambda *_: self._hold(_as_tensor(source.cpu()), self._base()), (), {})
+            run(lambda *_: self._hold(as_tensor(source.cpu()), self._base()), (), {})
         return self
 
     def fill_(self, value: int) -> DeviceStorage:
@@ -90,6 +90,11 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
 
     def to(self, *, device: torch.device | str | int, non_blocking: bool = False) -> torch.UntypedStorage:
         return self if is_ours(device) else self.cpu().to(device=device)
+
+    def share_memory_(self) -> DeviceStorage:
+        """Does nothing until the storage is sent to another process, which is then refused."""
+        pending.to_be_shared.add(self._storage)
+        return self
 
     def new(self) -> DeviceStorage:
         return _allocate(0)
@@ -151,7 +156,7 @@ class DeviceStorage(storages.ThroughHost, torch.UntypedStorage):
             self._hold(torch.from_numpy(value.data).reshape(-1), base)
 
 
-def _as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
+def as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
@@ -171,4 +176,4 @@ def _allocate(contents: int | Sequence[int]) -> DeviceStorage:
     return call(aten.empty.memory_format, [contents], dtype=torch.uint8, device=device()).untyped_storage()
 
 
-storages.on_allocation(NAME, _allocate)
+storages.serve(NAME, _allocate)

@@ -24,10 +24,10 @@ from ..runtime import pending, report
 from ..sizes import face
 from ..torch_internals import autograd, tensors
 from ..torch_internals.operators import Op
-from ..torch_internals.storages import reduced
+from ..torch_internals.storages import hide_memory, reduced
 from ..xla import backend
 from ..xla.dtypes import NOT_IN_NUMPY
-from . import sizes_as_ints, storages
+from . import attributes, sizes_as_ints, storages
 from .dispatch import NO_KEYWORDS, Args, Kernel, Kwargs, handlers, run
 from .inner import Hook, Inner
 from .naming import device
@@ -36,8 +36,6 @@ from .transfer import form_of_host, over, snapshot, storage_bytes
 
 aten = torch.ops.aten
 
-#: The attributes that say which tensor this is. All others are the user's.
-STATE = ("_form", "_storage", "_scope", "_born")
 _SMALL = range(1, 1 << 12)
 _STRIDED, _make_wrapper, _is_grad_enabled = torch.strided, tensors.make_wrapper, torch.is_grad_enabled
 
@@ -71,6 +69,7 @@ class LimberTensor(torch.Tensor):
     #: How many calls `_scope` had when this tensor was made.
     _born = 0
 
+    __dict__ = attributes.of_the_user  # type: ignore[assignment]
     __torch_function__ = tensors.no_torch_function  # type: ignore[assignment]
 
     @classmethod
@@ -127,8 +126,6 @@ class LimberTensor(torch.Tensor):
 
     # Memory
 
-    data = property(tensors.get_data, lambda self, new: assign_data(self, new))
-
     def untyped_storage(self) -> storages.DeviceStorage:
         return storages.of(self, self._storage, wrap)
 
@@ -143,7 +140,7 @@ class LimberTensor(torch.Tensor):
 
     def __getstate__(self) -> dict[str, Any]:
         """What the user has set on a tensor."""
-        return {name: value for name, value in vars(self).items() if name not in (*STATE, "_is_param")}
+        return dict(vars(self))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         with tensors.without_subclass_function():
@@ -254,7 +251,8 @@ def reform(tensor: LimberTensor, form: Form, source: LimberTensor, tape: Tape | 
 
 def adopt(tensor: LimberTensor, source: LimberTensor) -> None:
     """The Python half of making `tensor` an alias of `source`."""
-    tensor._form, tensor._storage, tensor._scope, tensor._born = (getattr(source, name) for name in STATE)
+    tensor._form, tensor._storage = source._form, source._storage
+    tensor._scope, tensor._born = source._scope, source._born
     if type(tensor) in (LimberTensor, DynamicTensor):
         tensor.__class__ = DynamicTensor if isinstance(source, DynamicTensor) else LimberTensor
 
@@ -262,54 +260,6 @@ def adopt(tensor: LimberTensor, source: LimberTensor) -> None:
 def upload(source: torch.Tensor) -> LimberTensor:
     form = form_of(source.dtype, preserved(form_of_host(source).layout))
     return wrap(form, Storage(snapshot(source, form)))
-
-
-def crosses(old: torch.Tensor, new: torch.Tensor) -> bool:
-    """Whether one of the two is ours, and the other an ordinary tensor of another device."""
-    if isinstance(old, LimberTensor):
-        return tensors.is_ordinary(new) and not new.is_meta
-    return isinstance(new, LimberTensor) and tensors.is_ordinary(old)
-
-
-def _move(old: torch.Tensor, new: torch.Tensor) -> None:
-    """Makes the Python object `old` stand for the data of `new`, which is on another device."""
-    with pending.lock, tensors.without_torch_function():
-        if not old.is_leaf:
-            raise RuntimeError("only a leaf tensor's data can move to another device: detach it first")
-        kind, grad = host_class(old), old.grad
-        stand_in = new.detach().requires_grad_(old.requires_grad)
-        tensors.swap_impl(old, stand_in)
-        one, other = ({name: vars(t).pop(name) for name in STATE if name in vars(t)} for t in (old, stand_in))
-        vars(old).update(other)
-        vars(stand_in).update(one)
-        old.__class__, stand_in.__class__ = type(stand_in), LimberTensor if one else torch.Tensor
-        become(old, kind)
-        if grad is not None and grad.shape == old.shape:
-            old.grad = grad.to(old.device, old.dtype)
-
-
-def assign_data(old: torch.Tensor, new: torch.Tensor) -> None:
-    """`old.data = new`"""
-    if crosses(old, new):
-        return _move(old, new)
-    if not isinstance(old, LimberTensor):
-        return tensors.set_data(old, new)
-    with pending.lock, tensors.without_subclass_function():
-        before, storage = old.detach(), old._storage
-        _rebind(old, new)
-        pending.current().on_failure(lambda: _rebind(old, before), storage)
-
-
-def _rebind(old: LimberTensor, new: Any) -> None:
-    with tensors.without_subclass_function():
-        if isinstance(new, LimberTensor):  # PyTorch takes a tensor with other signs for one of another type
-            tensors.set_signs(old, new.is_conj(), new.is_neg())
-        try:
-            tensors.set_data(old, new)
-        except (RuntimeError, TypeError):
-            tensors.set_signs(old, old._form.conj, old._form.neg)
-            raise
-    adopt(old, new)
 
 
 # Subclasses. On this device a tensor's class has to derive from ours.
@@ -330,7 +280,7 @@ class _Subclassed(LimberTensor):
 @functools.cache
 def _on_device(kind: type) -> type:
     names = {"_host_class": kind, "__module__": kind.__module__, "cls_to_become": LimberTensor}  # that is for lazy ones
-    return type(kind)(kind.__name__, (kind, _Subclassed), names)
+    return type(kind)(kind.__name__, (kind, _Subclassed), names | {"__dict__": attributes.of_the_user})
 
 
 def host_class(tensor: torch.Tensor) -> type:
@@ -343,8 +293,8 @@ def host_class(tensor: torch.Tensor) -> type:
 def become(tensor: torch.Tensor, kind: type) -> torch.Tensor:
     """Gives a tensor the class `kind`, or what stands for it on this device."""
     kind = getattr(kind, "_host_class", kind)
-    vars(tensor).pop("_is_param", None)
-    if STATE[0] not in vars(tensor):
+    attributes.real_dict(tensor).pop("_is_param", None)
+    if not isinstance(tensor, LimberTensor):
         tensor.__class__ = kind
         return tensor
     if issubclass(kind, Parameter):
@@ -426,6 +376,7 @@ def download(tensor: LimberTensor) -> torch.Tensor:
         return host if host.stride() == form.layout.strides else host.as_strided_(host.shape, form.layout.strides)
 
 
+hide_memory(LimberTensor)
 tensors.extend_subclassing(LimberTensor, _make_subclass)
 tensors.skip_dispatch_rules(_PLAIN)
 tensors.trace_as_plain(_PLAIN)

@@ -26,6 +26,13 @@ from .run import Run
 lock = threading.RLock()
 #: What the rooms above do once tensors have been given their earlier values, with the values that were undone.
 after_roll_back: list[Callable[[set[Value]], None]] = []
+#: The storages on which `share_memory_()` has been called. Other processes would write to copies of them.
+to_be_shared: weakref.WeakSet[Storage] = weakref.WeakSet()
+NOT_SHARED = (
+    "limber cannot share a tensor with another process, as share_memory() has asked for. Keep what is to be shared on "
+    "the CPU, or leave out share_memory(), and the other process gets a copy."
+)
+_was_forked_to_share = False
 
 
 class Pending:
@@ -37,9 +44,12 @@ class Pending:
                 "limber cannot be used in a process that was forked after the device had started. "
                 "Keep forked workers on the CPU, or use the 'spawn' start method."
             )
+        if _was_forked_to_share:
+            raise RuntimeError(NOT_SHARED)
         self.tape = Tape(self)
         #: How many handlers of operators the thread is inside.
         self.depth = 0
+        self.afterwards: list[Callable[[], None]] = []
         self.limit = limits.Limit()
         #: `attend` wants to be called once the tape has this many calls.
         self.alarm = self.limit.calls
@@ -243,6 +253,11 @@ def existing() -> Pending | None:
     return local.pending
 
 
+def is_in_use() -> bool:
+    """Whether any thread has used the device."""
+    return bool(_everyone)
+
+
 def finished(storage: Storage, reason: str) -> Value:
     """A storage's value, once all that is pending in this thread, and in the one that wrote it, has run."""
     with lock:
@@ -272,8 +287,10 @@ def free_spent() -> None:
 
 
 def _after_fork() -> None:
+    global _was_forked_to_share
     lock._at_fork_reinit()  # type: ignore[attr-defined]
-    if backend.is_in_bad_fork():
+    _was_forked_to_share = bool(to_be_shared)
+    if backend.is_in_bad_fork() or _was_forked_to_share:
         vars(local).clear()
 
 

@@ -114,9 +114,9 @@ GENERATOR = Patch(
 
 # Tensors, storages and sizes
 
-PARAMETERS = Patch(
-    "a parameter keeps its identity across `Module.to`",
-    {"torch.nn:Parameter.data": is_a(GetSetDescriptorType)},
+DATA = Patch(
+    "`.data =` and `Module.to` move a tensor and keep its identity, and `swap_tensors` swaps values",
+    {"torch:Tensor.data": is_a(GetSetDescriptorType), "torch._C:_swap_tensor_impl": callable},
 )
 SUBCLASSES = Patch(
     "parameters and other subclasses can be made of tensors on the device",
@@ -128,8 +128,26 @@ DISPATCH_RULES = Patch(
     loss="each operator takes a little longer",
 )
 STORAGES = Patch(
-    "a storage can be made on the device",
-    {"torch:UntypedStorage.__new__": callable},
+    "a storage, typed or not, can be made on the device and copied from it",
+    _each(callable, "torch:UntypedStorage.__new__", "torch:UntypedStorage.copy_")
+    | {"torch:TypedStorage._new_wrapped_storage": takes("self, untyped_storage")},
+)
+MEMORY = Patch(
+    "no null pointer is handed out for a tensor on the device, and checkpoints do not take it for one without values",
+    _each(callable, "torch:Tensor.data_ptr", "torch:Tensor.untyped_storage", "torch.utils.dlpack:to_dlpack")
+    | _each(callable, "torch._C:_to_dlpack", "torch._C:_to_dlpack_versioned")
+    | _each(optional(callable), "torch:Tensor.const_data_ptr", "torch._C:_has_storage_data"),
+    is_imported_by_name=True,
+)
+SAVING = Patch(
+    "a late error arrives before `torch.save` empties its file",
+    {"torch.serialization:save": takes("obj, f, pickle_module, ...")},
+    is_imported_by_name=True,
+)
+DISTRIBUTED_SAVING = Patch(
+    "a late error arrives before a distributed checkpoint is overwritten",
+    {"torch.distributed.checkpoint.state_dict_saver:_save_state_dict": takes("state_dict, ...")},
+    after="torch.distributed.checkpoint.state_dict_saver",
 )
 LOADING = Patch(
     "a saved file loads onto the device, with its conjugate and negative views",

@@ -5,10 +5,11 @@ import dataclasses
 import functools
 import inspect
 import pkgutil
+import sys
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any, TypeAlias
 
 import torch
@@ -33,6 +34,8 @@ class Patch:
     loss: str | None = None
     #: The patch waits until something else imports this module.
     after: str = "torch"
+    #: Whether modules that have already run `from ... import` for a target get the new function too.
+    is_imported_by_name: bool = False
     is_applied: bool = dataclasses.field(default=False, init=False)
 
 
@@ -70,6 +73,9 @@ def _apply_now(patch: Patch, changes: Mapping[str, Change]) -> None:
             owner, new = pkgutil.resolve_name(path), changes[name](original)
             is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod | BuiltinFunctionType)
             setattr(owner, name, staticmethod(new) if is_static and isinstance(owner, type) else new)
+            for module in list(sys.modules.values()) if patch.is_imported_by_name else ():
+                if isinstance(module, ModuleType) and vars(module).get(name) is original:
+                    setattr(module, name, new)
     patch.is_applied = True
 
 

@@ -1,6 +1,7 @@
 """PyTorch's storage objects, and its way of saving and loading them."""
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch._utils
 import torch.serialization
 
 from . import patches, patching
+from .hooks import unseen_by_dynamo
 
 #: The storage object that C++ keeps for a tensor. It stays the same Python object, attributes and all.
 native_storage = torch._C.TensorBase.untyped_storage
@@ -23,15 +25,50 @@ def attach(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
         torch.ops.aten.set_.source_Storage_storage_offset(tensor, storage, 0, [0], [1])
 
 
-def on_allocation(name: str, allocate: Callable[[int | Sequence[int]], torch.UntypedStorage]) -> None:
-    """`UntypedStorage(..., device=name)` calls `allocate`. C++ has no allocator for the device, and would crash."""
+def serve(name: str, allocate: Callable[[int | Sequence[int]], torch.UntypedStorage]) -> None:
+    """Lets PyTorch's storage classes work with those of the device `name`, which derive from `ThroughHost`."""
 
     def new(native: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
-        place = kwargs.get("device")
-        is_ours = place is not None and torch.device(place).type == name
-        return allocate(*args or [0]) if is_ours else native(cls, *args, **kwargs)
+        """C++ has no allocator for the device, and would crash. Libraries make a CPU storage by `type(storage)`."""
+        if (place := kwargs.get("device")) is not None and torch.device(place).type == name:
+            return allocate(*args or [0])
+        return native(torch.UntypedStorage if issubclass(cls, ThroughHost) else cls, *args, **kwargs)
 
-    patching.apply(patches.STORAGES, __new__=patching.around(new))
+    def copy(native: Callable[..., Any], target: torch.UntypedStorage, source: Any, *args: Any, **kwargs: Any) -> Any:
+        return native(target, source.cpu() if isinstance(source, ThroughHost) else source, *args, **kwargs)
+
+    def typed(native: Callable[..., Any], like: torch.TypedStorage, storage: torch.UntypedStorage) -> Any:
+        if isinstance(storage, ThroughHost):
+            return torch.TypedStorage(wrap_storage=storage, dtype=like.dtype, _internal=True)
+        return native(like, storage)
+
+    changes = {"__new__": new, "copy_": copy, "_new_wrapped_storage": typed}
+    patching.apply(patches.STORAGES, **{target: patching.around(change) for target, change in changes.items()})
+
+
+def hide_memory(wrapper: type[torch.Tensor]) -> None:
+    """Keeps C++ from answering about the memory of a `wrapper`, which has none. The class's own methods answer."""
+
+    def unbound(native: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+        own = getattr(wrapper, native.__name__)
+        return unseen_by_dynamo(functools.wraps(native)(lambda x: own(x) if wrapper in type(x).__mro__ else native(x)))
+
+    def export(native: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+        return data.__dlpack__() if isinstance(data, wrapper) else native(data, *args, **kwargs)
+
+    has_data = patching.around(lambda native, x: isinstance(x, wrapper) or native(x))
+    patching.apply(
+        patches.MEMORY,
+        **dict.fromkeys(("data_ptr", "const_data_ptr", "untyped_storage"), unbound),
+        **dict.fromkeys(("to_dlpack", "_to_dlpack", "_to_dlpack_versioned"), patching.around(export)),
+        _has_storage_data=has_data,
+    )
+
+
+def around_saving(save: Callable[..., None], save_distributed: Callable[..., Any]) -> None:
+    """Each is called in place of PyTorch's function, and is given that first."""
+    patching.apply(patches.SAVING, save=patching.around(save))
+    patching.apply(patches.DISTRIBUTED_SAVING, _save_state_dict=patching.around(save_distributed))
 
 
 def save_as_host_data(name: str, on_signs: Callable[[torch.Tensor], None]) -> None:

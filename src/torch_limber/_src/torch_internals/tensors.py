@@ -8,6 +8,7 @@ import torch
 import torch.utils._pytree
 
 from . import patches, patching
+from .hooks import unseen_by_dynamo
 
 make_wrapper = torch.Tensor._make_wrapper_subclass
 share_storage = torch._functionalize_unsafe_set
@@ -19,6 +20,8 @@ without_torch_function = torch._C.DisableTorchFunction
 without_subclass_function = torch._C.DisableTorchFunctionSubclass
 inference_mode = torch._C._InferenceMode
 TreeSpec: TypeAlias = torch.utils._pytree.TreeSpec
+_OfTwo: TypeAlias = Callable[[torch.Tensor, torch.Tensor], None]
+_swap_impl = torch._C._swap_tensor_impl
 tree_flatten = torch.utils._pytree.tree_flatten
 tree_map = torch.utils._pytree.tree_map
 tree_leaves = torch.utils._pytree.tree_leaves
@@ -29,18 +32,38 @@ def set_signs(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
     torch._C._set_neg(tensor, neg)
 
 
+def is_held_by_cpp(tensor: torch.Tensor) -> bool:
+    return tensor._use_count() > 1
+
+
 def swap_impl(a: torch.Tensor, b: torch.Tensor) -> None:
     """Exchanges what two Python objects stand for. `a` keeps its hooks."""
     hooks = {name: getattr(a, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
-    torch._C._swap_tensor_impl(a, b)
+    _swap_impl(a, b)
     for name, registered in hooks.items():
         if registered is not None:
+            setattr(b, name, None)
             setattr(a, name, registered)
 
 
-def on_data_assigned(assign: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Has `assign(x, y)` carry out `x.data = y` for parameters."""
-    patching.apply(patches.PARAMETERS, data=patching.to(property(get_data, assign)))
+class _Data(property):
+    """`Tensor.data`. A `__torch_function__` may ask a property for its name."""
+
+    __name__ = "data"
+
+
+def on_data_changed(wrapper: type, assign: _OfTwo, swapped: _OfTwo) -> None:
+    """Has `assign(x, y)` carry out `x.data = y` if either is a `wrapper`, and `swapped` follow `swap_tensors`."""
+
+    @unseen_by_dynamo
+    def setter(old: torch.Tensor, new: torch.Tensor) -> None:
+        (assign if wrapper in type(old).__mro__ or wrapper in type(new).__mro__ else set_data)(old, new)
+
+    def swap(a: torch.Tensor, b: torch.Tensor) -> None:
+        _swap_impl(a, b)
+        swapped(a, b)
+
+    patching.apply(patches.DATA, data=patching.to(_Data(get_data, setter)), _swap_tensor_impl=patching.to(swap))
 
 
 def prefer_foreach(classes: Sequence[type]) -> None:
@@ -64,6 +87,12 @@ def trace_as_plain(classes: Collection[type]) -> None:
 def is_ordinary(tensor: Any) -> bool:
     """Whether something is a tensor whose operators PyTorch's own kernels carry out."""
     return isinstance(tensor, torch.Tensor) and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def wrapped_by(tensor: torch.Tensor) -> list[object]:
+    """What a subclass such as `DTensor` keeps its elements in."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
 
 
 def is_faked() -> bool:

@@ -27,13 +27,13 @@ class _State(threading.local):
 state = _State()
 
 
-def serve(name: str, prepare: Callable[[object], object], become: Callable[[torch.Tensor, type], object]) -> None:
-    """For the device `name`. `prepare` sees the arguments whenever C++ takes over. `become` sets a tensor's class."""
+def serve(name: str, prepare: Callable[[object], object]) -> None:
+    """For the device `name`. `prepare` sees the arguments whenever C++ takes over."""
     patching.apply(
         patches.TORCHSCRIPT,
         **dict.fromkeys(_ENTRIES, functools.partial(_entering, prepare)),
         load=patching.around(functools.partial(_load, name)),
-        _apply=patching.around(functools.partial(_apply, become)),
+        _apply=patching.around(_apply),
     )
 
 
@@ -58,21 +58,13 @@ def _load(name: str, load: Kernel, /, f: Any, map_location: Any = None, *args: A
     return load(f, "cpu", *args, **kwargs).to(map_location)
 
 
-def _apply(become: Kernel, apply: Kernel, /, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """`Module.to` for a script module. A parameter that has moved is the same only to Python, so C++ gets it again.
-
-    Those of a loaded module are plain tensors, which cannot move: `become` makes parameters of them meanwhile.
-    """
+def _apply(apply: Kernel, /, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """`Module.to` for a script module. A parameter that has moved is the same only to Python, so C++ gets it again."""
     tables = [inner._parameters for inner in module.modules()]
     held = [(table, name, x, x.device) for table in tables for name, x in table.items() if x is not None]
-    plain = [x for _, _, x, _ in held if not isinstance(x, torch.nn.Parameter)]
     try:
-        for x in plain:
-            become(x, torch.nn.Parameter)
         return apply(module, *args, **kwargs)
     finally:
-        for x in plain:
-            become(x, torch.Tensor)
         for table, name, x, before in held:
             if x.device != before:
                 table[name] = x

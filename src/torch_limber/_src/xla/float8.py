@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from ..graph.form import FLOAT8
 from ..torch_internals import operators
+from . import installed
 
 _DIGITS, _BIAS, _SIGN = 23, 127, 0x80
 _TORCH_DTYPE = {jnp.dtype(str(dtype).removeprefix("torch.")): dtype for dtype in FLOAT8}
@@ -44,7 +45,8 @@ def narrowed(x: jax.Array, dtype: np.dtype) -> jax.Array:
     size, dropped = bits & 0x7FFFFFFF, _DIGITS - info.nmant
     half = 1 << (dropped - 1)
     if not info.nmant:  # a bare exponent, of which the least stands for 2 ** -127
-        code = jnp.where(size == half, 0, (jnp.minimum(size, 0xFF << _DIGITS) + half) >> _DIGITS)
+        is_least = size < half + half // 2 if installed.BARE_EXPONENTS_ARE_NEAREST else size == half
+        code = jnp.where(is_least, 0, (jnp.minimum(size, 0xFF << _DIGITS) + half) >> _DIGITS)
         return code.astype(np.uint8).view(dtype)
     normal = ((size + (half - 1) + ((size >> dropped) & 1)) >> dropped) - ((_BIAS - 1 + info.minexp) << info.nmant)
     steps = lax.round(abs(x) * (1 / float(info.smallest_subnormal)), lax.RoundingMethod.TO_NEAREST_EVEN)

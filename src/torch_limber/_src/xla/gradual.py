@@ -166,7 +166,7 @@ def _evaluate(closed: core.ClosedJaxpr, arguments: Sequence[Array]) -> list[Arra
     values = dict(zip((*closed.jaxpr.constvars, *closed.jaxpr.invars), (*closed.consts, *arguments)))
 
     def read(atom: Any) -> Array:
-        return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom]
+        return values[atom] if isinstance(atom, core.Var) else jnp.asarray(atom.val, atom.aval.dtype)
 
     for equation in closed.jaxpr.eqns:
         values.update(zip(equation.outvars, _applied(equation, list(map(read, equation.invars)))))

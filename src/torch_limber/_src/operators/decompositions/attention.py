@@ -91,6 +91,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    check(dropout_p >= 0, RuntimeError, f"dropout probability has to be between 0 and 1, but got {dropout_p}")
     has_flash, has_efficient = ambient.attention_kernels()
     if dropout_p == 0 and has_flash and _fits_flash(query, key, value, attn_mask, enable_gqa):
         if is_unwatched(query, key, value, attn_mask):

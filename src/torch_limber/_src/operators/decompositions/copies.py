@@ -38,11 +38,12 @@ def narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
     return x.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
 
 
+@decomposes(aten._lazy_clone.default)
 def _with_its_storage(x: LimberTensor) -> Tensor:
     """A copy that keeps the strides and the offset, and whatever else is in the storage."""
     tape = pending.current().tape
     form, base = forms(x, tape)
-    if access.covers(base, form) or any(step == 0 and size != 1 for size, step in zip(form.sizes, form.layout.strides)):
+    if access.covers(base, form):
         return x.clone()
     storage = call(aten.clone.default, wrap(base, x._storage, tape if base.symbolic else None))
     return wrap(form, storage._storage, tape if form.symbolic else None, alias_of=storage)
@@ -51,7 +52,9 @@ def _with_its_storage(x: LimberTensor) -> Tensor:
 def _scatter_into(view: Kernel, op: Op) -> None:
     @decomposes(op)
     def scatter(x: LimberTensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        copy = _with_its_storage(x)
+        form = forms(x, pending.current().tape)[0]
+        is_expanded = any(step == 0 and size != 1 for size, step in zip(form.sizes, form.layout.strides))
+        copy = x.clone() if is_expanded else _with_its_storage(x)
         part = view(copy, *args, **kwargs)
         message = (
             f"expected src to have a size equal to the slice of self, got {list(src.shape)} for {list(part.shape)}"

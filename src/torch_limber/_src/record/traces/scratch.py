@@ -135,7 +135,7 @@ class Idle(pending.Pending):
 
     def __init__(self) -> None:
         self.tape, self.limit, self.alarm, self._queue = Scratch(self), limits.Limit(), sys.maxsize, []
-        self.depth = pending.current().depth
+        self.depth, self.afterwards = pending.current().depth, []
 
     def close(self, reason: str) -> NoReturn:
         self.tape.refuse(reason)

@@ -3,18 +3,15 @@
 import math
 
 import jax.numpy as jnp
-import torch
 from jax import lax
 from jax.typing import DTypeLike
 
+from .. import installed
 from ..checks import ensure
 from ..dtypes import cast, highest, is_complex, is_inexact, lowest
 from ..padded import Extent
 from ..pointwise import binary, broadcast_sizes, pointwise, quotient, rounded
 from ..rule import Array, Scalar, aten, is_among, rule
-
-#: From torch 2.15 on, a bound beyond an integer dtype is no bound. Before, it was refused, or wrapped if unsigned.
-_BOUNDS_SATURATE = torch.zeros((), dtype=torch.uint8, device="cpu").clamp(min=-1).item() == 0
 
 
 def scaled(x: Array, factor: Scalar) -> Array:
@@ -140,7 +137,7 @@ def clamp(x: Array, min: Array | None = None, max: Array | None = None) -> Array
 def _bound(number: Scalar | None, dtype: DTypeLike) -> Array | None:
     if number is None:
         return None
-    if _BOUNDS_SATURATE and jnp.issubdtype(dtype, jnp.integer):
+    if installed.BOUNDS_SATURATE and jnp.issubdtype(dtype, jnp.integer):
         low, high = int(lowest(dtype)), min(int(highest(dtype)), int(highest(jnp.int64)))
         is_known = isinstance(number, int | float)
         number = min(max(number, low), high) if is_known else jnp.clip(cast(number, jnp.int64), low, high)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...graph import Form, Number
+from .. import installed
 from ..dtypes import cast, is_complex, is_inexact
 from ..padded import Extent
 from ..pointwise import broadcast_twice, pointwise, quotient, unary
@@ -20,7 +21,11 @@ def _sign(x: Array) -> Array:
 
 
 def _angle(x: Array) -> Array:
-    return jnp.angle(x) if is_complex(x.dtype) else jnp.where(jnp.isnan(x), x, cast(x < 0, x.dtype) * math.pi)
+    if is_complex(x.dtype):
+        return jnp.angle(x)
+    # A TPU's float64 has no sign bit to take.
+    is_negative = jnp.signbit(cast(x, jnp.float32)) if installed.ANGLE_FOLLOWS_THE_SIGN_BIT else x < 0
+    return jnp.where(jnp.isnan(x), x, cast(is_negative, x.dtype) * math.pi)
 
 
 def _logarithm(base: int) -> Callable[[Array], Array]:
