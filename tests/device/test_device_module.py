@@ -142,4 +142,4 @@ def test_an_old_pytorch_is_refused_before_anything_else_can_fail():
         "import sys, types; sys.modules['torch'] = types.SimpleNamespace(__version__='2.9.1+cpu'); import torch_limber"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert "ImportError: limber needs PyTorch 2.11 or later, and found 2.9.1+cpu" in done.stderr
+    assert "ImportError: limber needs PyTorch 2.11 to 2.16, and found 2.9.1+cpu" in done.stderr

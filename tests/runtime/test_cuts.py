@@ -114,6 +114,7 @@ def test_programs_and_recipes_are_kept_within_their_limits(monkeypatch):
     monkeypatch.setattr(planner, "MOST_PROGRAMS", 2)
     monkeypatch.setattr(recipes, "room", 32)
     recipes.clear()
+    gc.collect()
     for length in (3, 5, 40, 400, 4000, 3, *range(6, 20)):
         assert (torch.ones(length).to(DEV) * 2).sum().item() == 2 * length
         assert len(recipes) <= 8

@@ -6,7 +6,7 @@ two apart. So if either tensor is written to while both exist, the size is read,
 
 import functools
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class _Side:
     def __init__(self, tensor: LimberTensor) -> None:
         self.storage = weakref.ref(tensor._storage)
         #: Has the tensor's form, and shares its version.
-        self.shell: Any = tensor.detach()
+        self.shell = cast(LimberTensor, tensor.detach())
         del self.shell._storage
 
     def form(self) -> Form:

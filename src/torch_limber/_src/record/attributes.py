@@ -48,7 +48,7 @@ class Attributes(dict[str, Any]):
 
     # Unlike a dictionary's own, these go through the methods above.
     clear, popitem = MutableMapping.clear, MutableMapping.popitem
-    setdefault, update = MutableMapping.setdefault, MutableMapping.update  # type: ignore[assignment]
+    setdefault, update = MutableMapping.setdefault, MutableMapping.update
 
 
 def _own(tensor: torch.Tensor) -> dict[str, Any]:

@@ -94,7 +94,7 @@ default_generator = Generator().manual_seed(torch.initial_seed())
 
 class _Local(threading.local):
     default = default_generator
-    #: Is called before a draw from any other generator, and with None before all are seeded.
+    #: Is called before a draw from any other generator, and with the default one before all are seeded.
     on_other: Callable[[torch.Generator | None], None] | None = None
 
 
@@ -143,7 +143,7 @@ def manual_seed(seed: int) -> None:
 def manual_seed_all(seed: int) -> None:
     """`torch.manual_seed` calls this, and then seeds the CPU."""
     if _local.on_other:
-        _local.on_other(None)
+        _local.on_other(default_generator)
     manual_seed(seed)
 
 

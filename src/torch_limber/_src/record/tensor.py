@@ -69,7 +69,7 @@ class LimberTensor(torch.Tensor):
     #: How many calls `_scope` had when this tensor was made.
     _born = 0
 
-    __dict__ = attributes.of_the_user  # type: ignore[assignment]
+    __dict__ = attributes.of_the_user
     __torch_function__ = tensors.no_torch_function  # type: ignore[assignment]
 
     @classmethod

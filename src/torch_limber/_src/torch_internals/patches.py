@@ -116,7 +116,7 @@ GENERATOR = Patch(
 
 DATA = Patch(
     "`.data =` and `Module.to` move a tensor and keep its identity, and `swap_tensors` swaps values",
-    {"torch:Tensor.data": is_a(GetSetDescriptorType), "torch._C:_swap_tensor_impl": callable},
+    _each(is_a(GetSetDescriptorType), "torch:Tensor.data") | _each(callable, "torch._C:_swap_tensor_impl"),
 )
 SUBCLASSES = Patch(
     "parameters and other subclasses can be made of tensors on the device",

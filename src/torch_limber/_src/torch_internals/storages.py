@@ -35,14 +35,14 @@ def serve(name: str, allocate: Callable[[int | Sequence[int]], torch.UntypedStor
         return native(torch.UntypedStorage if issubclass(cls, ThroughHost) else cls, *args, **kwargs)
 
     def copy(native: Callable[..., Any], target: torch.UntypedStorage, source: Any, *args: Any, **kwargs: Any) -> Any:
-        return native(target, source.cpu() if isinstance(source, ThroughHost) else source, *args, **kwargs)
+        return native(target, source.cpu() if source.device.type == name else source, *args, **kwargs)
 
     def typed(native: Callable[..., Any], like: torch.TypedStorage, storage: torch.UntypedStorage) -> Any:
         if isinstance(storage, ThroughHost):
             return torch.TypedStorage(wrap_storage=storage, dtype=like.dtype, _internal=True)
         return native(like, storage)
 
-    changes = {"__new__": new, "copy_": copy, "_new_wrapped_storage": typed}
+    changes: dict[str, Callable[..., Any]] = {"__new__": new, "copy_": copy, "_new_wrapped_storage": typed}
     patching.apply(patches.STORAGES, **{target: patching.around(change) for target, change in changes.items()})
 
 

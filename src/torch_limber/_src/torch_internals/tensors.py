@@ -33,7 +33,7 @@ def set_signs(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
 
 
 def is_held_by_cpp(tensor: torch.Tensor) -> bool:
-    return tensor._use_count() > 1
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def swap_impl(a: torch.Tensor, b: torch.Tensor) -> None:

@@ -25,6 +25,7 @@ from ...sites import Site
 from ...sizes import Expr, Real, Size
 from ...torch_internals import generators, tensors
 from ...torch_internals.ambient import Ambient
+from ...torch_internals.hooks import inlined_by_dynamo
 from ...xla import backend
 from .. import random_state
 from ..naming import device
@@ -42,6 +43,7 @@ _KEEP_IT_A_TENSOR = (
 _PASS_IT_IN = (
     "Pass the tensor in and return it, as torch.func.functional_call lets you do with buffers, or call eval() first."
 )
+_DRAWS_ON_THE_CPU = "it draws random numbers on the CPU, or sets the seed"
 _USE_THE_KEY = "Use the default generator of the function's own device, and pass key=."
 _FIX_THE_SIZE = "Reduce over that axis, or return a mask beside a tensor of a fixed size, as torch.where gives."
 
@@ -63,6 +65,8 @@ class Standalone(Scratch):
         self._assignments: list[tuple[LimberTensor, torch.Tensor | None, Site]] = []
         #: What puts each constant back as it was.
         self._undo: list[Callable[[], None]] = []
+        #: The CPU's random state from before the function set the seed, which it may do only if it puts that back.
+        self.host_state: torch.Tensor | None = None
 
     def refuse(self, reason: str, way_out: str = "", site: Site | None = None) -> NoReturn:
         self.refusal = self.refusal or Refusal.of(reason, way_out, site or sites.here())
@@ -70,7 +74,9 @@ class Standalone(Scratch):
 
     def drawing(self, generator: torch.Generator | None) -> None:
         if generator is None or generators.identity(generator) == generators.identity(torch.default_generator):
-            self.refuse("it draws random numbers on the CPU, or sets the seed", _USE_THE_KEY)
+            self.refuse(_DRAWS_ON_THE_CPU, _USE_THE_KEY)
+        if generator is random_state.default_generator and self.host_state is None:
+            self.host_state = torch.get_rng_state()
 
     def owns(self, value: Value) -> bool:
         return value.tape is self or value in self.constants or value.is_unwritten
@@ -151,11 +157,12 @@ def current() -> Standalone | None:
 
 
 def _assigning(module: torch.nn.Module, name: str, new: torch.Tensor | None) -> None:
-    if tape := current():
+    if not torch.compiler.is_dynamo_compiling() and (tape := current()):
         tape.assigning(module, name, new)
 
 
-register_module_buffer_registration_hook(_assigning)  # for good, since other threads go through the list of hooks
+# For good, since other threads go through the list of hooks.
+register_module_buffer_registration_hook(inlined_by_dynamo(_assigning))
 
 
 class Recording(NamedTuple):
@@ -211,6 +218,9 @@ def _recording(dtype: torch.dtype) -> Iterator[Standalone]:
     try:
         with diverted(uncut), settings.entered():
             yield tape
+        if tape.host_state is not None and not torch.equal(torch.get_rng_state(), tape.host_state):
+            torch.set_rng_state(tape.host_state)
+            tape.refuse(_DRAWS_ON_THE_CPU, _USE_THE_KEY)
     finally:
         if tape.refusal and tape.refusal is not sys.exception():  # it was swallowed, or wrapped
             raise tape.refusal
