@@ -64,7 +64,7 @@ compat: compat-oldest compat-newest
 
 compat-oldest: RELEASES := $(OLDEST)
 compat-newest: RELEASES := $(NEWEST)
-compat-newest: SWEEP = $(VENV)-$@/bin/python tests/opinfo/run.py database arguments
+compat-newest: SWEEP = OMP_NUM_THREADS=1 $(VENV)-$@/bin/python tests/opinfo/run.py database arguments -n 2
 # uv finds a Python, pyenv's too, or else fetches one. It also picks the torchvision that was built for each torch.
 compat-oldest compat-newest: $(VENV)/with-compat
 	PYENV_VERSION=$(COMPAT_PYTHON) $(BIN)/uv venv --quiet --clear --python $(COMPAT_PYTHON) $(VENV)-$@

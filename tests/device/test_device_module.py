@@ -85,7 +85,7 @@ def test_the_random_state_of_all_devices_can_be_restored():
     states = torch.limber.get_rng_state_all()
     first = torch.rand(3, device=DEV).cpu()
     torch.limber.set_rng_state_all(states)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(device_type=DEV):
         assert torch.equal(torch.rand(3, device=DEV).cpu(), first)
     assert torch.equal(torch.rand(3, device=DEV).cpu(), first)
 

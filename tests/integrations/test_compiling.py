@@ -369,3 +369,14 @@ def test_explain_names_a_function_that_dynamo_gives_up_on():
 
     assert torch.compile(function)(torch.ones(()).to(DEV)).item() == 2
     assert "Dynamo captures none of it" in repr(torch_limber.explain())
+
+
+def test_a_check_on_a_selections_size_is_traced_and_reads_nothing():
+    def function(x):
+        rows = x[x[:, 0] > -9]
+        torch._check(rows.shape[0] >= 2)
+        return rows.sum()
+
+    torch_limber.reset_metrics()
+    torch.testing.assert_close(torch.compile(function)(noise(5, 3).to(DEV)).cpu(), function(noise(5, 3)))
+    assert report.log.totals["trace"] and not report.log.totals["untraced"] and not torch_limber.metrics().size_reads

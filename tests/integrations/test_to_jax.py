@@ -150,6 +150,7 @@ def test_a_function_may_close_over_cpu_tensors():
         to_jax(lambda x: shift.add_(x))(jnp.ones(8))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Adam keeps its step on the default device, and reads it")
 def test_an_optimizers_step_inside():
     def step(weight, x):
         optimizer = torch.optim.Adam([weight.requires_grad_()], 0.1)

@@ -92,6 +92,7 @@ def test_a_selection_is_put_where_another_mask_says(length):
     torch.testing.assert_close(got.cpu(), run("cpu"))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its C++ broadcast_tensors asks for plain sizes")
 def test_a_loss_takes_a_target_from_another_selection():
     def losses(a, b):
         return F.mse_loss(a, b), F.binary_cross_entropy_with_logits(a, b.sigmoid(), pos_weight=a.new_full([3], 2))

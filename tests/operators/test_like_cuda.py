@@ -29,6 +29,8 @@ def test_a_dtype_that_only_cuda_has_for_an_operator(name, dtype):
     op = comparing.OPERATORS[name]
     samples = comparing.samples_of(op, torch.float32, 0, grad=dtype.is_floating_point and op.supports_autograd)
     sample = converted(next(s for s in samples if s[0].numel() > 1), torch.float32, dtype, "cpu")
+    if name == "__rmod__":  # an integer divisor must not be zero
+        sample = sample[0].clamp(min=1), *sample[1:]
     if name.endswith("rrelu"):
         sample = *sample[:2], {"training": False}
     ours, theirs = converted(sample, dtype, dtype, DEV), converted(sample, dtype, torch.float32, "cpu")

@@ -69,6 +69,8 @@ def _refusals(function, inputs, device):
     "name", [pytest.param(name, marks=[pytest.mark.long] * (name in ("gru", "one step"))) for name in LINEAR | OTHERS]
 )
 def test_the_same_later_writes_are_refused(name):
+    if name == "group norm" and torch.__version__ >= "2.14":
+        pytest.skip("the CPU now saves a scattered input itself, where the device saves a copy and refuses less")
     case = (LINEAR | OTHERS)[name]
     assert _refusals(*case, DEV) == _refusals(*case, "cpu")
 

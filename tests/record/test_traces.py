@@ -101,9 +101,9 @@ def test_an_int_that_outgrows_64_bits_is_left_to_the_function():
     ("function", "dtype", "bad"),
     [
         (lambda x, n: x.clone().fill_(n), torch.int8, 128),
-        (lambda x, n: torch.full_like(x, n), torch.int8, 127.5),
-        (lambda x, n: x.clamp(max=n), torch.uint8, 256),
-        (lambda x, n: x.clamp(max=n * n), torch.int32, 50_000),
+        (lambda x, n: torch.full_like(x, n), torch.int8, 128.5),
+        (lambda x, n: x.masked_fill(x > 1, n), torch.uint8, 256),
+        (lambda x, n: x.masked_fill(x > 1, n * n), torch.int32, 50_000),
         (lambda x, n: x.masked_fill(x > 1, n * 1000), torch.half, 66.0),
         (lambda x, n: x ** (9 - n), torch.int64, 10),
         (lambda x, n: torch.celu(x, 9 - n), torch.float, 9.0),

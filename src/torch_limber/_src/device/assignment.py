@@ -27,6 +27,15 @@ def _can_assign(old: torch.Tensor, new: torch.Tensor) -> bool:
     return _crosses(old, new) or NotImplemented
 
 
+if hasattr(torch.ops.aten, "shallow_copy_data_"):
+
+    @composite(torch.ops.aten.shallow_copy_data_.default)
+    def _assign_in_a_graph(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        """What newer releases capture for `old.data = new`."""
+        _assign(old, new)
+        return old
+
+
 def _assign(old: torch.Tensor, new: torch.Tensor) -> None:
     """`old.data = new`, where at least one of them is ours."""
     with pending.lock, tensors.without_subclass_function():

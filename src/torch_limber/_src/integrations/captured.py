@@ -34,6 +34,8 @@ class Captured:
             if node.op == "call_module" or (node.op == "call_function" and not dynamo.is_operator(node.target)):
                 name = getattr(node.target, "__name__", node.target)
                 raise dynamo.Declined(f"it calls {name}, which has to run each time")
+            if str(node.target).startswith("aten.shallow_copy_data_"):
+                raise dynamo.Declined("it assigns to a tensor's .data")
             if _may_raise_at_the_call(node):
                 raise dynamo.Declined(f"it calls {node.name}, whose error an `except` around it has to catch")
             # Dynamo skips a custom function's backward there, and forward mode's level belongs to the whole process.

@@ -23,7 +23,12 @@ class Switches:
         self._calls: dict[Node, tuple[Any, Any, Any]] = {}
         for node in graph.nodes:
             given = [other for other in node.all_input_nodes if not isinstance(dynamo.example(other), _NUMBERS)]
-            if node.op == "call_function" and not _has_result(node) and all(other in self._calls for other in given):
+            is_check = str(node.target).startswith("aten.") or "check" in getattr(node.target, "__name__", "")
+            if (
+                node.op == "call_function"
+                and not (is_check or _has_result(node))
+                and all(other in self._calls for other in given)
+            ):
                 self._calls[node] = node.target, node.args, node.kwargs
         with graph.inserting_before():
             done = graph.placeholder("switches_done")
@@ -38,7 +43,7 @@ class Switches:
         finally:
             for node, (target, *given) in self._calls.items():
                 if node not in done:
-                    with interrupts.suppress(Exception):  # it is the one that raised, or a check
+                    with interrupts.suppress(Exception):  # it is the one that raised
                         # Any size will do for a mode that is switched off again at once.
                         rest, keywords = map_arg(given, lambda other: done.get(other, 2))
                         done[node] = target(*rest, **keywords)

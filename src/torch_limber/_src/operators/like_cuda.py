@@ -3,10 +3,12 @@
 This is imported after the decompositions, and goes ahead of them.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
+from ..graph.form import FLOAT8
 from ..record.dispatch import ahead_of, call, composite
 from ..torch_internals import operators, tensors
 from ..torch_internals.operators import Op, Packet
@@ -20,17 +22,17 @@ def _converted(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
     return tensors.tree_map(lambda x: x.to(new) if isinstance(x, Tensor) and x.dtype == old else x, tree)
 
 
-def _in_float32(op: Op) -> None:
+def _in_float32(op: Op, narrow: Collection[torch.dtype] = _HALVES) -> None:
     @ahead_of(op)
     def widened(*args: Any, **kwargs: Any) -> Any:
         dtypes = {x.dtype for x in args if isinstance(x, Tensor) and x.is_floating_point()}
-        if len(dtypes) != 1 or (dtype := dtypes.pop()) not in _HALVES:
+        if len(dtypes) != 1 or (dtype := dtypes.pop()) not in narrow:
             return NotImplemented
         return _converted(call(op, *_converted(args, dtype, torch.float32), **kwargs), torch.float32, dtype)
 
 
 _WITHOUT_HALVES_ON_THE_CPU: list[Op | Packet] = [
-    *(aten.avg_pool3d, aten.avg_pool3d_backward, aten.round.decimals, aten.polygamma),
+    *(aten.avg_pool3d, aten.avg_pool3d_backward, aten.round.decimals, aten.polygamma, aten.trace),
     *(aten._upsample_bilinear2d_aa, aten._upsample_bilinear2d_aa_backward),
     *(aten._upsample_bicubic2d_aa, aten._upsample_bicubic2d_aa_backward),
     *(aten.multi_margin_loss, aten.multi_margin_loss_backward),
@@ -39,6 +41,7 @@ _WITHOUT_HALVES_ON_THE_CPU: list[Op | Packet] = [
 for _ops in _WITHOUT_HALVES_ON_THE_CPU:
     for _op in operators.functional_overloads(_ops):
         _in_float32(_op)
+_in_float32(aten.scatter.src, FLOAT8)
 
 
 @ahead_of(aten.abs.default)

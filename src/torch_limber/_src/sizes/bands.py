@@ -22,6 +22,7 @@ _HIGHS = [0, *(info.max for info in _INTS), *(torch.finfo(dtype).max for dtype i
 EDGES = sorted(
     {*(float(-high) for high in _HIGHS), *(float(info.min) for info in _INTS)}
     | {math.nextafter(high, math.inf) for high in _HIGHS}
+    | {float(info.max + 1) for info in _INTS}  # newer releases let a float round down to the greatest int
 )
 #: No dtype of 16 bits holds the first, and every wider one holds the second. Some kernels count up to a scalar.
 _PAST_NARROW, _WIDE = 1 << 16, (1 << 31) - 1

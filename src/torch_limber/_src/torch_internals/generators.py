@@ -22,6 +22,9 @@ def on_construction(is_ours: Callable[[torch.device | str | int], bool], make: C
     """
 
     class Constructing(type(torch.Generator)):  # type: ignore[misc]
+        # Or else this class's own would hide those of a class that is written in C, and pickle would not find it.
+        __module__, __doc__ = vars(type)["__module__"], vars(type)["__doc__"]
+
         def __call__(cls, *args: Device, **kwargs: Device) -> torch.Generator:
             given = [*args, *(place for name, place in kwargs.items() if name == "device")]
             is_place = len(given) == len(args) + len(kwargs) == 1 and isinstance(given[0], torch.device | str | int)

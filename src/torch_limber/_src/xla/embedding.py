@@ -143,9 +143,11 @@ def _pruned(used: list[bool], *others: Any) -> tuple[list[bool], core.JaxprEqn |
     return [True] * len(equation.invars), equation.replace(outvars=results, params={"body": pruned})
 
 
-def _checkified(
-    error: checkify.Error, enabled: frozenset[type], *operands: Array, body: Body
-) -> tuple[checkify.Error, list[Array]]:
+def _checkified(*arguments: Any, body: Body) -> tuple[checkify.Error, list[Array]]:
+    """From jax 0.12 on, a context comes ahead of the error."""
+    first = 0 if isinstance(arguments[0], checkify.Error) else 1
+    context, (error, enabled, *operands) = arguments[:first], arguments[first:]
+
     def report(failed: Array) -> None:
         for number, (kind, message) in enumerate(body.errors):
             checkify.check(
@@ -153,7 +155,9 @@ def _checkified(
             )
 
     results = _torch_p.bind(*operands, body=body)
-    return checkify.checkify_jaxpr(jax.make_jaxpr(report)(results[-1]), enabled, error, results[-1])[0], results
+    return checkify.checkify_jaxpr(*context, jax.make_jaxpr(report)(results[-1]), enabled, error, results[-1])[
+        0
+    ], results
 
 
 _torch_p = core.Primitive("torch")
