@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+import zlib
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # on a GPU, the workers share its memory
@@ -13,11 +14,10 @@ from sampling import quick
 from support import IS_LONG
 
 import torch_limber
-from torch_limber._src import debug
+from torch_limber._src import caches, debug
 from torch_limber._src.device import backward
+from torch_limber._src.policy import capacity, seen, stretches
 from torch_limber._src.record import sizes_as_ints
-from torch_limber._src.runtime.plan import seen, units
-from torch_limber._src.runtime.run import forget_programs
 from torch_limber._src.torch_internals import leaves
 
 debug.verify = True
@@ -42,12 +42,21 @@ def nothing_pending():
     """An error that a test leaves on the device fails that test, and not the next. Nor do its graphs count."""
     sizes_as_ints._escaped.clear()  # an earlier test's garbage may still hold an unread size
     sizes_as_ints._retire()
-    units.forget()
-    backward._patience.cache_clear()
-    leaves.local.has_new_filler = False
-    seen.varied.clear()
+    stretches.branches.forget()
+    capacity.steady_sizes.cache_clear()
+    seen.counts_at.cache_clear()
+    backward._replay_budget.cache_clear()
+    leaves.local.has_new_grad_setter = False
     yield
     torch_limber.sync()
+
+
+@pytest.fixture(autouse=True)
+def either_unit(request, monkeypatch):
+    """Half of the tests run each cut as one program, and the rest as users do, which is mostly in pieces."""
+    marker = request.node.get_closest_marker("unit")
+    by_name = (None, "program")[(zlib.crc32(request.node.name.encode()) + int(os.environ.get("UNIT_SEED", 0))) % 2]
+    monkeypatch.setattr(debug, "unit", marker.args[0] if marker else by_name)
 
 
 @pytest.fixture(autouse=True)
@@ -62,12 +71,12 @@ def debugging(monkeypatch):
 
     def switch(mode):
         torch_limber.sync()
-        forget_programs()
+        caches.clear()
         monkeypatch.setattr(debug, "mode", mode)
 
     yield switch
     torch_limber.sync()
-    forget_programs()
+    caches.clear()
 
 
 @pytest.fixture
@@ -82,7 +91,7 @@ def plain_and_poison(request, debugging):
 
 @pytest.fixture
 def unit(monkeypatch):
-    """Makes every cut run as a "program", or as "pieces"."""
+    """Makes every cut run in one of the ways of `debug.unit`."""
     return lambda way: monkeypatch.setattr(debug, "unit", way)
 
 

@@ -90,7 +90,7 @@ def nothing_runs():
 
 def replaying():
     """Within the block, each `backward()` is tried as a trace, however small or new its graph."""
-    return mock.patch.object(backward._Patience, "is_due", lambda *_: True)
+    return mock.patch.object(backward._ReplayBudget, "is_due", lambda *_: True)
 
 
 def in_new_process(program, imports="torch, torch_limber", **variables):

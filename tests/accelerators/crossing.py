@@ -10,9 +10,10 @@ import torch
 from opinfo import comparing
 from support import DEV
 
+from torch_limber._src import caches
 from torch_limber._src.runtime import pending
 from torch_limber._src.runtime.cache import executables
-from torch_limber._src.runtime.run import Run, forget_programs
+from torch_limber._src.runtime.run import Run
 from torch_limber._src.xla import backend
 from torch_limber._src.xla.accelerators import Cuda, Tpu
 from torch_limber._src.xla.lowering import Lowering
@@ -35,7 +36,7 @@ def _pending_plan():
 def plans_of(work):
     """What `work` leaves pending is neither compiled nor run. Only what it reads on the way is."""
     plans, build = [], executables.build
-    forget_programs()
+    caches.clear()
     with (
         mock.patch.object(pending.local, "pending", pending.Pending(), create=True),
         mock.patch.object(executables, "build", lambda plan: plans.append(plan) or build(plan)),

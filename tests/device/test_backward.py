@@ -14,8 +14,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import torch_limber
+from torch_limber._src import tuning
 from torch_limber._src.record.dispatch import handlers
-from torch_limber._src.runtime import limits, report
+from torch_limber._src.runtime import report
 from torch_limber._src.torch_internals import describing, gathering
 
 
@@ -288,7 +289,7 @@ def test_a_saved_gradient_that_the_pass_adds_to_is_noticed(part):
 
 
 def test_a_pass_that_is_long_enough_to_be_cut_stays_with_the_engine(monkeypatch):
-    monkeypatch.setattr(limits, "SOFT_CALLS", 16)
+    monkeypatch.setattr(tuning, "SOFT_CALLS", 16)
     torch_limber.sync()
     x = noise(3).to(DEV).requires_grad_()
     for _ in range(4):

@@ -14,7 +14,7 @@ from fuzz.writing import LENGTHS, Writer, attempt, namespace, variables
 from support import DEV, strides
 
 import torch_limber
-from torch_limber._src.runtime.run import forget_programs
+from torch_limber._src import caches
 
 #: Lines that only the device can find wrong.
 MISTAKES = [
@@ -175,7 +175,7 @@ def fault(batch):
             return error
         finally:
             attempt("sync()", {"sync": torch_limber.sync})
-            forget_programs()
+            caches.clear()
     return None
 
 

@@ -1,27 +1,30 @@
 """The ways to run a program on the device. A batch takes one from each group."""
 
 import contextlib
-import math
 from unittest import mock
 
 from fuzz import tracing
 
-from torch_limber._src import debug
+from torch_limber._src import debug, tuning
 from torch_limber._src.device import backward
-from torch_limber._src.runtime.plan import capacity, pieces
-from torch_limber._src.xla import lowering
+from torch_limber._src.policy import budget
 
 #: For each way, how often it is taken, and the settings that it changes. The rare ones are several times dearer.
 GROUPS = [
     {
-        "draft": (15, (capacity, "patience", lambda *_, **__: 1 << 30)),
-        "optimised": (1, (capacity, "patience", lambda *_, **__: math.inf)),
+        "draft": (15, (budget, "starts_as_draft", lambda *_: True)),
+        "optimised": (1, (budget, "starts_as_draft", lambda *_: False)),
     },
     {"plain": (7, (debug, "mode", "")), "poison": (1, (debug, "mode", "poison"))},
-    {"kept": (1,), "donated": (1, (lowering, "LEAST_DONATION", 0), (pieces, "LEAST_DONATION", 0))},
+    {"kept": (1,), "donated": (1, (tuning, "LEAST_DONATION", 0))},
     {"recorded": (23, (tracing, "IS_ON", False)), "traced": (1, (tracing, "IS_ON", True))},
-    {"whole": (31, (debug, "unit", "program")), "pieces": (1, (debug, "unit", "pieces"))},
-    {"engine": (1,), "replayed": (1, (backward._Patience, "is_due", lambda *_: True))},
+    {
+        "whole": (8, (debug, "unit", "program")),
+        "pieces": (5, (debug, "unit", "pieces")),
+        "calls": (1, (debug, "unit", "calls")),
+        "haste": (2, (debug, "unit", "haste")),
+    },
+    {"engine": (1,), "replayed": (1, (backward._ReplayBudget, "is_due", lambda *_: True))},
 ]
 _SETTINGS = {name: settings for group in GROUPS for name, (_, *settings) in group.items()}
 

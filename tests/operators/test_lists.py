@@ -7,7 +7,8 @@ import torch
 from support import DEV, assert_like_cpu, counting, noise, to_host
 
 import torch_limber
-from torch_limber._src.runtime import limits, pending
+from torch_limber._src import tuning
+from torch_limber._src.runtime import pending
 
 SHAPES = [(3, 4), (5,), (), (2, 1, 3)]
 
@@ -134,7 +135,7 @@ def test_lists_of_other_sizes_share_a_trace_and_stop_compiling():
         hosts = _tensors(0, [(length, 2), (length + 1,)])
         with counting() as counts:
             results = torch._foreach_exp([x.to(DEV) for x in hosts])
-            traces.add(_calls()[-1].fragment.pattern)
+            traces.add(_calls()[-1].fragment.block)
             torch.testing.assert_close(to_host(results), torch._foreach_exp(hosts))
     assert len(traces) == 1
     assert counts["compiles"] == 0
@@ -162,7 +163,7 @@ def test_a_late_error_takes_back_a_list_that_came_after_it():
 
 
 def test_a_loop_of_lists_that_nobody_reads_is_cut_by_its_rows(monkeypatch):
-    monkeypatch.setattr(limits, "SOFT_CALLS", 16)
+    monkeypatch.setattr(tuning, "SOFT_CALLS", 16)
     torch_limber.sync()
     tensors = [x.to(DEV) for x in _tensors(0)]
     for _ in range(30):

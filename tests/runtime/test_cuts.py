@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from support import DEV, counting, noise
 
 import torch_limber
+from torch_limber._src import tuning
 from torch_limber._src.graph import Tape, Value
+from torch_limber._src.policy import limits, planner
 from torch_limber._src.record.recipe import recipes
-from torch_limber._src.runtime import limits, pending, run
-from torch_limber._src.runtime.plan import planner
+from torch_limber._src.runtime import pending, run
 
 pytestmark = pytest.mark.usefixtures("cold")
 
@@ -44,7 +45,7 @@ def test_a_training_loop_has_the_same_programs_whether_it_reads_always_sometimes
 
 
 def test_a_long_chain_that_is_never_read_is_cut_into_repeats_of_one_program(monkeypatch):
-    monkeypatch.setattr(limits, "SOFT_CALLS", 100)
+    monkeypatch.setattr(tuning, "SOFT_CALLS", 100)
     pending.current().cut("the limit changed")
     x, longest = torch.zeros(3, dtype=torch.int64, device=DEV), 0
     for _ in range(5000):
@@ -64,7 +65,7 @@ def test_a_graph_deeper_than_the_recursion_limit_runs_forward_and_backward():
 
 
 def test_uploads_that_nobody_holds_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(tuning, "MOST_DEAD_BYTES", 1 << 20)
     pending.current().cut("the limit changed")
     total, most = torch.zeros((), device=DEV), 0
     for step in range(200):
@@ -112,7 +113,7 @@ def test_a_value_is_freed_without_the_garbage_collector():
 
 def test_programs_and_recipes_are_kept_within_their_limits(monkeypatch):
     monkeypatch.setattr(planner, "MOST_PROGRAMS", 2)
-    monkeypatch.setattr(recipes, "room", 32)
+    monkeypatch.setattr(recipes, "limit", 32)
     recipes.clear()
     gc.collect()
     for length in (3, 5, 40, 400, 4000, 3, *range(6, 20)):

@@ -10,7 +10,7 @@ from support import DEV, counting, in_new_process
 
 import torch_limber
 from torch_limber._src.graph import Tape
-from torch_limber._src.graph.trace import SLOT_BITS
+from torch_limber._src.graph.slots import slot_at
 from torch_limber._src.graph.verify import MalformedGraph, verify
 from torch_limber._src.runtime import pending
 from torch_limber._src.xla.lowering import Lowering
@@ -82,7 +82,7 @@ def recorded():
 @pytest.mark.parametrize(
     ("position", "damage", "fault"),
     [
-        (0, lambda calls: {"edges": (1 << SLOT_BITS,)}, "a later call"),
+        (0, lambda calls: {"edges": (slot_at(1),)}, "a later call"),
         (1, lambda calls: {"edges": ()}, "number of inputs"),
         (0, lambda calls: {"late": ()}, "number of scalars"),
         (1, lambda calls: {"outputs": calls[0].outputs}, "is no"),

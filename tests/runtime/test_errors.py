@@ -137,7 +137,7 @@ def failing_once(monkeypatch, owner, name, error):
         monkeypatch.setattr(owner, name, original)
         raise error
 
-    run.forget_programs()
+    run.caches.clear()
     monkeypatch.setattr(owner, name, fail)
 
 

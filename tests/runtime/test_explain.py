@@ -5,14 +5,14 @@ import torch
 from support import DEV, nothing_runs
 
 import torch_limber
+from torch_limber._src import caches
 from torch_limber._src.runtime import report
-from torch_limber._src.runtime.run import forget_programs
 
 
 @pytest.fixture(autouse=True)
 def cold(tmp_path, monkeypatch):
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    forget_programs()
+    caches.clear()
     torch_limber.reset_metrics()
 
 

@@ -5,13 +5,13 @@ import torch
 from support import DEV, counting, noise
 
 import torch_limber
-from torch_limber._src.xla import program
+from torch_limber._src import tuning
 
 
 @pytest.fixture(autouse=True)
 def even_for_small_programs(monkeypatch, debugging):
     debugging("")
-    monkeypatch.setattr(program, "LONG", 0)
+    monkeypatch.setattr(tuning, "LONG_RUN", 0)
 
 
 def deep(x, weight, factor=1.0):

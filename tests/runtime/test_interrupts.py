@@ -12,10 +12,9 @@ from support import DEV, in_new_process, noise
 from torch.nn import functional
 
 import torch_limber
-from torch_limber._src import debug, interrupts
+from torch_limber._src import caches, debug, interrupts
 from torch_limber._src.record import dispatch
 from torch_limber._src.runtime import pending
-from torch_limber._src.runtime.run import forget_programs
 from torch_limber._src.xla import lowering
 
 KINDS = (KeyboardInterrupt, TimeoutError, RuntimeError)
@@ -70,7 +69,7 @@ def test_while_a_size_is_read_for_an_argument(monkeypatch, kind):
 
 def test_while_a_program_is_lowered_the_work_stays_pending(monkeypatch, kind, tmp_path):
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    forget_programs()
+    caches.clear()
     x = noise(4).to(DEV).cos_()
     with monkeypatch.context() as patch, pytest.raises(kind) as caught:
         patch.setattr(lowering.Lowering, "_node", interrupt)

@@ -7,20 +7,20 @@ import torch
 from support import DEV, assert_like_cpu, counting, noise, to_host
 
 import torch_limber
+from torch_limber._src import caches
+from torch_limber._src.policy import pieces, units
 from torch_limber._src.runtime.cache import loaded
-from torch_limber._src.runtime.plan import pieces, units
-from torch_limber._src.runtime.run import forget_programs
 
 
 @pytest.fixture(params=["single calls", "stretches"])
 def in_pieces(request, unit, monkeypatch):
-    forget_programs()
+    caches.clear()
     unit("pieces")
     if request.param == "stretches":
         monkeypatch.setattr(pieces.Variant, "earn", lambda *_: True)
     yield
     torch_limber.sync()
-    forget_programs()
+    caches.clear()
 
 
 def unrolled(device, steps, seed=0):
@@ -46,7 +46,7 @@ def test_an_irregular_loop_stops_compiling_and_gives_the_same_bits_again(cold):
     assert counts[-1].compiles < 30 and counts[-1].compiles - counts[20].compiles <= 3  # a few more stretches
     assert counts[-1].executions - counts[20].executions < 20 * 16 * 3  # each use of the cell is 7 calls
     assert "ran in pieces" in str(torch_limber.explain()) and "ran whole" in str(torch_limber.explain())
-    forget_programs()
+    caches.clear()
     torch_limber.reset_metrics()
     again, counts = zip(*run())
     assert all(map(torch.equal, weights, again)) and counts[-1].compiles == 0

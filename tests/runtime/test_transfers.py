@@ -11,8 +11,8 @@ from support import DEV, counting, noise
 import torch_limber
 from torch_limber._src.graph.paths import box_around
 from torch_limber._src.layout import Layout
+from torch_limber._src.policy import units
 from torch_limber._src.runtime import refitting
-from torch_limber._src.runtime.plan import units
 from torch_limber._src.xla import backend
 
 

@@ -7,13 +7,13 @@ from torch import nn
 from torch.nn import functional
 
 import torch_limber
-from torch_limber._src.runtime import limits, report
-from torch_limber._src.runtime.plan import capacity
-from torch_limber._src.xla import program
+from torch_limber._src import tuning
+from torch_limber._src.policy import capacity
+from torch_limber._src.runtime import report
 
 
 def test_a_size_that_is_needed_after_an_automatic_cut_counts_as_read(monkeypatch):
-    monkeypatch.setattr(limits, "SOFT_CALLS", 32)
+    monkeypatch.setattr(tuning, "SOFT_CALLS", 32)
     x = (torch.arange(8.0).to(DEV) + 1).relu()
     torch_limber.sync()
     with counting() as counts, torch_limber.strict():
@@ -48,7 +48,7 @@ def test_a_step_with_no_check_ahead_of_it_does_not_wait(cold):
 
 @pytest.mark.parametrize("reads", [False, True], ids=["never reading", "reading"])
 def test_a_loop_that_never_reads_has_its_checks_run_ahead_of_its_work(reads, cold, monkeypatch):
-    monkeypatch.setattr(program, "LONG", 0)
+    monkeypatch.setattr(tuning, "LONG_RUN", 0)
     monkeypatch.setattr(capacity, "compile_cost", lambda nodes: 1)
 
     def loss_of(y, step):

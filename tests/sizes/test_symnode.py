@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import DEV, counting, nothing_runs
 
 import torch_limber
-from torch_limber._src.sizes import Scope, face, symbol
+from torch_limber._src.sizes import Scope, symbol, to_torch
 
 
 class Known(Scope):
@@ -21,7 +21,7 @@ class Known(Scope):
     def __init__(self, values):
         super().__init__()
         self.values, self.reads = values, 0
-        self.sizes = [face(symbol(index, 0, high), self) for index, high in enumerate((6, math.inf))]
+        self.sizes = [to_torch(symbol(index, 0, high), self) for index, high in enumerate((6, math.inf))]
 
     def read(self, size=None):
         self.reads += 1

@@ -12,8 +12,9 @@ if mode not in MODES:
 #: Whether every graph is verified before it is lowered. The tests turn this on.
 verify = bool(mode)
 
-#: Makes every cut run in one way, for the tests.
-unit: Literal["program", "pieces"] | None = None
+#: For the tests, makes every cut run as one "program", in "pieces" or as single "calls". With "haste", every quicker
+#: program is ordered at once, and takes over at the next cut.
+unit: Literal["program", "pieces", "calls", "haste"] | None = None
 
 #: Whether limber may change settings of the whole process to make its steps quicker.
 tunes_process = os.environ.get("LIMBER_TUNE_PROCESS") != "0"

@@ -10,7 +10,6 @@ reach the user as itself, and leave the device usable. So:
 - C++ runs no handler where it cannot throw: see Note [The device guard].
 """
 
-import concurrent.futures
 import contextlib
 import ctypes
 import functools
@@ -24,7 +23,6 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeAlias, TypeVar
 
-Result = TypeVar("Result")
 Error = TypeVar("Error", bound=BaseException)
 _Handler: TypeAlias = Callable[[int, FrameType | None], object]
 
@@ -87,20 +85,6 @@ def deferred() -> Iterator[None]:
             restoring.callback(signal.signal, number, handler)
             signal.signal(number, hold)
         yield
-
-
-def aside(job: Callable[[], Result]) -> Result:
-    """Runs a long job in a thread, and waits. A signal ends the wait at once, and Python exits only after the job.
-
-    XLA would leave a thread of its own behind, which crashes as the process ends.
-    """
-    if not _may_be_interrupted():
-        return job()
-    with deferred():
-        pool = concurrent.futures.ThreadPoolExecutor(1, "limber")
-        future = pool.submit(job)
-        pool.shutdown(wait=False)
-    return future.result()
 
 
 def raising_signals_again(hook: Callable[[Any], object]) -> Callable[[Any], object]:

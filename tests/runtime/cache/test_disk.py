@@ -7,21 +7,21 @@ import torch
 from support import DEV, counting, in_new_process
 
 import torch_limber
+from torch_limber._src import caches, tuning
 from torch_limber._src.runtime.cache import disk
-from torch_limber._src.runtime.run import forget_programs
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(disk, "_has_warned", False)
-    forget_programs()
+    caches.clear()
     return tmp_path / "cache"
 
 
 def as_a_new_process(width=4):
     """Forgets what is in memory, runs a loop of changing lengths and counts, and says how many compiles it took."""
-    forget_programs()
+    caches.clear()
     with counting() as counts:
         for length in range(20, 40):
             host = torch.arange(length * width, dtype=torch.float64).view(length, width)
@@ -77,7 +77,7 @@ def test_only_the_owner_can_read_it_and_what_others_could_write_is_ignored(cache
 
 
 def test_it_stays_within_its_size_and_keeps_what_was_used_last(cache, monkeypatch):
-    monkeypatch.setattr(disk, "MOST_BYTES", 16_000)
+    monkeypatch.setattr(tuning, "MOST_BYTES_ON_DISK", 16_000)
     for i in range(40):
         disk.store(str(i), bytes(1000))
         os.utime(cache / f"{i}.limber", (i, i))

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_like_cpu, noise
 
-from torch_limber._src.runtime.run import forget_programs
+from torch_limber._src import caches
 from torch_limber._src.xla import backend
 
 pytestmark = pytest.mark.one_in(2)
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.one_in(2)
 def elsewhere(monkeypatch, tmp_path, plain_and_poison):
     monkeypatch.setattr(backend, "_TARGETS", {})
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    forget_programs()
+    caches.clear()
 
 
 @pytest.mark.parametrize("threshold", [0, -9, 9])

@@ -4,7 +4,7 @@ from pathlib import Path
 import jaxlib
 import pytest
 
-from torch_limber._src.runtime.run import forget_programs
+from torch_limber._src import caches
 from torch_limber._src.xla import backend
 
 
@@ -12,9 +12,9 @@ from torch_limber._src.xla import backend
 def compiled_anew(monkeypatch, tmp_path):
     """A program's key does not say which guards it was made with."""
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    forget_programs()
+    caches.clear()
     yield
-    forget_programs()
+    caches.clear()
 
 
 @pytest.fixture

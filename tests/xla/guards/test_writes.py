@@ -8,8 +8,8 @@ from fuzz.ways import running
 from support import DEV, noise, through_mask
 
 import torch_limber
+from torch_limber._src import caches
 from torch_limber._src.runtime.cache import executables
-from torch_limber._src.runtime.run import forget_programs
 from torch_limber._src.xla import backend
 
 WRITES = [
@@ -54,7 +54,7 @@ def compiled(monkeypatch):
     monkeypatch.setattr(executables, "_compile", lambda *arguments: made.append(compile_(*arguments)) or made[-1])
 
     def code(function):
-        forget_programs()
+        caches.clear()
         with running("optimised", "donated"):
             function()
             torch_limber.sync()

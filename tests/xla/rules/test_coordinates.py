@@ -25,7 +25,7 @@ def test_they_index_as_on_the_cpu(plain_and_poison, use, dynamic):
 @pytest.mark.parametrize("use", USES)
 def test_the_program_has_no_check(use, unit):
     unit("program")
-    run.forget_programs()
+    run.caches.clear()
     x = noise(7, 3).to(DEV).requires_grad_()
     use(x).sum().backward()
     torch_limber.sync()

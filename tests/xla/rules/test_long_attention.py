@@ -7,8 +7,8 @@ from support import DEV, assert_like_cpu, noise
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_limber
+from torch_limber._src import caches
 from torch_limber._src.operators.decompositions import attention as choice
-from torch_limber._src.runtime.run import forget_programs
 from torch_limber._src.xla.rules import attention, scores
 
 attend = F.scaled_dot_product_attention
@@ -21,7 +21,7 @@ def tiny_blocks(monkeypatch, tmp_path, poison):
     monkeypatch.setattr(scores, "_BLOCK", 4)
     monkeypatch.setattr(scores, "_TILE", 1)
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    forget_programs()
+    caches.clear()
 
 
 def tensors(queries=11, keys=14, heads=4, key_heads=4, width=3):

@@ -6,7 +6,6 @@ calls that the engine would have made, in its order, so a loop keeps its program
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 import threading
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import debug, interrupts, sites
+from .. import caches, debug, interrupts, sites, tuning
 from ..operators import counting
 from ..record import sizes_as_ints
 from ..record.dispatch import run
@@ -30,45 +29,42 @@ from ..torch_internals import ambient, autograd, engine, formulas, gathering, te
 from ..torch_internals.formulas import Gradients
 from ..torch_internals.gathering import Gathered
 
-#: A smaller graph gains nothing.
-_LEAST_NODES = 4
-#: A pass earns 1, and a replay more. So misses take about a hundredth of a loop that never repeats.
-_EARNED_BY_REPLAY, _PRICE_OF_MISS, _MOST_CREDIT = 16, 128, 512
-_MOST_PLACES = _MOST_LENGTHS = 256
 _GRAD_DTYPE = operator.attrgetter("grad_dtype")
 
 
-class _Patience:
+class _ReplayBudget:
     """When a place in the user's code tries a replay. A *miss* is a try that records or is refused, and costs time.
 
     A graph is guessed to repeat if one with as many nodes has come before, and has not been forgotten.
     """
 
     def __init__(self) -> None:
-        self._credit = _MOST_CREDIT
+        self._credit = tuning.MOST_CREDIT
         #: For each number of nodes that has come, whether the last try was a replay.
         self._has_hit: dict[int, bool] = {}
 
     def is_due(self, nodes: int) -> bool:
-        self._credit = min(self._credit + 1, _MOST_CREDIT)
+        self._credit = min(self._credit + 1, tuning.MOST_CREDIT)
         if nodes in self._has_hit:
-            return nodes >= _LEAST_NODES and (self._has_hit[nodes] or self._credit >= _PRICE_OF_MISS)
-        if len(self._has_hit) >= _MOST_LENGTHS:
+            return nodes >= tuning.LEAST_REPLAYED_NODES and (
+                self._has_hit[nodes] or self._credit >= tuning.PRICE_OF_MISS
+            )
+        if len(self._has_hit) >= tuning.CACHE_ENTRIES:
             self._has_hit.clear()
         self._has_hit[nodes] = False
         return False
 
     def note(self, nodes: int, has_missed: bool) -> None:
-        self._credit += -_PRICE_OF_MISS if has_missed else _EARNED_BY_REPLAY
+        self._credit += -tuning.PRICE_OF_MISS if has_missed else tuning.EARNED_BY_REPLAY
         self._has_hit[nodes] = not has_missed
 
     def forget(self, nodes: int) -> None:
         self._has_hit.pop(nodes, None)
 
 
-@functools.lru_cache(maxsize=_MOST_PLACES)
-def _patience(_site: sites.Site) -> _Patience:
-    return _Patience()
+@caches.lru()
+def _replay_budget(_site: sites.Site) -> _ReplayBudget:
+    return _ReplayBudget()
 
 
 class _Replay:
@@ -113,12 +109,12 @@ def _backward(roots: Any, run_engine: Callable[[], object]) -> None:
         run_engine()
         return
     site, nodes, tape = sites.here(), autograd.next_number() - _local.start, pending.current().tape
-    is_due = _patience(site).is_due(nodes) and not _is_watched()
+    is_due = tuning.on.backward_replay and _replay_budget(site).is_due(nodes) and not _is_watched()
     # As one handler, so that no cut falls where the saved tensors are still held and would be outputs.
     if not (is_due and run(lambda *_: _try(roots, run_engine, site, nodes), (), {})):
         run_engine()
         if not tape.is_open:  # a trace is never cut, so it would be another program, and maybe a huge one
-            _patience(site).forget(nodes)
+            _replay_budget(site).forget(nodes)
     _local.start = autograd.next_number()
 
 
@@ -140,12 +136,12 @@ def _try(roots: Sequence[Tensor], run_engine: Callable[[], object], site: sites.
         if not gathering.is_refusal(error):
             warnings.warn(f"limber cannot replay a backward pass, so it takes longer: {error!r}", stacklevel=1)
         report.log.note("untraced", f"a whole backward pass, since {reason:.100}", site)
-        _patience(site).note(nodes, has_missed=True)
+        _replay_budget(site).note(nodes, has_missed=True)
         return False
     finally:
         tags.local.current = None
     if graph:
-        _patience(site).note(nodes, has_missed=_play(graph, own.sizes, site))
+        _replay_budget(site).note(nodes, has_missed=_play(graph, own.sizes, site))
     return bool(graph)
 
 

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
+from .. import tuning
 from ..record.tensor import LimberTensor
 from ..record.traces import Traced
 from ..torch_internals.optimizers import around_total_norm
 
 _FORM = operator.attrgetter("_form")
-#: A shorter list gains nothing.
-_LEAST_TENSORS = 16
 _latest: list[object] = []
 
 
@@ -28,7 +27,8 @@ def _total_norm(
 ) -> Tensor:
     """A list that keeps changing, as under LayerDrop, is not worth a recording each time."""
     global _latest
-    if type(tensors) is list and len(tensors) >= _LEAST_TENSORS and set(map(type, tensors)) == {LimberTensor}:
+    is_long = tuning.on.clipping_replay and type(tensors) is list and len(tensors) >= tuning.LEAST_CLIPPED
+    if is_long and set(map(type, tensors)) == {LimberTensor}:
         earlier, _latest = _latest, list(map(_FORM, tensors))
         if earlier == _latest and not (error_if_nonfinite or others or options):
             with torch.no_grad():

@@ -175,7 +175,7 @@ memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 
 
 def empty_cache() -> None:
-    pending.free_spent()
+    """limber keeps no buffer that no tensor holds."""
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:

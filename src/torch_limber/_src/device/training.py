@@ -12,6 +12,7 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from .. import tuning
 from ..graph import Tape
 from ..graph.failure import Milestone
 from ..record.dispatch import Args, Kwargs
@@ -23,8 +24,6 @@ from ..torch_internals.hooks import Parameters, Result
 from ..torch_internals.optimizers import make_state
 from .host_state import HostState
 
-#: With fewer weights than this, in fewer tensors than this, a second program on each step costs more than it saves.
-_LEAST_WEIGHTS, _LEAST_TENSORS = 1 << 14, 64
 _BEGAN, _FINISHED = "an optimizer began a step", "an optimizer finished a step"
 
 
@@ -48,7 +47,7 @@ def is_ours(optimizer: Optimizer) -> bool:
 
 def _is_large(optimizer: Optimizer) -> bool:
     sizes = [parameter.numel() for group in optimizer.param_groups for parameter in group["params"]]
-    return len(sizes) >= _LEAST_TENSORS or bool(sum(sizes) >= _LEAST_WEIGHTS)
+    return len(sizes) >= tuning.LEAST_UPDATED_TENSORS or bool(sum(sizes) >= tuning.LEAST_UPDATED_WEIGHTS)
 
 
 def _is_nested() -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from .. import tuning
 from ..operators.fused_optimizers import update
 from ..record.dispatch import Kwargs, run
 from ..record.tensor import LimberTensor
@@ -115,7 +116,7 @@ def _or_loop(
     """Where `whole` declines and the options are such that `foreach` differs from the CPU's loop, runs that loop."""
 
     def offered(params: list[Tensor], *lists: list[Tensor], **options: Any) -> bool:
-        if whole(params, *lists, **options):
+        if tuning.on.grouped_updates and whole(params, *lists, **options):
             return True
         if needs_loop := differs(options) and any(isinstance(param, LimberTensor) for param in params):
             functional(params, *lists, foreach=False, **options)

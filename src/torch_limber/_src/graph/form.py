@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from .. import caches, tuning
 from ..layout import Layout
 from ..layout.layout import extent
 from ..sizes import Expr, Size, substitute
@@ -75,7 +76,7 @@ class Form:
         return self.with_layout(Layout(sizes, strides, substitute(self.layout.offset, facts)))
 
 
-_shared = functools.lru_cache(maxsize=1 << 14)(Form)
+_shared = caches.lru(tuning.MANY_ENTRIES)(Form)
 
 
 def form_of(dtype: torch.dtype, layout: Layout, conj: bool = False, neg: bool = False) -> Form:

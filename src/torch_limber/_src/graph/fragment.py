@@ -1,6 +1,6 @@
 """The nodes that one operator call adds to the graph, and the builder that makes them.
 
-A fragment is built once and recorded many times. Its *pattern* goes into a graph's key, and its *numbers* do not.
+A fragment is built once and recorded many times. Its *block* goes into a graph's key, and its *numbers* do not.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ import torch
 from ..sizes import Expr, Real, Size, Undecided
 from ..sizes.expr import Atom
 from ..sizes.parameters import by_monomial, is_formula, marked
+from .block import Block, Pattern
 from .form import Form
-from .pattern import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Pattern, Spec, Term, Variable
-from .trace import Trace
+from .node import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Spec, Term, Variable
 
 
 class Ref(NamedTuple):
@@ -54,14 +54,14 @@ class Late(NamedTuple):
 
 
 class Fragment(NamedTuple):
-    pattern: Pattern | Trace
+    block: Block
     #: Eight bytes each.
     numbers: bytes
     #: The base form of each output.
     forms: tuple[Form, ...]
     #: For messages: the operator's name, or what a check on sizes has to say.
     label: str
-    #: For each of the pattern's symbols, which of the tape's it is. So every expert of a layer has the same patterns.
+    #: For each of the block's symbols, which of the tape's it is. So every expert of a layer has the same patterns.
     symbols: tuple[int, ...]
 
 
@@ -107,7 +107,9 @@ class Builder:
             if ref.place < len(self.inputs) or ref.place in places or ref.sizes != self._refs[ref.place].sizes:
                 ref = self.node("convert", ref.dtype, ref.sizes, x=ref)
             places.append(ref.place)
-        pattern = Pattern.of(self._inputs, tuple(self._nodes), tuple(places), "".join(self._kinds), self._late)
+        pattern = Pattern.of(
+            self._inputs, tuple(self._nodes), tuple(places), "".join(self._kinds), self._late, len(self._symbols)
+        )
         numbers = pack(pattern.numbers, self._numbers)
         return Fragment(pattern, numbers, tuple(form for _, form in outputs), label, tuple(self._symbols))
 

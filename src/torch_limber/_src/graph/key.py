@@ -12,43 +12,40 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .pattern import Computed, Pattern, Term
+from .block import Block, Pattern
+from .node import Computed, Term
+from .slots import Edge, Slot, position_of, slot_at
 from .tape import Call
-from .trace import SLOT_BITS, Trace
 
-_FRAGMENT, _EDGES, _LATE, _NUMBERS, _PATTERN, _SYMBOLS = map(
-    operator.attrgetter, ("fragment", "edges", "late", "fragment.numbers", "pattern", "symbols")
+_FRAGMENT, _EDGES, _LATE, _NUMBERS, _BLOCK, _SYMBOLS = map(
+    operator.attrgetter, ("fragment", "edges", "late", "fragment.numbers", "block", "symbols")
 )
 
 
 class Key(NamedTuple):
     """For each call: what it computes, where its inputs come from, and which of the graph's symbols it uses."""
 
-    patterns: tuple[Pattern | Trace, ...]
-    edges: tuple[tuple[int, ...], ...]
+    blocks: tuple[Block, ...]
+    edges: tuple[tuple[Edge, ...], ...]
     symbols: tuple[tuple[int, ...], ...]
 
     @classmethod
     def of(cls, calls: Sequence[Call]) -> Key:
         fragments = list(map(_FRAGMENT, calls))
-        return cls(tuple(map(_PATTERN, fragments)), tuple(map(_EDGES, calls)), tuple(map(_SYMBOLS, fragments)))
+        return cls(tuple(map(_BLOCK, fragments)), tuple(map(_EDGES, calls)), tuple(map(_SYMBOLS, fragments)))
 
-    def expanded(self) -> tuple[Key, dict[int, int] | None]:
-        """The key with each trace's calls in its place, and the slot that each value then has, if any has moved."""
-        if Trace not in map(type, self.patterns):
+    def flattened(self) -> tuple[Key, dict[Slot, Slot] | None]:
+        """The key with each block's calls in its place, and the slot that each value then has, if any has moved."""
+        if Block not in map(type, self.blocks):
             return self, None
-        calls: list[tuple[Pattern, tuple[int, ...], tuple[int, ...]]] = []
-        slots: dict[int, int] = {}
-        for position, (pattern, edges, symbols) in enumerate(zip(*self)):
-            first, inputs = len(calls) << SLOT_BITS, tuple([slots.get(edge, edge) for edge in edges])
-            if isinstance(pattern, Trace):
-                for call in pattern.calls:
-                    inner = tuple([inputs[~edge] if edge < 0 else first + edge for edge in call.edges])
-                    calls.append((call.pattern, inner, call.symbols and tuple([symbols[i] for i in call.symbols])))
-            else:
-                calls.append((pattern, inputs, symbols))
-            made = pattern.outputs if isinstance(pattern, Trace) else range(len(pattern.outputs))
-            slots.update({(position << SLOT_BITS) + i: first + slot for i, slot in enumerate(made)})
+        calls: list[tuple[Pattern, tuple[Edge, ...], tuple[int, ...]]] = []
+        slots: dict[Slot, Slot] = {}
+        for position, (block, edges, symbols) in enumerate(zip(*self)):
+            first, inputs = slot_at(len(calls)), tuple([slots.get(edge, edge) for edge in edges])
+            for call in block.calls:
+                inner = tuple([inputs[~edge] if edge < 0 else first + edge for edge in call.edges])
+                calls.append((call.pattern, inner, call.symbols and tuple([symbols[i] for i in call.symbols])))
+            slots.update(enumerate([first + slot for slot in block.outputs], slot_at(position)))
         return Key(*zip(*calls)), slots
 
 
@@ -62,11 +59,11 @@ class Count(NamedTuple):
 
 
 class Graph:
-    """All that the runs of one key have in common. The key holds no trace."""
+    """All that the runs of one key have in common. The key is a flattened one."""
 
     def __init__(self, key: Key) -> None:
         self.key, self.edges, self.symbols = key, key.edges, key.symbols
-        self.patterns: tuple[Pattern, ...] = key.patterns  # type: ignore[assignment]
+        self.patterns: tuple[Pattern, ...] = key.blocks  # type: ignore[assignment]
         #: A run's numbers are those of each fragment, and then the scalars of each call.
         parts = [pattern.numbers for pattern in self.patterns] + [pattern.late for pattern in self.patterns]
         self.kinds = "".join(parts)
@@ -107,7 +104,7 @@ class Graph:
         needs: list[int] = []
         for position, (pattern, edges, symbols) in enumerate(zip(self.patterns, self.edges, self.symbols)):
             own = sum(1 << symbol for symbol in set(symbols))
-            needs.append(functools.reduce(int.__or__, (needs[e >> SLOT_BITS] for e in edges if e >= 0), own))
+            needs.append(functools.reduce(int.__or__, (needs[position_of(e)] for e in edges if e >= 0), own))
             if pattern.is_count:
                 bound = dict(pattern.nodes[0].arguments)["bound"]
                 found.append(Count(position, bound.term if isinstance(bound, Computed) else None, needs[-1]))
@@ -123,11 +120,3 @@ class Graph:
     def leaf_dtypes(self) -> dict[int, torch.dtype]:
         inputs = (pair for edges, pattern in zip(self.edges, self.patterns) for pair in zip(edges, pattern.inputs))
         return {~edge: spec.dtype for edge, spec in inputs if edge < 0}
-
-    def ancestors(self, positions: Sequence[int]) -> list[int]:
-        """These calls and all that they depend on, in order."""
-        wanted = set(positions)
-        for position in reversed(range(len(self.patterns))):
-            if position in wanted:
-                wanted.update(edge >> SLOT_BITS for edge in self.edges[position] if edge >= 0)
-        return sorted(wanted)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
+from .. import caches
 from ..layout import Layout
 from ..layout.layout import innermost_first
 from ..sizes import Size, divide, exact_quotient, product, provably
@@ -43,7 +43,7 @@ def box_around(base: Layout, view: Layout) -> list[range]:
     return box
 
 
-@functools.lru_cache(maxsize=1 << 12)
+@caches.lru()
 def windows(base: Layout, view: Layout) -> tuple[Window, ...] | None:
     """Reshape the storage, in memory order, to the windows' lengths and take each window: that is the view.
 

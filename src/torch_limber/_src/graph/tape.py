@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import sys
 import weakref
@@ -11,14 +10,14 @@ from collections.abc import Callable, Hashable, Sequence
 from types import NoneType
 from typing import Any, NamedTuple, Protocol
 
-from .. import sites
+from .. import caches, sites
 from ..sites import Site
 from ..sizes import Demand, Expr, Scope, Size, symbol
 from . import access
 from .failure import Failure, Milestone
 from .form import Form
 from .fragment import Builder, Fragment, Number
-from .trace import SLOT_BITS, Trace
+from .slots import Edge, Position, Slot, index_of, position_of, slot_at
 
 _new_tuple = tuple.__new__
 #: The label of the call that gives a tensor its zeros, if it is read before it is written.
@@ -34,7 +33,7 @@ class Value:
     site: Site
     #: The tape that makes this value, until its run is known to have succeeded.
     tape: Tape | None = None
-    slot: int = -1
+    slot: Slot = -1
     #: A NumPy array that is still to be uploaded, or a device array that may be padded.
     data: Any = None
     #: JAX keeps the host's copy of an array that it has downloaded.
@@ -71,30 +70,35 @@ class Storage:
 
 class Call(NamedTuple):
     fragment: Fragment
-    #: For each input its slot, or for a leaf the complement of its position among the leaves.
-    edges: tuple[int, ...]
+    edges: tuple[Edge, ...]
     late: Sequence[float]
     site: Site
     outputs: list[Value]
 
 
-def locate(calls: Sequence[Call], position: int) -> tuple[int, int]:
-    """For a position among the calls with each trace expanded: the call that holds it, and how far inside it lies."""
+def locate(calls: Sequence[Call], position: Position) -> tuple[Position, Position]:
+    """For a position in the graph of some calls: the call whose block holds it, and its position in that block."""
     for index, call in enumerate(calls):
-        length = len(trace.calls) if isinstance(trace := call.fragment.pattern, Trace) else 1
-        if position < length:
+        if position < (length := len(call.fragment.block.calls)):
             return index, position
         position -= length
     raise IndexError("there is no call at that position")
 
 
-def source(calls: Sequence[Call], position: int) -> tuple[str, Site]:
-    """The label and the site of the call at such a position."""
+def source(calls: Sequence[Call], position: Position) -> tuple[str, Site]:
+    """The operator's name and the user's line for a position in the graph of some calls."""
     index, inside = locate(calls, position)
     fragment, site = calls[index].fragment, calls[index].site
-    if isinstance(fragment.pattern, Trace):
-        return fragment.pattern.calls[inside].label, fragment.pattern.calls[inside].site
-    return fragment.label, site
+    return fragment.block.calls[inside].source or (fragment.label, site)
+
+
+def sources(calls: Sequence[Call]) -> list[tuple[str, Site]]:
+    """The same for every position."""
+    return [inner.source or (call.fragment.label, call.site) for call in calls for inner in call.fragment.block.calls]
+
+
+class Stale(Exception):
+    """The tape or the forms that a handler was working with are out of date. It is called again."""
 
 
 class Runner(Protocol):
@@ -106,7 +110,7 @@ class Runner(Protocol):
     def read_size(self, tape: Tape, size: Any) -> None: ...
 
 
-@functools.lru_cache(maxsize=1 << 10)
+@caches.lru()
 def _counting(form: Form, high: Size | float, operator: str) -> Fragment:
     builder = Builder([form])
     bound = None if high == math.inf else Number(high, is_size=True)
@@ -158,7 +162,7 @@ class Tape(Scope):
                 edges.append(leaves.setdefault(value, ~len(leaves)))
             else:
                 edges.append(leaves.get(value) or self._edge(value))
-        slot = len(calls) << SLOT_BITS
+        slot = slot_at(len(calls))
         for form in fragment.forms:
             outputs.append(Value(form, site, self, slot))
             slot += 1
@@ -185,10 +189,10 @@ class Tape(Scope):
 
     def derivation(self, edge: int, depth: int = 6) -> Hashable:
         """How a value is computed, a few calls deep. Two values with the same derivation are equal."""
-        fragment, edges, late, _, _ = self.calls[edge >> SLOT_BITS]
+        fragment, edges, late, _, _ = self.calls[position_of(edge)]
         if depth > 1 and len(edges) < 4:
             edges = tuple([e if e < 0 else self.derivation(e, depth - 1) for e in edges])  # type: ignore[misc]
-        return fragment.pattern, fragment.numbers, fragment.symbols, repr(late), edge % (1 << SLOT_BITS), edges
+        return fragment.block, fragment.numbers, fragment.symbols, repr(late), index_of(edge), edges
 
     def check(self, demand: Demand) -> bool:
         if self.is_open and demand.condition not in self.checked:
@@ -234,7 +238,7 @@ class Tape(Scope):
         if value.data is None and value.is_unwritten:
             builder = Builder()
             zeros = access.full(builder, value.form.dtype, value.form.sizes)
-            value.tape, value.slot = self, len(self.calls) << SLOT_BITS
+            value.tape, value.slot = self, slot_at(len(self.calls))
             self.calls.append(Call(builder.finish(ZEROS, [(zeros, value.form)]), (), (), value.site, [value]))
             return value.slot
         return self.leaves.setdefault(value, ~len(self.leaves))

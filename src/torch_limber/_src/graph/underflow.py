@@ -5,7 +5,6 @@ not (`xla/gradual.py`) is several times the work. So it is for a call that is gi
 that follow from it, in this cut or a later one. Those get another pattern, and so other programs and pieces.
 """
 
-import functools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -13,10 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .. import caches, tuning
+from .block import Pattern
 from .key import Graph, Key
-from .pattern import Constant, Pattern
+from .node import Constant
+from .slots import position_of
 from .tape import Value
-from .trace import SLOT_BITS
 
 #: The argument that a marked node has beside its rule's.
 MARK = "keeps_denormals"
@@ -40,7 +41,7 @@ class Marked(NamedTuple):
 
     def hand_on(self, outputs: Mapping[int, Value]) -> None:
         for slot, value in outputs.items():
-            if value.form.dtype in _LIMITS and (reach := self.reaches[slot >> SLOT_BITS]):
+            if value.form.dtype in _LIMITS and (reach := self.reaches[position_of(slot)]):
                 _reaches[value] = reach
 
 
@@ -67,16 +68,16 @@ def _limit(pattern: Pattern) -> float:
     return max((_LIMITS.get(spec.dtype, 0) for spec in specs), default=0)
 
 
-@functools.lru_cache(maxsize=32)
+@caches.lru(tuning.FEW_ENTRIES)
 def _spread(graph: Graph, seeds: tuple[int, ...], given: tuple[tuple[int, int], ...]) -> Marked:
     patterns, reaches, of_leaves = list(graph.patterns), list[int](), dict(given)
     for position, (pattern, edges) in enumerate(zip(graph.patterns, graph.edges)):
         floats = (edge for edge, spec in zip(edges, pattern.inputs) if spec.dtype in _LIMITS)
-        met = (of_leaves.get(edge, 0) if edge < 0 else reaches[edge >> SLOT_BITS] for edge in floats)
+        met = (of_leaves.get(edge, 0) if edge < 0 else reaches[position_of(edge)] for edge in floats)
         reach = REACH + 1 if position in seeds else max(met, default=0)
         reaches.append(max(reach - 1, 0))
         if reach:
             mark = MARK, Constant(True, "True")
             nodes = tuple([node._replace(arguments=(*node.arguments, mark)) for node in pattern.nodes])
-            patterns[position] = Pattern.of(pattern.inputs, nodes, pattern.outputs, pattern.numbers, pattern.late)
-    return Marked(graph.key._replace(patterns=tuple(patterns)), reaches)
+            patterns[position] = pattern.with_nodes(nodes)
+    return Marked(graph.key._replace(blocks=tuple(patterns)), reaches)

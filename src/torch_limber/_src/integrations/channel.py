@@ -1,7 +1,9 @@
 """Tensors into a collective's message, and out again. They may be on this device or on the CPU."""
 
+import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,12 +13,13 @@ import torch.distributed as dist
 from .. import sites
 from ..graph import Storage, Value, dense_form
 from ..record.tensor import LimberTensor, final_form, wrap
-from ..runtime import pending, refitting
+from ..runtime import locking, pending, refitting
 from ..runtime.distributed import collectives
 from ..xla import backend
 from ..xla.dtypes import JAX_DTYPE
 
 _REASON = "a collective needed its input"
+_turn = threading.RLock()
 
 
 def length_of(tensor: torch.Tensor) -> int:
@@ -84,11 +87,12 @@ class Channel:
             self.agree(*agreed)
         else:
             # All that can fail on one rank alone comes before the header, and no other thread comes after it.
-            with pending.lock:
-                rows = _array(message)
+            def send(rows: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
                 if missing := collectives.room_for(self.agree(*agreed)) - rows.shape[1]:
                     rows = np.pad(rows, [(0, 0), (0, missing)])
-                message = _tensor(self._run(what, collective, how, rows), message)
+                return self._run(what, collective, how, rows)
+
+            message = _tensor(_in_order(send, _array(message)), message)
         for row, (tensor, length) in enumerate(zip(wanted, expects)):
             if tensor is not None and length:
                 part = message[row, :length]
@@ -102,10 +106,19 @@ class Channel:
         if self.size == 1:
             return rows
         try:
-            with pending.lock:
-                return collectives.clique(self.device_ids).run(collective, how, rows, self.seconds)
+            return _in_order(collectives.clique(self.device_ids).run, collective, how, rows, self.seconds)
         except collectives.Lost as error:
             raise dist.DistBackendError(f"{what} failed: {error}") from None
+
+
+def _in_order(job: Callable[..., Any], *args: Any) -> Any:
+    """Calls a job while no other thread's collective can start. Those threads can still use the device."""
+
+    def in_turn() -> Any:
+        with _turn:
+            return job(*args)
+
+    return locking.unlocked(in_turn)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
@@ -116,7 +129,8 @@ def _array(message: torch.Tensor) -> jax.Array | np.ndarray:
     """The cut is what takes the message past its checks and overflows, so that the collective runs just once."""
     if not isinstance(message, LimberTensor):
         return message.view(torch.uint8).numpy().view(JAX_DTYPE[message.dtype])
-    return refitting.staged(pending.finished(message._storage, _REASON), tuple(message.shape))
+    with pending.lock:
+        return refitting.staged(pending.finished(message._storage, _REASON), tuple(message.shape))
 
 
 def _tensor(array: jax.Array | np.ndarray, like: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..sizes import Expr, SizeNode, equal, exact_quotient, expr, face, provably, unwrapped
+from ..sizes import Expr, SizeNode, equal, exact_quotient, expr, provably, to_torch, unwrapped
 from ..sizes.parameters import is_formula
 
 _CHANNELS_LAST_RANKS = {torch.channels_last: (3, 4), torch.channels_last_3d: (5,)}
@@ -191,7 +191,7 @@ def simplified(layout: Layout) -> Layout:
 
 
 def _answer(fact: Callable[[Layout], bool], _: SizeNode, sizes: list[SizeNode], strides: list[SizeNode]) -> SizeNode:
-    layout = Layout(*([face(node.expr, node.scope) for node in nodes] for nodes in (sizes, strides)))
+    layout = Layout(*([to_torch(node.expr, node.scope) for node in nodes] for nodes in (sizes, strides)))
     return SizeNode(fact(layout), None, bool)
 
 

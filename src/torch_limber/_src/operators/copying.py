@@ -5,13 +5,13 @@ from typing import Any, NoReturn
 import torch
 
 from .. import sites
+from ..caches import Aging
 from ..graph import Form, Storage, Value, access
-from ..record.aging import Aging
 from ..record.dispatch import DECOMPOSITIONS, HANDLERS, Args, Handler, Kwargs, call, handles
 from ..record.naming import is_ours
 from ..record.recorder import Recorder
 from ..record.results import call_hook
-from ..record.signature import NEVER_LATE, ROOM, Signature, Token, plain_arguments, scan
+from ..record.signature import NEVER_LATE, Signature, Token, plain_arguments, scan
 from ..record.tensor import LimberTensor, download, forms, item, peek, upload, wrap
 from ..record.transfer import form_of_host, snapshot
 from ..runtime import pending
@@ -25,7 +25,7 @@ from . import deterministic
 aten = torch.ops.aten
 _TO_COPY, _AS_IT_IS = aten._to_copy.default, (None, False, torch.strided, torch.preserve_format)
 copy_on_device = Recorder(aten.copy.default, *BINDINGS[aten.copy.default], in_place=aten.copy_.default)
-_empty_forms: Aging[Signature, Form] = Aging(ROOM)
+_empty_forms: Aging[Signature, Form] = Aging()
 
 
 @handles(aten.copy_.default)

@@ -12,10 +12,9 @@ from ..record.dispatch import call, run
 from ..record.recorder import apply
 from ..record.tensor import LimberTensor, forms
 from ..runtime import pending
-from ..sizes import face, node_of, unwrapped
+from ..sizes import node_of, to_torch, unwrapped
 from ..torch_internals import torchscript
 from ..xla.rules import indexing
-from .turns import note_count
 
 aten = torch.ops.aten
 
@@ -29,9 +28,7 @@ def size_of(count: torch.Tensor, bound: Any, operator: str) -> Any:
     if high == 0:
         return 0
     count = count if count._form is count._storage.value.form else count.clone()  # type: ignore[attr-defined]
-    size = tape.count(count._storage.value, high, operator)  # type: ignore[attr-defined]
-    note_count(tape)
-    return face(size, tape)
+    return to_torch(tape.count(count._storage.value, high, operator), tape)  # type: ignore[attr-defined]
 
 
 def kept(mask: LimberTensor, operator: str) -> Any:
@@ -74,7 +71,7 @@ def _facts(mask: LimberTensor, operator: str) -> dict[str, Any]:
         count = _earlier_count(mask)
         if count is None:
             total = call(aten.sum.default, mask if mask.dtype == torch.bool else call(aten.ne.Scalar, mask, 0))
-            count = size_of(total, face(form.numel, tape), operator)
+            count = size_of(total, to_torch(form.numel, tape), operator)
         facts["count"] = count
         pending.current().on_failure(facts.clear)
     pending.current().on_failure(functools.partial(setattr, value, "counts", value.counts))

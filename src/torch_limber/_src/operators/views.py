@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from ..caches import Aging
 from ..graph import Form, Tape, access, form_of
 from ..layout import Layout, views
-from ..record.aging import Aging
 from ..record.dispatch import HANDLERS, Args, Handler, Kwargs
-from ..record.signature import NEVER_LATE, ROOM, Signature, TensorArgument, Token, parsed, plain, scan
+from ..record.signature import NEVER_LATE, Signature, TensorArgument, Token, parsed, plain, scan
 from ..record.tensor import DynamicTensor, LimberTensor, wrap
 from ..runtime import pending
 from ..sizes import Demand, collecting
@@ -34,7 +34,7 @@ class _View(NamedTuple):
     demands: tuple[Demand, ...]
 
 
-_views: Aging[Signature, _View] = Aging(ROOM)
+_views: Aging[Signature, _View] = Aging()
 
 
 def _of_layout(function: _OfLayout) -> _OfForm:

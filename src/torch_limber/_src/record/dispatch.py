@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 from .. import debug
+from ..graph.tape import Stale
 from ..runtime import pending
 from ..sizes import Undecided, symnode
 from ..torch_internals import operators, registration, tensors
@@ -45,10 +46,6 @@ class _Handlers(dict[int, Handler]):
 
 
 handlers = _Handlers()
-
-
-class Stale(Exception):
-    """The forms that a handler was working with are out of date. It is called again."""
 
 
 class _Depth(threading.local):

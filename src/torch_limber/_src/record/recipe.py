@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from ..caches import Aging
 from ..graph import Form, Fragment
 from ..sizes import Demand
-from .aging import Aging
-from .signature import ROOM, Signature
+from .signature import Signature
 
 
 class Recipe(NamedTuple):
@@ -20,4 +20,4 @@ class Recipe(NamedTuple):
     demands: tuple[Demand, ...] = ()
 
 
-recipes: Aging[Signature, Recipe] = Aging(ROOM)
+recipes: Aging[Signature, Recipe] = Aging()

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .. import sites
+from .. import caches, sites
 from ..graph import Builder, Form, Late, Number, Ref, Storage, Tape, Value, access
+from ..graph.tape import Stale
 from ..layout.shapes import wrap_dim, wrap_dims
 from ..runtime import pending
 from ..sizes import Expr, Real, collecting
@@ -18,7 +19,7 @@ from ..torch_internals.operators import Op
 from ..xla import Rule
 from ..xla.rule import Kind
 from . import overlap, results
-from .dispatch import Args, Kwargs, Stale, run
+from .dispatch import Args, Kwargs, run
 from .recipe import Recipe, recipes
 from .signature import LateArgument, Parsed, Plain, Signature, TensorArgument, Token, parsed, plain, scan
 from .templates import NewBuilder, recipe_for
@@ -182,7 +183,7 @@ def _tensors(argument: Parsed) -> list[TensorArgument]:
     return [item for item in items if isinstance(item, TensorArgument)]
 
 
-@functools.lru_cache(maxsize=1 << 10)
+@caches.lru()
 def primitive(rule: Rule) -> Recorder:
     return Recorder(None, rule, list(rule.kinds))
 

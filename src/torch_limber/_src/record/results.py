@@ -14,12 +14,12 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
-from .. import interrupts
+from .. import caches, interrupts
 from ..graph import Form, Tape, dense_form, form_of
 from ..layout import Layout
 from ..layout.layout import extent, innermost_first, is_empty, simplified
 from ..layout.shapes import Shape
-from ..sizes import Expr, Real, Size, Undecided, face, product, unwrapped
+from ..sizes import Expr, Real, Size, Undecided, product, to_torch, unwrapped
 from ..sizes.bands import REFUSALS, try_out
 from ..torch_internals import operators, tensors
 from ..torch_internals.operators import Op
@@ -93,8 +93,8 @@ def from_meta(op: Op, arguments: Sequence[Plain], tape: Tape) -> Forms:
 
     def meta(argument: Plain) -> _Real:
         if not isinstance(argument, Form):
-            return torch.device("meta") if isinstance(argument, torch.device) else face(argument, tape)
-        sizes, strides = ([face(n, tape) for n in ns] for ns in (argument.sizes, argument.layout.strides))
+            return torch.device("meta") if isinstance(argument, torch.device) else to_torch(argument, tape)
+        sizes, strides = ([to_torch(n, tape) for n in ns] for ns in (argument.sizes, argument.layout.strides))
         return torch.empty_strided(sizes, strides, dtype=argument.dtype, device="meta")
 
     def form(result: torch.Tensor | None) -> Form | None:
@@ -174,7 +174,7 @@ class _Typed:
         return isinstance(other, _Typed) and (type(self.number), self.number) == (type(other.number), other.number)
 
 
-@functools.lru_cache(maxsize=1 << 12)
+@caches.lru()
 def _miniature(form: Form) -> Form:
     """Keeps what kernels look at: which sizes are 0 or 1, the order of the strides, and where they leave gaps."""
     layout = form.layout
@@ -188,7 +188,7 @@ def _miniature(form: Form) -> Form:
     return form_of(form.dtype, Layout(sizes, strides))
 
 
-@functools.lru_cache(maxsize=1 << 12)
+@caches.lru()
 def _on_cpu(
     op: Op, in_place: Op | None, arguments: tuple[_Hashable, ...], sample: int, _default_dtype: torch.dtype
 ) -> Forms:

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 
 from .. import sites
+from ..caches import Aging
 from ..graph import Form, Fragment, Storage, Tape, Value, access
-from ..graph.pattern import Pattern
-from ..graph.trace import SLOT_BITS, Trace, TracedCall
+from ..graph.block import Block, InnerCall, Pattern
+from ..graph.slots import MOST_RESULTS, slot_at
 from ..runtime import pending
-from .aging import Aging
 from .dispatch import Args, Kwargs
 from .recipe import Recipe, recipes
 from .recorder import Recorder
-from .signature import ALWAYS_LATE, NEVER_LATE, ROOM, Token, scan
+from .signature import ALWAYS_LATE, NEVER_LATE, Token, scan
 from .tensor import LimberTensor, forms, wrap
 
 _chain = itertools.chain.from_iterable
@@ -40,8 +40,8 @@ class _Joined(NamedTuple):
     late: list[int]
 
 
-_joined: Aging[tuple[Hashable, ...], _Joined] = Aging(ROOM)
-_traces: Aging[tuple[Hashable, ...], tuple[Trace, tuple[int, ...]]] = Aging(ROOM)
+_joined: Aging[tuple[Hashable, ...], _Joined] = Aging()
+_traces: Aging[tuple[Hashable, ...], tuple[Block, tuple[int, ...]]] = Aging()
 
 
 def record_rows(
@@ -125,7 +125,7 @@ def _join(
     fragments, inputs, results, _, demands = zip(*rows)
     patterns, numbers, bases, _, symbols = zip(*fragments)
     results, bases = tuple(_chain(results)), tuple(_chain(bases))
-    if len(bases) != len(results) or len(bases) >> SLOT_BITS:
+    if len(bases) != len(results) or len(bases) >= MOST_RESULTS:
         return None
     if targets and not recorder.in_place and not all(map(_can_take, targets, results, itertools.repeat(tape))):
         return None
@@ -177,14 +177,14 @@ def _trace(
     site: sites.Site,
     rows: Iterable[tuple[Pattern, tuple[int, ...] | None, tuple[int, ...], tuple[int, ...]]],
     are_kept: Sequence[bool],
-) -> tuple[Trace, tuple[int, ...]]:
+) -> tuple[Block, tuple[int, ...]]:
     """Also gives which of the call's tensors it reads."""
     rows = list(rows)
     taken = [places if inputs is None else [places[i] for i in inputs] for _, inputs, _, places in rows]
     edges = {place: ~position for position, place in enumerate(sorted(set(_chain(taken))))}
     calls = [
-        TracedCall(pattern, tuple(map(edges.__getitem__, places)), symbols, label, site)
+        InnerCall(pattern, tuple(map(edges.__getitem__, places)), symbols, (label, site))
         for (pattern, _, symbols, _), places in zip(rows, taken)
     ]
-    outputs = [(row << SLOT_BITS) + i for row, call in enumerate(calls) for i in range(len(call.pattern.outputs))]
-    return Trace(calls, list(itertools.compress(outputs, are_kept))), tuple(edges)
+    outputs = [slot_at(row, i) for row, call in enumerate(calls) for i in range(len(call.pattern.outputs))]
+    return Block(calls, list(itertools.compress(outputs, are_kept))), tuple(edges)

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ..graph import Form, Late, Tape, Value
-from ..sizes import FACES, Expr, Real, SizeNode
+from ..sizes import SYM_TYPES, Expr, Real, SizeNode
 from ..sizes.bands import EDGES
 from ..sizes.parameters import is_formula, marked
 from .dispatch import Handler
@@ -36,8 +36,6 @@ Signature: TypeAlias = tuple[Token, ...]
 Plain: TypeAlias = "Token | list[Plain]"
 Parsed: TypeAlias = "Token | TensorArgument | LateArgument | list[Parsed]"
 
-#: How many tokens one generation of a cache by signature holds.
-ROOM = 1 << 17
 #: A larger float, or an infinite one, is a band by itself.
 _SMALL = 65504.0
 _INT64 = range(-1 << 63, 1 << 63)
@@ -111,7 +109,7 @@ def scan(
         elif isinstance(item, LimberTensor):
             tokens.append(_token(item, tape))
             values.append(item._storage.value)
-        elif isinstance(item, FACES) and isinstance(item.node, SizeNode):
+        elif isinstance(item, SYM_TYPES) and isinstance(item.node, SizeNode):
             number = item.node.read() if kind is torch.SymBool else number_in(item.node, tape)
             if may_be_late and is_formula(number):  # late, as its value would be, so that a trace changes no key
                 late.append(marked(number))

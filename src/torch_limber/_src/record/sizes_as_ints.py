@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from .. import sites
 from ..graph import Storage, Tape
 from ..runtime import pending
-from ..sizes import FACES, Misjudged, Scope, concrete, node_of, symnode
+from ..sizes import SYM_TYPES, Misjudged, Scope, concrete, node_of, symnode
 from ..torch_internals import dynamo, symbolic, tensors
 from .dispatch import Args, Function, Kwargs, call, is_handling, lazy_depth
 from .naming import is_ours
@@ -41,7 +41,7 @@ _KEEP_SYMBOLIC = {
     torch.sym_sum,
 }
 _NOT_REPEATABLE = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_MAY_HOLD_SIZE = {tuple, list, torch.Size, slice, *FACES}
+_MAY_HOLD_SIZE = {tuple, list, torch.Size, slice, *SYM_TYPES}
 _STAND_INS: dict[Any, Callable[..., Any]] = {}
 _signature = functools.cache(inspect.signature)
 _escaped: weakref.WeakSet[Scope] = weakref.WeakSet()
@@ -51,7 +51,7 @@ def _holds_size(item: Any) -> bool:
     kind = type(item)
     if kind in (tuple, list, torch.Size):
         return not _MAY_HOLD_SIZE.isdisjoint(map(type, item)) and any(map(_holds_size, item))
-    return kind in FACES or (kind is slice and _holds_size((item.start, item.stop, item.step)))
+    return kind in SYM_TYPES or (kind is slice and _holds_size((item.start, item.stop, item.step)))
 
 
 def _mapped(function: Callable[[Any], Any], item: Any) -> Any:

@@ -15,10 +15,10 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from .. import debug, interrupts
+from .. import caches, debug, interrupts, tuning
 from ..graph import Builder, Form, Fragment, Late
 from ..graph.fragment import pack
-from ..graph.pattern import Term
+from ..graph.node import Term
 from ..layout import Layout
 from ..sizes import Expr, Real, Size, collecting, expr, product, substitute
 from .recipe import Recipe
@@ -27,12 +27,6 @@ from .signature import Token
 NewBuilder: TypeAlias = Callable[[Sequence[Form], Sequence[type]], Builder]
 #: Takes a call's tokens, its results' forms and a kind of builder. Gives the fragment, and which tensors it reads.
 Build: TypeAlias = Callable[[Sequence[Token], Sequence[Form], NewBuilder], Recipe]
-
-MOST_OUTLINES = 1 << 12
-#: For each outline, how many templates are kept; and for each call, how many are attempted.
-_MOST_TEMPLATES, _MOST_ATTEMPTS = 16, 3
-#: For each outline, at how many positions on a tape the last ints are kept.
-_MOST_POSITIONS = 256
 
 
 class _General(Builder):
@@ -83,10 +77,10 @@ class _Values(dict[Size, int]):
         return self.setdefault(formula, int(substitute(formula, self.facts)))
 
 
-_values = functools.lru_cache(maxsize=64)(_Values)
+_values = caches.lru(tuning.FEW_ENTRIES)(_Values)
 
 
-@functools.lru_cache(maxsize=MOST_OUTLINES)
+@caches.lru()
 def _known(_outline: Hashable) -> tuple[list[_Template], dict[int, tuple[tuple[int, ...], int]]]:
     """An outline's templates; and for each position on a tape, the ints that were last there and the attempts left."""
     return [], {}
@@ -106,22 +100,20 @@ def recipe_for(
                 _verify(recipe.fragment, build(tokens, results, Builder).fragment)
             return recipe
     recipe = build(tokens, results, Builder)
-    before, attempts = earlier.pop(position, (None, _MOST_ATTEMPTS))
-    if before is not None and attempts:
+    before, attempts = earlier.pop(position, (None, tuning.TEMPLATE_ATTEMPTS))
+    if before is not None and attempts and tuning.on.templates:
         attempts -= 1
         new = _generalised(tokens, results, forms, *_guess(before, ints), build)
         if new and new.filled(ints, forms) == recipe:
-            templates[:] = [new, *templates[: _MOST_TEMPLATES - 1]]
-    earlier[position] = ints, attempts
-    if len(earlier) > _MOST_POSITIONS:
-        del earlier[next(iter(earlier))]
+            templates[:] = [new, *templates[: tuning.MOST_TEMPLATES - 1]]
+    caches.keep_latest(earlier, position, (ints, attempts), tuning.TEMPLATE_POSITIONS)
     return recipe
 
 
 def _verify(filled: Fragment, built: Fragment) -> None:
     """Equal forms are two objects once their cache has dropped the first."""
     one, other = ((f.numbers, f.symbols, [(form.dtype, form.layout) for form in f.forms]) for f in (filled, built))
-    assert one == other or built.pattern is not filled.pattern, f"{built.label} has a wrong template"
+    assert one == other or built.block is not filled.block, f"{built.label} has a wrong template"
 
 
 def _outline(tokens: Sequence[Token], ints: list[int], forms: list[Form]) -> tuple[Hashable, ...]:
@@ -143,7 +135,7 @@ def _outline(tokens: Sequence[Token], ints: list[int], forms: list[Form]) -> tup
     return tuple(outline)
 
 
-@functools.lru_cache(maxsize=1 << 10)
+@caches.lru()
 def _outline_of(form: Form) -> tuple[Hashable, list[int]]:
     ints: list[int] = []
     layout = _outline((*form.sizes, *form.layout.strides, form.layout.offset), ints, [])

@@ -21,7 +21,7 @@ from .. import sites
 from ..graph import Form, Storage, Tape, access, form_of
 from ..layout.layout import Layout, preserved
 from ..runtime import pending, report
-from ..sizes import face
+from ..sizes import to_torch
 from ..torch_internals import autograd, tensors
 from ..torch_internals.operators import Op
 from ..torch_internals.storages import hide_memory, reduced
@@ -29,7 +29,7 @@ from ..xla import backend
 from ..xla.dtypes import NOT_IN_NUMPY
 from . import attributes, sizes_as_ints, storages
 from .dispatch import NO_KEYWORDS, Args, Kernel, Kwargs, handlers, run
-from .inner import Hook, Inner
+from .inner_results import Hook, InnerResult
 from .naming import device
 from .scopes import base_form, known
 from .transfer import form_of_host, over, snapshot, storage_bytes
@@ -94,10 +94,10 @@ class LimberTensor(torch.Tensor):
     # Gradients
 
     def register_hook(self, hook: Hook) -> RemovableHandle:
-        return inner.register_hook(hook) if (inner := Inner.of(self)) else torch.Tensor.register_hook(self, hook)
+        return inner.register_hook(hook) if (inner := InnerResult.of(self)) else torch.Tensor.register_hook(self, hook)
 
     def retain_grad(self) -> None:
-        return inner.retain_grad(self) if (inner := Inner.of(self)) else torch.Tensor.retain_grad(self)
+        return inner.retain_grad(self) if (inner := InnerResult.of(self)) else torch.Tensor.retain_grad(self)
 
     # Values
 
@@ -233,7 +233,7 @@ def _static_arguments(form: Form) -> Args:
 def _dynamic_arguments(form: Form, tape: Tape) -> Args:
     layout, memo = form.layout, tape.memo
     faces = [
-        n if type(n) is int else memo[n] if n in memo else memo.setdefault(n, face(n, tape))
+        n if type(n) is int else memo[n] if n in memo else memo.setdefault(n, to_torch(n, tape))
         for n in (*layout.sizes, *layout.strides, layout.offset)
     ]
     described = faces[: form.ndim], faces[form.ndim : -1], faces[-1], None, form.dtype, _STRIDED, device()

@@ -13,9 +13,9 @@ import numpy as np
 
 from ..graph import Failure, Tape, Value
 from ..graph.key import Graph
-from ..graph.tape import Call, source
-from ..graph.trace import Trace
+from ..graph.tape import sources
 from ..sites import Site
+from ..xla.program import Program
 
 #: The first check that failed, and each count that was found.
 Outcome: TypeAlias = tuple[Failure | None, list[int]]
@@ -23,22 +23,24 @@ _OUTPUTS = operator.attrgetter("outputs")
 
 
 class Job:
-    """A closed tape in the words of its graph, in which each trace's calls stand in its place."""
+    """A closed tape in the words of its graph, in which each block's calls stand in its place."""
 
-    def __init__(self, tape: Tape, calls: Sequence[Call], graph: Graph, slots: Mapping[int, int] | None) -> None:
-        self.tape, self.calls, self.graph = tape, calls, graph
+    def __init__(self, tape: Tape, graph: Graph, slots: Mapping[int, int] | None) -> None:
+        self.tape, self.graph = tape, graph
         #: Gives the graph's slot for one of the tape's.
         self.slot: Callable[[int], int] = int if slots is None else slots.__getitem__
-        self.packed = b"".join(graph.numbers(calls))
+        self.packed = b"".join(graph.numbers(tape.calls))
         self.numbers = np.frombuffer(self.packed, np.int64)
         self.leaves = list(tape.leaves)
         #: The values that a storage still holds.
         self.outputs: dict[int, Value] = {}
+        #: Whether a program that was started early has turned out to be the one for this job.
+        self.used_early_run = False
         self._needed_elsewhere: set[Value] = set()
 
     def find_outputs(self, in_use: Sequence[Tape]) -> None:
         """`in_use` are other tapes, whose leaves must survive."""
-        slot, made = self.slot, itertools.chain.from_iterable(map(_OUTPUTS, self.calls))
+        slot, made = self.slot, itertools.chain.from_iterable(map(_OUTPUTS, self.tape.calls))
         self.outputs = {slot(v.slot): v for v in made if (storage := v.owner()) and storage.value is v}
         self._needed_elsewhere.update(*(other.leaves for other in in_use))
 
@@ -54,15 +56,9 @@ class Job:
         return frozenset(self.numbers[self.graph.is_size].tolist())
 
     @functools.cached_property
-    def sites(self) -> list[Site]:
-        """For each of the graph's calls, the line that put it on the tape."""
-        if len(self.calls) == len(self.graph.patterns):
-            return [call.site for call in self.calls]
-        lengths = (len(trace.calls) if isinstance(trace := c.fragment.pattern, Trace) else 1 for c in self.calls)
-        return list(itertools.chain.from_iterable(map(itertools.repeat, (c.site for c in self.calls), lengths)))
-
-    def source(self, position: int) -> tuple[str, Site]:
-        return source(self.calls, position)
+    def sources(self) -> list[tuple[str, Site]]:
+        """For each of the graph's calls, its operator's name and the user's line."""
+        return sources(self.tape.calls)
 
 
 class Attempt(Protocol):
@@ -72,6 +68,8 @@ class Attempt(Protocol):
     rooms: Sequence[int]
     #: Whether it has neither a check to fail nor a count to overflow.
     is_sure: bool
+    #: All that it launches.
+    programs: list[Program]
 
     @property
     def results(self) -> Mapping[int, jax.Array]:
@@ -80,7 +78,7 @@ class Attempt(Protocol):
     def start(self) -> None:
         """Does not wait. If it is interrupted, the next call picks up where it was."""
 
-    def has_passed(self, is_idle: bool) -> bool:
+    def has_passed(self) -> bool:
         """Whether no check can fail any more, if that can be told without waiting for all the work."""
 
     def wait(self) -> Outcome: ...

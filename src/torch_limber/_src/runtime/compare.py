@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from .. import sites
-from ..graph.trace import SLOT_BITS
+from ..graph.slots import position_of
 from ..xla.dtypes import is_inexact
 from .attempt import Attempt, Job
 
@@ -33,7 +33,7 @@ def with_reference(job: Job, attempt: Attempt, reference: Attempt, counts: dict[
         differences += itertools.islice(_in_values(job, attempt.results, reference.results, counts), 1)
     if differences:
         position, what = min(differences)
-        label, site = job.source(position)
+        label, site = job.sources[position]
         message = f"{label} at {sites.describe(site)} {what} when the calls run one at a time. {_ADVICE}"
         warnings.warn(f"LIMBER_DEBUG=check: {message}", RuntimeWarning, stacklevel=1)
 
@@ -49,7 +49,7 @@ def _in_values(
             what = (
                 f"differs in {wrong.sum()} of {wrong.size} values. At {list(at)} it is {one[at]}, against {other[at]}"
             )
-            yield slot >> SLOT_BITS, what
+            yield position_of(slot), what
 
 
 def _differing(got: np.ndarray, expected: np.ndarray) -> np.ndarray:

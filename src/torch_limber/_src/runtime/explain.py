@@ -83,7 +83,7 @@ def _row(program: Program, use: report.Use, waste: float) -> tuple[str, ...]:
     return (
         str(program.plan.grouping.graph.node_count),
         f"{use.seconds:.2f}",
-        f"{program.footprint / 2**20:.1f} MiB",
+        f"{program.interface.footprint / 2**20:.1f} MiB",
         f"{waste:.0%}",
         " ".join(rooms[:8]) + " ..." * (len(rooms) > 8) or "static",
         use.why,

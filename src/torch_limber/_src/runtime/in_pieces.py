@@ -1,37 +1,42 @@
-"""Runs a graph as pieces, one after the other, with no wait in between."""
+"""Runs a graph as pieces, one after the other, with no wait in between.
+
+Note [Donation]
+A program may consume the buffer of a large value that dies with it. But an overflow or a failed check has the cut run
+again, and so needs its leaves. A piece therefore consumes a leaf only if no check and no count comes after it, and is
+launched only once those before it have passed. A whole program that may fail hands back the old contents when it does.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from .. import debug, tuning
 from ..graph import Failure
-from ..graph.pattern import Variable
-from ..graph.trace import SLOT_BITS
+from ..graph.node import Variable
+from ..graph.slots import MOST_RESULTS, Edge, Position, Slot, slot_at
+from ..policy import capacity, seen
+from ..policy.stretches import Route, Stretch
 from ..xla import backend
+from ..xla.plan import Plan
 from ..xla.program import SHAPE, Program
-from . import refitting, report
+from . import locking, pieces, refitting, report
 from .attempt import Job, Outcome
-from .plan import capacity, pieces, units
-from .plan.pieces import Variant
-from .plan.stretches import Route, Stretch
+from .pieces import Variant
+from .programs import Reason
 
-#: A count with no larger a bound gets that for its capacity, and so can never overflow.
-_SMALL_BOUND = 128
-#: A step's status has this place among the outputs of its first call.
-_STATUS = (1 << SLOT_BITS) - 1
 _ON_THE_HOST = types.SimpleNamespace(aval=types.SimpleNamespace(shape=None))
+#: Among the results, how many steps have been launched.
 _DONE = 1 << 62
-
-#: How many pieces have been launched.
-_clock = 0
+_Span = tuple[int, int]
 
 
 class _Step(NamedTuple):
@@ -41,110 +46,126 @@ class _Step(NamedTuple):
 
 
 class InPieces:
-    def __init__(self, job: Job, route: Route, steady: frozenset[int], is_one_by_one: bool = False) -> None:
-        """`is_one_by_one` takes no stretches, and leaves every value in `results`."""
+    def __init__(self, job: Job, route: Route, varying: Set[int] | None, keeps_all: bool = False) -> None:
+        """The `varying` sizes are padded; with None, nothing is. `keeps_all` runs single calls, and drops no value."""
         self._job: Job = weakref.proxy(job)  # which holds this
-        self._route, self._keeps_all = route, is_one_by_one
-        self._seen = [pieces.counts_at(job.sites[count.position]) for count in route.graph.counts]
-        self.rooms: Sequence[int] = self._rooms_for_counts()
-        spans = route.singles() if is_one_by_one else route.spans()
+        self._route, self._keeps_all = route, keeps_all
+        self._seen = [seen.counts_at(job.sources[count.position][1]) for count in route.graph.counts]
+        self.rooms: Sequence[int] = self._rooms_for_counts(is_exact=varying is None)
+        spans = route.spans() if tuning.on.stretches and not keeps_all and debug.unit != "calls" else route.singles()
         if len(self.rooms) < len(self._seen):  # this attempt only finds that count, and the next will know its room
             last = route.order.index(route.graph.counts[len(self.rooms)].position)
             spans, self.rooms = [span for span in spans if span[0] < last], [*self.rooms, -1]
-        #: The steps before this one leave the leaves alone.
-        self._consuming = 0
-        #: The cost of the single calls that had to be compiled for this run.
-        self.compiled = 0
-        self._steps = self._steps_for(spans, steady)
+        numbers = job.numbers[route.numbers]
+        self._numbers = numbers.tobytes()
+        self._capacities = capacity.of_numbers(numbers, route.is_size, varying or set()).tobytes()
+        self._steps = self._steps_for(self._chosen(spans))
         self._checked = [step for step in self._steps if step.program.interface.checks]
         self.is_sure = not (self._checked or self.rooms)
-        self.results: dict[int, Any] = {
+        self.programs = [step.program for step in self._steps]
+        self.results: dict[Edge, Any] = {
             ~leaf: _ON_THE_HOST if type(value.data) is np.ndarray else value.data
             for leaf, value in enumerate(job.leaves)
         }
         self.results[_DONE] = 0
 
-    @property
-    def overhead(self) -> int:
-        """About how much work one program would have saved."""
-        return sum(capacity.LAUNCH + step.program.work // 2 for step in self._steps)
-
-    def _rooms_for_counts(self) -> list[int]:
+    def _rooms_for_counts(self, is_exact: bool) -> list[int]:
         """They end before the first count that has never been seen, and whose bound is too dear to allocate."""
         graph, rooms = self._route.graph, []
-        for count, seen in zip(graph.counts, self._seen):
+        for count, found in zip(graph.counts, self._seen):
             bound = count.bound
             if isinstance(bound, Variable):
                 bound = int(self._job.numbers[graph.starts[count.position] + bound.place])
             most = bound if isinstance(bound, int) else math.inf
-            if most > _SMALL_BOUND and seen.unseen:
+            if most <= tuning.SMALL_BOUND and not is_exact:
+                rooms.append(capacity.in_pieces(most))
+            elif found.unseen:
                 break
-            wanted = max(capacity.for_count(seen.peak[0], 1), _SMALL_BOUND // 4)
-            rooms.append(pieces.room(most if most <= _SMALL_BOUND else min(wanted, most)))
+            else:
+                wanted = max(capacity.for_count(found.peak[0], 1), tuning.SMALL_BOUND // 4)
+                rooms.append(max(found.peak[0], 1) if is_exact else int(min(capacity.in_pieces(wanted), most)))
         return rooms
 
-    def _steps_for(self, spans: list[tuple[int, int]], steady: frozenset[int]) -> list[_Step]:
-        global _clock
-        job, route, offsets = self._job, self._route, self._route.offsets
-        ordered = job.numbers[route.numbers]
-        if not job.sizes <= steady:  # what is on the device without padding, as a weight is, stays so
-            shapes = {
-                v.form.sizes for v in job.leaves if type(v.data) is not np.ndarray and v.data.shape == v.form.sizes
-            }
-            steady |= {n for shape in shapes for n in shape if isinstance(n, int) and n != pieces.room(n)}
-        numbers, rooms = ordered.tobytes(), pieces.rooms(ordered, route.is_size, job.sizes, steady).tobytes()
-        # A roll-back needs the leaves, so only steps after the last check and the last count may consume one.
-        sure_from = route.order.index(route.graph.counts[-1].position) if self.rooms else 0
-        steps: list[_Step] = []
-        spans, consuming = spans.copy(), 0
-        while spans:
-            start, stop = spans.pop()
-            stretch = route.stretch(start, stop)
-            piece = pieces.piece(stretch.key, stretch.returns)
-            own = slice(8 * offsets[start], 8 * offsets[stop])
-            key = rooms[own], stretch.symbols and tuple(map(self.rooms.__getitem__, stretch.symbols))
-            variant = piece.variants.get(key) or piece.variant(*key)
-            if not (variant.is_earned or variant.earn(_clock)):
-                spans += [(i, i + 1) for i in range(start, stop)]
-                continue
-            donated = self._donated(variant, stretch, start >= sure_from) if variant.reusable else ()
-            program = self._program(variant, donated, stretch)
-            if program.interface.checks:
-                sure_from = len(route.order)
-                program = self._program(variant, self._donated(variant, stretch, False), stretch)
-            elif donated and any(stretch.inputs[leaf] < 0 for leaf in donated):
-                consuming = len(steps) + 1
-            arguments = variant.arguments.get(numbers[own])
-            arguments = variant.staged(numbers[own]) if arguments is None else arguments
-            steps.append(tuple.__new__(_Step, (stretch, program, arguments)))
-        self._consuming, _clock = len(steps) - consuming, _clock + len(steps)
-        return steps[::-1]
+    def _variant(self, start: int, stop: int) -> tuple[Stretch, Variant]:
+        stretch, offsets = self._route.stretch(start, stop), self._route.offsets
+        piece = pieces.piece(stretch.key, stretch.returns)
+        capacities = self._capacities[8 * offsets[start] : 8 * offsets[stop]]
+        key = capacities, stretch.symbols and tuple(map(self.rooms.__getitem__, stretch.symbols))
+        variant = piece.variants.get(key) or piece.variant(*key)
+        if variant.orders and variant not in self._awaited:
+            self._collect(stretch, variant, everything=False)
+        return stretch, variant
 
-    def _donated(self, variant: Variant, stretch: Stretch, is_sure: bool) -> tuple[int, ...]:
+    def _chosen(self, spans: Sequence[_Span]) -> list[tuple[Stretch, Variant]]:
+        """For each span its stretch, or else its single calls: whichever is ready, or can be sooner."""
+        self._awaited: dict[Variant, Stretch] = {}
+        chosen, launch = [], backend.target().prices.launch
+        for start, stop in spans:
+            stretch, variant = pair = self._variant(start, stop)
+            if not (variant.ready or stop - start == 1 or variant in self._awaited):
+                singles = [self._variant(i, i + 1) for i in range(start, stop)]
+                others = dict.fromkeys(single for _, single in singles if single not in self._awaited)
+                if not variant.is_sooner_than(others):
+                    apart = [single.ready[0].lost_as_piece if single.ready else launch for _, single in singles[1:]]
+                    variant.lose((), sum(apart), functools.partial(self._wanted, stretch, variant))
+                    self._awaited.update({single: own for own, single in singles if not single.ready})
+                    chosen += singles
+                    continue
+            if not variant.ready:
+                self._awaited[variant] = stretch
+            chosen.append(pair)
+        return chosen
+
+    def _wanted(self, stretch: Stretch, variant: Variant) -> tuple[Plan, Reason]:
+        return variant.plan(self._donated(stretch, variant, True)), self._reason("a stretch that kept coming", stretch)
+
+    def _steps_for(self, chosen: Sequence[tuple[Stretch, Variant]]) -> list[_Step]:
+        """Orders all the programs that are lacking, so that they compile side by side, and waits for them."""
+        route, offsets = self._route, self._route.offsets
+        while True:
+            sure_from = route.order.index(route.graph.counts[len(self.rooms) - 1].position) if self.rooms else 0
+            steps: list[_Step] = []
+            lacking: dict[Variant, Stretch] = {}
+            consuming = 0
+            for stretch, variant in reversed(chosen):
+                if variant.ready and variant.ready[0].interface.checks:
+                    sure_from = len(route.order)
+                donated = self._donated(stretch, variant, stretch.start >= sure_from) if variant.reusable else ()
+                if (program := variant.program(donated)) is None:
+                    variant.require(donated, self._reason("a new piece", stretch))
+                    lacking[variant] = stretch
+                    continue
+                if donated and any(stretch.inputs[leaf] < 0 for leaf in donated):
+                    consuming = len(steps) + 1
+                if program.lost_as_draft:
+                    variant.ran_as_draft(program, self._job.tape.cut[1])
+                numbers = variant.arguments(self._numbers[8 * offsets[stretch.start] : 8 * offsets[stretch.stop]])
+                steps.append(tuple.__new__(_Step, (stretch, program, numbers)))
+            if not lacking:
+                #: The steps before this one leave the leaves alone.
+                self._consuming = len(steps) - consuming
+                return steps[::-1]
+            report.stalled(self._job.tape.cut)
+            for variant, stretch in sorted(lacking.items(), key=lambda pair: pair[1].start):
+                self._collect(stretch, variant, everything=True)
+
+    def _collect(self, stretch: Stretch, variant: Variant, everything: bool) -> None:
+        try:
+            variant.collect(everything)
+        except Failure as failure:
+            raise Failure(self._position(stretch, failure.position), failure.kind, failure.message) from failure
+
+    def _donated(self, stretch: Stretch, variant: Variant, is_sure: bool) -> tuple[int, ...]:
         """The large buffers that die with a stretch."""
         dying = () if self._keeps_all else stretch.dying
         free = {edge for edge in dying if edge >= 0 or (is_sure and ~edge in self._job.released)}
         return tuple(leaf for leaf in variant.reusable if stretch.inputs[leaf] in free)
 
-    def _program(self, variant: Variant, donated: tuple[int, ...], stretch: Stretch) -> Program:
-        program = variant.programs.get(donated)
-        if program is not None and program.runs <= program.plan.patience:
-            return program
-        try:
-            program, seconds = report.compiling(variant.build, donated)
-        except Failure as failure:
-            failure.position = self._position(stretch, failure.position)
-            raise
-        label, site = self._job.source(self._route.order[stretch.start])
-        if stretch.stop - stretch.start == 1:
-            self.compiled += capacity.compile_cost(program.plan.grouping.graph.node_count)
-            if label.startswith(("aten.cat", "aten.stack")):
-                units.note_list(site, [program.shapes[~edge] for edge in stretch.key.edges[-1]])
-        more = f" and {stretch.stop - stretch.start - 1} more" * (stretch.stop - stretch.start > 1)
-        report.made_piece(program, label + more, site, seconds)
-        return program
+    def _reason(self, why: str, stretch: Stretch) -> Reason:
+        (label, site), more = self._job.sources[self._route.order[stretch.start]], stretch.stop - stretch.start - 1
+        return Reason(f"{why}: {label}" + f" and {more} more" * bool(more), site)
 
-    def _position(self, stretch: Stretch, own: int) -> int:
+    def _position(self, stretch: Stretch, own: Position) -> Position:
         return self._route.order[stretch.start + max(own - len(stretch.symbols), 0)]
 
     def start(self) -> None:
@@ -153,11 +174,11 @@ class InPieces:
         if self.results[_DONE] < len(self._steps) and (self.is_sure or self._would_stand()):
             report.timed("waiting", "limber::run", self._launch, len(self._steps))
 
-    def has_passed(self, is_idle: bool) -> bool:
+    def has_passed(self) -> bool:
         return not self._checked or self._would_stand()
 
     def _would_stand(self) -> bool:
-        failure, found = self._verdict()
+        failure, found = locking.unlocked(self._verdict)
         return failure is None and all(map(int.__le__, found, self.rooms))
 
     def _launch(self, end: int) -> None:
@@ -172,17 +193,18 @@ class InPieces:
             if not self._keeps_all:
                 for edge in stretch.dying:
                     del values[edge]
-        report.ran_pieces([step.program for step in self._steps[first:end]])
+        report.ran(*self.programs[first:end])
 
-    def _status(self, stretch: Stretch) -> int:
-        return (self._route.order[stretch.start] << SLOT_BITS) + _STATUS
+    def _status(self, stretch: Stretch) -> Slot:
+        """A step's status is kept as the last result that its first call could have."""
+        return slot_at(self._route.order[stretch.start], MOST_RESULTS - 1)
 
-    def _fitted(self, edge: int, capacities: tuple[int, ...]) -> jax.Array:
+    def _fitted(self, edge: Edge, capacities: tuple[int, ...]) -> jax.Array:
         array = self.results[edge]
         if edge < 0 and SHAPE(array) != capacities:
             array = self.results[edge] = refitting.staged(self._job.leaves[~edge], capacities)
         elif SHAPE(array) != capacities:
-            [array] = refitting.refitted([array], [capacities])
+            array = refitting.refitted(array, capacities)
         return array
 
     def _verdict(self) -> Outcome:
@@ -204,5 +226,5 @@ class InPieces:
 
     def observe(self, counts: dict[int, int], is_kept: bool) -> None:
         largest = {self._seen[index]: index for index in sorted(counts, key=counts.__getitem__)}
-        for seen, index in largest.items():
-            seen.observe({0: counts[index]}, [self.rooms[index]])
+        for found, index in largest.items():
+            found.observe({0: counts[index]}, [self.rooms[index]])

@@ -7,23 +7,27 @@ A tape is open, then cut and queued, then running, then settled. Python records 
 from __future__ import annotations
 
 import collections
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import interrupts, sites
 from ..graph import Failure, Storage, Tape, Value, rollback
 from ..graph.failure import Milestone
+from ..graph.tape import Stale
+from ..policy import limits
 from ..sizes import DynamicShapeError
 from ..xla import backend
-from . import limits, report
+from . import locking, refitting, report
 from .forecast import Forecaster
 from .run import Run
 
-#: Held while anything is recorded or cut.
-lock = threading.RLock()
+Result = TypeVar("Result")
+
+lock = locking.lock
 #: What the rooms above do once tensors have been given their earlier values, with the values that were undone.
 after_roll_back: list[Callable[[set[Value]], None]] = []
 #: The storages on which `share_memory_()` has been called. Other processes would write to copies of them.
@@ -56,11 +60,9 @@ class Pending:
         #: The tapes that have been cut and not yet settled. Only the first may be running.
         self._queue: list[Tape] = []
         self._runs: dict[Tape, Run] = {}
-        #: The run that settled last, if its buffers are few enough to be freed once the device has work again.
-        self._spent: Run | None = None
+        #: Held by the thread that is running the queue: see Note [Locks].
+        self._turn = threading.RLock()
         self._forecaster = Forecaster()
-        #: Whether the thread has waited for a value since it last confirmed its work.
-        self.has_read = False
         #: An error that the owning thread has yet to hear of.
         self._unreported: Failure | None = None
         #: What was taken back for it.
@@ -80,7 +82,7 @@ class Pending:
                 report.log.note("cut", *tape.cut)
                 run = self._runs[tape] = self._run_of(tape)
                 self._queue, self.tape, tape.is_open = [*self._queue, tape], Tape(self), False
-                run.head = self._forecaster.cut(run.planner, run.numbers, run.leaves, run.outputs)
+                run.early = self._forecaster.cut(run.wholes, run.key, run)
                 self.limit = limits.Limit()
                 self.alarm = self._forecaster.due or self.limit.calls
             else:
@@ -102,13 +104,12 @@ class Pending:
             self._forget_writes()
 
     def confirm(self, reason: str, is_update: bool = False) -> None:
-        """Cuts, and waits until no check can fail. An update has none, and to launch it would be to wait for more."""
+        """Runs pending work, and waits until its checks have passed. An update has none, so it is only queued."""
         with lock:
-            is_idle, self.has_read = not self.has_read, False
             ahead = [self._runs.get(tape) for tape in self._queue]
             self.close(reason)
-            if not (is_update and ahead and all(run and run.has_passed(is_idle) for run in ahead)):
-                self.settle(lambda run: run.has_passed(is_idle))
+            if not (is_update and ahead and self._in_turn(lambda: all(run and run.has_passed() for run in ahead))):
+                self.settle(Run.has_passed)
                 self._forget_writes()
 
     def attend(self) -> None:
@@ -126,13 +127,31 @@ class Pending:
 
     def settle(self, may_leave: Callable[[Run], bool] = lambda _: False) -> None:
         """Runs the tapes that have been cut, and raises the first error. The last is not waited for if `may_leave`."""
+        if self._queue or self._unreported:
+            self._in_turn(functools.partial(self._settle, may_leave))
+
+    def _in_turn(self, job: Callable[[], Result]) -> Result:
+        """Calls a job that runs the queue, once no other thread is doing so."""
+
+        def taking_turn() -> Result:
+            with self._turn, lock:
+                return job()
+
+        own = local.pending
+        tape = own and own.tape
+        result = locking.unlocked(taking_turn)
+        if own and own.depth and own.tape is not tape:  # another thread has cut it meanwhile
+            raise Stale
+        return result
+
+    def _settle(self, may_leave: Callable[[Run], bool]) -> None:
         while self._queue:
             tape, counts = self._queue[0], {}
             run = self._runs.get(tape)
             try:
                 if run:
                     run.launch()
-                    self._spent = None
+                    self._forecaster.launched(run)
                     if len(self._queue) == 1 and tape.failure is None and may_leave(run):
                         return
                     if len(self._queue) > 1 and (behind := self._runs.get(self._queue[1])):
@@ -143,12 +162,13 @@ class Pending:
                 continue
             if tape.origins:
                 tape.learn(dict(counts), keep=False)
+            selections = [value for value in run.outputs.values() if value.form.symbolic] if run and counts else []
             for value in run.outputs.values() if run else ():
                 value.form, value.tape = value.form.substituted(counts) if value.form.symbolic else value.form, None
             self._queue = self._queue[1:]
             self._runs.pop(tape, None)
-            self._spent = run if run and run.may_linger else self._spent
             tape.close()
+            refitting.crop_later(selections)
         if (unreported := self._unreported) is not None:
             if self is local.pending:
                 self._unreported = None
@@ -217,14 +237,14 @@ class Pending:
                 rollback.take_back([tape], Failure(0, told.kind, told.message))
                 del self._runs[tape]
                 return
-            setback = rollback.take_back([tape, *self._queue[1:], self.tape], told)
+            taken_back = rollback.take_back([tape, *self._queue[1:], self.tape], told)
             self.tape, self._queue, self._runs, self._forecaster = Tape(self), [tape], {}, Forecaster()
-            self._undone = setback.milestones + self._undone if self._unreported else setback.milestones
+            self._undone = taken_back.milestones + self._undone if self._unreported else taken_back.milestones
             self._unreported, self._told = told, False
             for tidy in after_roll_back:
-                tidy(setback.void)
+                tidy(taken_back.void)
             salvage = self._salvage = Tape(self)
-            rollback.salvage(setback, salvage)
+            rollback.salvage(taken_back, salvage)
             salvage.cut, salvage.is_open = tape.cut, False
             self._queue = [salvage, tape]  # it may need buffers that `tape` uses up
             # Ctrl-C may put off these runs, and by then later writes would hide some of their outputs.
@@ -262,7 +282,6 @@ def finished(storage: Storage, reason: str) -> Value:
     """A storage's value, once all that is pending in this thread, and in the one that wrote it, has run."""
     with lock:
         own = local.pending or current()
-        own.has_read = True
         own.close(reason)
         own.settle(lambda run: run.is_sure and run.tape is not storage.value.tape)
         if (tape := storage.value.tape) is not None:
@@ -279,16 +298,8 @@ def sync() -> None:
             work.cut("sync()")
 
 
-def free_spent() -> None:
-    """Frees what no tensor holds any more."""
-    with lock:
-        for work in _everyone:
-            work._spent = None
-
-
 def _after_fork() -> None:
     global _was_forked_to_share
-    lock._at_fork_reinit()  # type: ignore[attr-defined]
     _was_forked_to_share = bool(to_be_shared)
     if backend.is_in_bad_fork() or _was_forked_to_share:
         vars(local).clear()

@@ -8,7 +8,7 @@ import dataclasses
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar, TypeVarTuple
 
 from .. import debug
@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 _MOST_ROWS = 512
 _MOST_PROGRAMS = 1024
-_TOO_MANY_COMPILES = 24
+_TOO_MANY_STALLS = 48
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Metrics:
 class Use:
     """How a program came to be."""
 
-    why: str = "made earlier"
+    why: str = "made earlier, or loaded from the cache"
     seconds: float = 0.0
 
 
@@ -87,7 +87,6 @@ class Log:
 
 
 log = Log()
-_booked = 0.0
 _has_warned = False
 _strict_depth = 0
 _strict_lock = threading.Lock()
@@ -106,73 +105,53 @@ def fell_back(operator: str, site: Site) -> None:
     log.note("fallback", operator, site)
 
 
-def made(program: Program, reason: str, blamed: tuple[str, Site] | None, cut: tuple[str, Site], seconds: float) -> None:
-    cut_reason, site = cut
-    if blamed is not None:
-        reason += f" in {blamed[0]} at {describe(blamed[1])}"
-    _made(program, reason, f"cut at {describe(site)}", seconds)
-    if program.was_compiled:
-        log.note("compile", cut_reason, site)
-        _warn_if_endless(cut_reason, site, reason)
-
-
-def made_piece(program: Program, what: str, site: Site, seconds: float) -> None:
-    _made(program, "a new piece", f"{what} at {describe(site)}", seconds)
-    if program.was_compiled:
-        log.note("compile", "a new piece", site)
-
-
-def _made(program: Program, why: str, where: str, seconds: float) -> None:
-    log.programs[program] = Use(f"{why if program.was_compiled else 'loaded from the cache'}; {where}", seconds)
+def made(program: Program, why: str, site: Site, was_compiled: bool, seconds: float) -> None:
+    log.programs[program] = Use(f"{why if was_compiled else 'loaded from the cache'}; at {describe(site)}", seconds)
     log.runs[program] += 0
+    if was_compiled:
+        log.note("compile", why.partition(":")[0], site)
 
 
-def _warn_if_endless(cut_reason: str, site: Site, reason: str) -> None:
+def stalled(cut: tuple[str, Site]) -> None:
+    """Notes that a cut has to wait for the compiler, and warns once if those at its line keep doing so."""
     global _has_warned
-    compiles, cuts = (log.times(what, cut_reason, site) for what in ("compile", "cut"))
-    if compiles >= _TOO_MANY_COMPILES and 2 * compiles >= cuts and not (_has_warned or debug.mode):
+    log.note("stall", *cut)
+    stalls, cuts = (log.times(what, *cut) for what in ("stall", "cut"))
+    if stalls >= _TOO_MANY_STALLS and 2 * stalls >= cuts and not (_has_warned or debug.mode):
         _has_warned = True
+        advice = "print(torch_limber.explain()) tells more."
         warnings.warn(
-            f"limber has compiled {compiles} programs in {cuts} cuts at {describe(site)}, "
-            f"the last because of {reason}. "
-            "print(torch_limber.explain()) tells more.",
-            stacklevel=1,
+            f"limber has had to compile in {stalls} of {cuts} cuts at {describe(cut[1])}. {advice}", stacklevel=1
         )
 
 
-def ran(program: Program) -> None:
-    log.totals["run"] += 1
-    log.runs[program] += 1
-    memory.ran(program.footprint)
-    if len(log.runs) > _MOST_PROGRAMS:
-        log.age()
-
-
-def ran_pieces(programs: Sequence[Program]) -> None:
+def ran(*programs: Program) -> None:
     log.totals["run"] += len(programs)
-    log.runs.update(programs)
-    memory.ran(max([program.footprint for program in programs], default=0))
-    if len(log.runs) > _MOST_PROGRAMS:
+    runs = log.runs
+    for program in programs:
+        runs[program] += 1
+        memory.ran(program.interface.footprint)
+    if len(runs) > _MOST_PROGRAMS:
         log.age()
+
+
+class _Booked(threading.local):
+    seconds = 0.0
+
+
+_booked = _Booked()
 
 
 def timed(what: str, name: str, job: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
     """Books the time of a job, less that of the jobs inside it, and shows it as a span in `torch.profiler`."""
-    global _booked
-    start, booked = time.perf_counter(), _booked
+    start, booked = time.perf_counter(), _booked.seconds
     try:
         with span(name):
             return job(*args)
     finally:
-        own = time.perf_counter() - start - (_booked - booked)
-        log.seconds[what] += own
-        _booked += own
-
-
-def compiling(job: Callable[[*Arguments], Program], *args: *Arguments) -> tuple[Program, float]:
-    """Also gives the seconds that it took."""
-    start = time.perf_counter()
-    return timed("compiling", "limber::compile", job, *args), time.perf_counter() - start
+        spent = time.perf_counter() - start
+        log.seconds[what] += spent - (_booked.seconds - booked)
+        _booked.seconds = booked + spent
 
 
 def metrics() -> Metrics:

@@ -1,61 +1,164 @@
-"""Runs a graph as one program."""
+"""Runs a graph as one program, once it has earned one."""
 
 from __future__ import annotations
 
+import functools
+import math
 import weakref
+from collections.abc import Set
+from typing import NamedTuple
 
 import jax
+import numpy as np
 
+from .. import caches, debug, sites, tuning
 from ..graph import Failure
+from ..graph.key import Graph
+from ..graph.slots import Slot
+from ..policy import capacity
+from ..policy.planner import Planner
+from ..policy.stretches import Route
 from ..xla import backend
+from ..xla.plan import Grouping, Plan
 from ..xla.program import Program
-from . import preflight, refitting, report
-from .attempt import Job, Outcome
-from .forecast import Head
-from .plan.planner import Planner
+from . import refitting, report
+from .attempt import Attempt, Job, Outcome
+from .programs import Programs, Reason
+
+
+class Fit(NamedTuple):
+    """A program that holds a run's sizes, and the counts that are to be expected."""
+
+    program: Program
+    sizes: list[int]
+    counts: list[int]
+
+
+class WholePrograms(Programs):
+    """All that is known about one graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.planner = Planner(graph, [program.plan for program in self.ready])
+        #: Kept once the graph has come twice in pieces.
+        self.route: Route | None = None
+        #: The numbers of its first run, until there is a second. Most graphs that come once never come again.
+        self._first: np.ndarray | None = None
+        self.has_recurred = False
+        #: The choices that need no second thought, by a run's numbers.
+        self._settled: dict[bytes, Program] = {}
+
+    def fitting(self, numbers: np.ndarray, outputs: Set[Slot]) -> Fit | None:
+        """The cheapest program whose assumptions all hold."""
+        needs: dict[Grouping, tuple[list[int], list[int]] | None] = {}
+        for program in self.ready:
+            grouping = program.plan.grouping
+            if grouping not in needs:
+                needs[grouping] = self.planner.needs(grouping, numbers)
+            if (need := needs[grouping]) and outputs <= program.outputs and program.plan.holds(*need):
+                return Fit(program, *need) if program.work < self.planner.ceiling else None
+        return None
+
+    def choose(self, job: Job) -> Program | None:
+        """The program for a run, if there is one. What it loses against a better one is charged to that."""
+        if self.orders:
+            self._settled.clear()
+            self.collect()
+        program = self._settled.get(job.packed) if self._settled else None
+        if not (program and job.outputs.keys() <= program.outputs and program.work < self.planner.ceiling):
+            if not (fit := self.fitting(job.numbers, job.outputs.keys())):
+                return None
+            program, may_tighten = fit.program, tuning.on.tightening and fit.program.work > capacity.free_work()
+            if may_tighten and (fit.sizes or fit.counts):
+                self._charge_padding(fit, job)
+            elif not fit.counts and len(job.packed) < tuning.MOST_HASHED:
+                caches.keep_latest(self._settled, job.packed, program)
+        if program.lost_as_draft:
+            self.ran_as_draft(program, job.tape.cut[1])
+        return program
+
+    def _charge_padding(self, fit: Fit, job: Job) -> None:
+        reason = Reason("padding that had been wasted", job.tape.cut[1])
+        for name, plan, saving in self.planner.tighter(fit.program.plan, fit.program.work, fit.sizes, fit.counts):
+            self.lose(name, saving * backend.target().prices.element, lambda: (plan, reason))  # noqa: B023
+
+    def ran_in_pieces(self, job: Job, attempt: Attempt, counts: dict[int, int]) -> None:
+        """Learns from a run, and charges what one program would have saved."""
+        planner, work = self.planner, sum(program.work for program in attempt.programs)
+        planner.counts.observe(counts)
+        planner.ceiling = planner.ceiling if work < planner.ceiling else math.inf  # memory has been freed since
+        if self._first is None:
+            self._first = job.numbers
+            return
+        if not self.has_recurred:
+            planner.observe(self._first, set())
+        self.has_recurred = True
+        if tuning.on.whole_programs and self.graph.node_count <= tuning.MOST_NODES and debug.unit in (None, "haste"):
+            planner.observe(job.numbers, job.outputs.keys())
+            lost = sum(program.lost_as_piece for program in attempt.programs)
+            if work > capacity.free_work():
+                lost += max(work - planner.tight_work(job.numbers), 0) * backend.target().prices.element
+            self.lose("whole", lost, functools.partial(self._wanted, job))
+
+    def require(self, job: Job) -> Program | None:
+        """Waits for a program for this run, as the tests may ask."""
+        self.planner.observe(job.numbers, job.outputs.keys())
+        plan, reason = self._wanted(job)
+        if plan:
+            self.order("at once", plan, reason)
+        return self.choose(job)
+
+    def _wanted(self, job: Job) -> tuple[Plan | None, Reason]:
+        why = "sizes or counts that outgrew their capacities" if self.ready else "a graph that kept coming"
+        if self.ready:
+            grouping = max(self.ready, key=lambda program: program.last_used).plan.grouping
+            for number in grouping.broken_by(job.numbers)[:1].tolist():
+                kind = np.float64 if self.graph.is_float[number] else np.int64
+                old, new = (numbers.view(kind)[number] for numbers in (grouping.numbers, job.numbers))
+                label, site = job.sources[self.graph.position_of(number)]
+                change = f"changed from {old} to {new}" if old != new else "no longer moves with another"
+                why = f"a number that {change} in {label} at {sites.describe(site)}"
+        return self.planner.plan(job.numbers, job.released), Reason(why, job.tape.cut[1])
+
+
+class EarlyRun(NamedTuple):
+    """A program that was started before it was known to be needed."""
+
+    program: Program
+    arguments: list[jax.Array]
+    results: list[jax.Array]
 
 
 class Whole:
-    def __init__(self, job: Job, planner: Planner, program: Program, head: Head | None) -> None:
-        """`head` was started on a forecast, and may be the very program that is needed."""
+    def __init__(self, job: Job, planner: Planner, program: Program, early: EarlyRun | None) -> None:
         self._job: Job = weakref.proxy(job)  # which holds this
-        self._planner, self.program, self._head = planner, program, head
+        self._planner, self.program, self._early = planner, program, early
+        self.programs = [program]
         self.rooms = program.plan.capacities.symbols
         self.is_sure = not (program.interface.checks or self.rooms)
         self._arrays: list[list[jax.Array]] = []
-        self._early_status: jax.Array | None = None
 
     @property
-    def results(self) -> dict[int, jax.Array]:
+    def results(self) -> dict[Slot, jax.Array]:
         return dict(zip(self.program.plan.outputs, self._arrays[0]))
 
     def start(self) -> None:
         if self._arrays:
             return
-        job, program, head = self._job, self.program, self._head
+        job, program, early = self._job, self.program, self._early
         released = job.released if program.interface.donations else {}
-        arguments = program.arguments(job.numbers, job.leaves, released, refitting.fit)
-        if head and head.is_for(program, arguments):
-            self._early_status = head.early_status
-            return self._arrays.append(head.results)
-        if head:
-            self._head = None
-            head.was_wrong()
-        self._early_status = preflight.start(program, arguments)
-        report.timed("waiting", "limber::run", self._arrays.extend, program.start(arguments))
-        report.ran(program)
+        arguments = program.arguments(job.numbers, job.leaves, released, refitting.staged)
+        if early and early.program is program and all(a is b for a, b in zip(arguments, early.arguments, strict=True)):
+            self._arrays.append(early.results)
+            job.used_early_run = True
+        else:
+            self._early = None
+            report.timed("waiting", "limber::run", self._arrays.extend, program.start(arguments))
+            report.ran(program)
 
-    def has_passed(self, is_idle: bool) -> bool:
-        if self.program.runs <= 1:  # it may not fit in memory, and beside its compile one wait is nothing
-            return False
-        if self._early_status is not None:
-            failed, *found = backend.get(self._early_status).tolist()
-            return failed < 0 and all(map(int.__le__, found, self.rooms))
-        if not self.program.interface.checks:
-            return True
-        if is_idle and not (self._head and self._head.forecast):  # a program that was forecast has had its overlap
-            preflight.note_wait(self.program, self._job.tape.cut)
-        return False
+    def has_passed(self) -> bool:
+        """A first run is waited for, since it may not fit in memory."""
+        return self.program.runs > 1 and not self.program.interface.checks
 
     def wait(self) -> Outcome:
         last = self._arrays[0][-1]

@@ -19,11 +19,11 @@ from .expr import (
 )
 from .reals import Real
 from .scope import Demand, DynamicShapeError, Scope, Unproved, collecting, require, require_equal
-from .symnode import FACES, SYMBOLIC, Misjudged, SizeNode, bounds, concrete, face, node_of, unwrapped
+from .symnode import SYM_TYPES, SYMBOLIC, Misjudged, SizeNode, bounds, concrete, node_of, to_torch, unwrapped
 
 __all__ = [
-    "FACES",
     "SYMBOLIC",
+    "SYM_TYPES",
     "Demand",
     "DynamicShapeError",
     "Expr",
@@ -42,7 +42,6 @@ __all__ = [
     "either",
     "equal",
     "exact_quotient",
-    "face",
     "maximum",
     "minimum",
     "node_of",
@@ -52,6 +51,7 @@ __all__ = [
     "require_equal",
     "substitute",
     "symbol",
+    "to_torch",
     "typical",
     "unwrapped",
 ]

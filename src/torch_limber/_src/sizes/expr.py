@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from .. import caches, tuning
 from . import intervals
 
 #: Past this length of text an expression costs more to carry than its value costs to read.
@@ -23,7 +24,7 @@ _PROOF_DEPTH = 5
 _POINTS_TRIED = 48
 
 # Typed, because 2.0 must not be taken for the 2 that it equals.
-memoized = functools.lru_cache(maxsize=1 << 14, typed=True)
+memoized = caches.lru(tuning.MANY_ENTRIES, typed=True)
 
 
 class Undecided(Exception):

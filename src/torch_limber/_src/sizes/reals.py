@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import fractions
-import functools
 import math
 import operator
 import struct
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import caches
 from .expr import Expr, Size, Undecided, provably_nonnegative, substitute
 
 
@@ -66,7 +66,7 @@ def floored(number: Real) -> Size | None:
     return None if fraction is None else size * fraction.numerator // fraction.denominator
 
 
-@functools.lru_cache(maxsize=256)
+@caches.lru()
 def _as_fraction(factor: float, bound: float) -> fractions.Fraction | None:
     """A fraction that scales every size up to a bound just as the float does."""
     fraction = fractions.Fraction(factor)

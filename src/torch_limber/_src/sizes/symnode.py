@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import functools
 import math
 import operator
 import threading
@@ -12,7 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .. import interrupts
+from .. import caches, interrupts
 from ..torch_internals import symbolic as torch_symbolic
 from . import parameters, reals, tags
 from .expr import (
@@ -39,8 +38,8 @@ _Where: TypeAlias = str | int
 _Method: TypeAlias = Callable[..., "SizeNode"]
 
 SYMBOLIC = (Expr, Real)
-FACES = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_FACE_OF: dict[type, type] = dict(zip((int, float, bool), FACES))
+SYM_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SYM_TYPE_OF: dict[type, type] = dict(zip((int, float, bool), SYM_TYPES))
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
@@ -56,7 +55,7 @@ class _Doubts(threading.local):
 doubts = _Doubts()
 
 
-@functools.lru_cache(maxsize=256, typed=True)
+@caches.lru(typed=True)
 def _constant(number: int) -> SizeNode:
     return SizeNode(number, None, bool if type(number) is bool else int)
 
@@ -322,17 +321,17 @@ def _asks_if_one(condition: Expr, symbols: frozenset[int]) -> bool:
     return atom is not None and atom.op == "zero" and atom.args[0].low < 0 and not atom.symbols.isdisjoint(symbols)
 
 
-def face(number: Any, scope: Scope | None) -> Any:
+def to_torch(number: Any, scope: Scope | None) -> Any:
     """`number` as PyTorch wants it: itself if it is plain, and otherwise a `SymInt` or `SymFloat`."""
     if not isinstance(number, SYMBOLIC):
         return number
     assert scope is not None
     pytype = int if isinstance(number, Expr) else float
-    return _FACE_OF[pytype](SizeNode(number, scope, pytype))
+    return _SYM_TYPE_OF[pytype](SizeNode(number, scope, pytype))
 
 
 def node_of(number: Any) -> SizeNode | None:
-    return number.node if isinstance(number, FACES) and isinstance(number.node, SizeNode) else None
+    return number.node if isinstance(number, SYM_TYPES) and isinstance(number.node, SizeNode) else None
 
 
 def unwrapped(number: Any) -> Any:

@@ -40,7 +40,7 @@ class _Engine:
             this = leaves.to_every_leaf(args[0])
             args = *args[:4], this.inputs, *args[5:]
         run = functools.partial(gathering.apart, functools.partial(self._run, this, args, kwargs))
-        is_compiled, leaves.local.has_new_filler = leaves.local.has_new_filler, False
+        is_compiled, leaves.local.has_new_grad_setter = leaves.local.has_new_grad_setter, False
         return self.around(args[0], run) if is_ordinary and is_outermost and not is_compiled else run()
 
     def _run(self, this: leaves.Pass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

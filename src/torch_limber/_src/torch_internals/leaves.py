@@ -28,13 +28,13 @@ _Register: TypeAlias = Callable[[_Hooks | None, _Hook], tuple[_Hooks, RemovableH
 _MOST_NODES = 256
 
 
-class Filler:
-    """The inputs of a custom function that fills its leaves itself. The function's node has this as its `filler`."""
+class GradSetter:
+    """The inputs of a custom function that fills its leaves itself. Its node has this as `grad_setter`."""
 
     has_been_made = False
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
-        Filler.has_been_made = local.has_new_filler = True
+        GradSetter.has_been_made = local.has_new_grad_setter = True
         #: None stands for an input that is no leaf.
         self.leaves = [x if x.is_leaf else None for x in inputs]
         others = [node for x, leaf in zip(inputs, self.leaves) if leaf is None and (node := x.grad_fn)]
@@ -64,16 +64,16 @@ class Pass(NamedTuple):
 
     #: Whether it adds to the `.grad` of every leaf that it reaches.
     fills_every_leaf: bool = False
-    #: What the engine is asked for instead, if anything, and the fillers whose leaves it then leaves out.
+    #: What the engine is asked for instead, if anything, and the grad_setters whose leaves it then leaves out.
     inputs: tuple[GradientEdge, ...] = ()
-    spared: Collection[Filler] = ()
+    spared: Collection[GradSetter] = ()
 
 
 class _Local(threading.local):
     #: The innermost.
     current = Pass()
     #: Whether one has been made since the last pass began.
-    has_new_filler = False
+    has_new_grad_setter = False
 
 
 local = _Local()
@@ -84,26 +84,32 @@ _node_hooks: weakref.WeakValueDictionary[int, _Hooks] = weakref.WeakValueDiction
 def to_every_leaf(roots: Roots) -> Pass:
     """A pass that leaves out what it can. Hooks that C++ has put on a node, as DDP's are, cannot be seen."""
     whole = Pass(True)
-    if not Filler.has_been_made or _may_have_node_hooks() or (dist.is_available() and dist.is_initialized()):
+    if not GradSetter.has_been_made or _may_have_node_hooks() or (dist.is_available() and dist.is_initialized()):
         return whole
     with tensors.without_torch_function():
         nodes = [root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots]
-        seen, ends, fillers = set(nodes), [], set[Filler]()
+        seen, ends, grad_setters = set(nodes), [], set[GradSetter]()
         for node in nodes:
             if node is None or len(nodes) > _MOST_NODES:
                 return whole
             following: list[Node]
             if isinstance(node, BackwardCFunction):
-                filler = getattr(node, "filler", None)  # another function may be a checkpoint, which forbids inputs
-                if not (isinstance(filler, Filler) and filler.following and all(map(_is_vacant, filler.leaves))):
+                grad_setter = getattr(
+                    node, "grad_setter", None
+                )  # another function may be a checkpoint, which forbids inputs
+                if not (
+                    isinstance(grad_setter, GradSetter)
+                    and grad_setter.following
+                    and all(map(_is_vacant, grad_setter.leaves))
+                ):
                     return whole
-                following = filler.following
-                fillers.add(filler)
+                following = grad_setter.following
+                grad_setters.add(grad_setter)
             elif not (following := autograd.following(node)):
                 ends.append(GradientEdge(node, 0))
             nodes += [other for other in dict.fromkeys(following) if other not in seen]
             seen.update(following)
-    return Pass(True, tuple(ends), fillers) if fillers else whole
+    return Pass(True, tuple(ends), grad_setters) if grad_setters else whole
 
 
 def _is_vacant(leaf: torch.Tensor | None) -> bool:

@@ -13,10 +13,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import config
 from jax._src.interpreters import pxla
 from jaxlib import xla_client
 
-from .. import debug
+from .. import caches, debug, tuning
 from ..graph import Value
 from ..sites import Site
 from . import startup, traffic
@@ -27,8 +28,6 @@ from .target import Target
 _TARGETS: dict[str, Target] = {"cpu": Cpu(), "cuda": Cuda(), "tpu": Tpu()}
 _ACCELERATOR = Target()
 _chosen: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
-#: About as many objects as a tape of two thousand calls holds.
-_YOUNG_OBJECTS = 20_000
 
 _started_in: int | None = None
 
@@ -57,8 +56,8 @@ def _collect_less_often() -> None:
     That in turn brings on full collections, each as long as ten training steps.
     """
     young, *older = gc.get_threshold()
-    if young:
-        gc.set_threshold(max(young, _YOUNG_OBJECTS), *older)
+    if young and tuning.on.rare_collections:
+        gc.set_threshold(max(young, tuning.YOUNG_OBJECTS), *older)
 
 
 @functools.cache
@@ -83,19 +82,17 @@ def tracing(for_target: Target | None = None) -> Iterator[None]:
         jax.default_device(None if for_target else device()),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
-    ):
         # Nothing reads JAX's own source locations, and writing them takes a quarter of the time to lower.
-        frames = jax.config.values["jax_traceback_in_locations_limit"]
-        jax.config.update("jax_traceback_in_locations_limit", 0)
+        config.traceback_in_locations_limit(0),
+    ):
         token = _chosen.set(for_target)
         try:
             yield
         finally:
             _chosen.reset(token)
-            jax.config.update("jax_traceback_in_locations_limit", frames)
 
 
-@functools.lru_cache(maxsize=1 << 10)
+@caches.lru()
 def _described(shape: tuple[int, ...], dtype: np.dtype, place: Any) -> tuple[Any, Any]:
     with jax.enable_x64(True):
         return jax.core.ShapedArray(shape, dtype), jax.sharding.make_single_device_sharding(place)
@@ -136,14 +133,10 @@ def fetch(value: Value, site: Site) -> np.ndarray:
     return array if array.shape == sizes else array[tuple(map(slice, sizes))]
 
 
-def staged(value: Value, capacities: Sequence[int]) -> jax.Array:
-    """A finished value as a device array of the given capacities. The host does any refitting that is still to do."""
-    data = value.data
-    if data.shape != capacities:
-        real = fetch(value, value.site)
-        data = np.zeros(capacities, real.dtype)
-        data[tuple(map(slice, real.shape))] = real
-    if isinstance(data, np.ndarray):
-        data = value.data = put(data, value.site)
-        value.is_downloaded = False
-    return data
+def put_padded(array: np.ndarray, capacities: tuple[int, ...], site: Site | None = None) -> jax.Array:
+    """Uploads an array, with each axis padded or cropped at its end."""
+    if array.shape != capacities:
+        common, given = tuple(map(slice, map(min, array.shape, capacities))), array
+        array = np.zeros(capacities, given.dtype)
+        array[common] = given[common]
+    return put(array, site)

@@ -23,6 +23,7 @@ from jax.interpreters import batching, mlir, partial_eval, xla
 from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
 
+from .. import caches, tuning
 from ..torch_internals.precision import FULL
 from . import backend
 from .guards import EVERYWHERE, ON_THE_CPU, Guard, extremes_with_nan, faults
@@ -116,7 +117,7 @@ def _batched(
     return _torch_p.bind(*operands, body=mapped), found
 
 
-@functools.lru_cache(maxsize=32)
+@caches.lru(tuning.FEW_ENTRIES)
 def _mapped(
     body: Body, operands: tuple[ShapedArray, ...], axes: tuple[int | None, ...]
 ) -> tuple[Body, list[int | None]]:

@@ -8,7 +8,7 @@ import collections
 from collections.abc import Iterable
 
 from ..graph.key import Graph
-from ..graph.pattern import Node
+from ..graph.node import Node
 from .rule import RULES
 
 #: A rule of this weight is a kernel of its own, and a new chain starts after it.

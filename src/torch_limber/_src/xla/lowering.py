@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import debug, interrupts
+from .. import debug, interrupts, tuning
 from ..graph import Failure, underflow
-from ..graph.pattern import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Spec, Term, Variable
-from ..graph.trace import SLOT_BITS
+from ..graph.node import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Spec, Term, Variable
+from ..graph.slots import slot_at
 from ..sizes import reals
 from ..torch_internals.precision import FULL
 from . import backend, checks, float8, fusion, gradual, guards
@@ -24,9 +24,6 @@ from .dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
 from .padded import Coordinates, Extent, Hint, Padded, refit
 from .plan import Plan
 from .rule import RULES, Kind, Result, Results, Rule, is_built_in
-
-#: Smaller buffers are not worth donating.
-LEAST_DONATION = 1 << 20
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -62,8 +59,7 @@ class Lowering:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.grouping, self.graph = plan, plan.grouping, plan.grouping.graph
         self.checks: list[Failure] = []
-        roots = [count.position for count in self.graph.counts]
-        self._positions = self.graph.ancestors(roots) if plan.is_probe else range(len(self.graph.patterns))
+        self._positions = range(len(self.graph.patterns))
         leaves: dict[int, jax.ShapeDtypeStruct] = {}
         for position in self._positions:
             for edge, spec in zip(self.graph.edges[position], self.graph.patterns[position].inputs):
@@ -75,7 +71,7 @@ class Lowering:
             leaf: slot
             for leaf, slot in plan.replacements.items()
             if leaf in leaves and leaves[leaf] == plan.output(slot)
-            if leaves[leaf].size * leaves[leaf].dtype.itemsize >= LEAST_DONATION
+            if leaves[leaf].size * leaves[leaf].dtype.itemsize >= tuning.LEAST_DONATION
         }
 
     def lower(self, platform: str | None = None, has_barriers_apart: bool = False) -> jax.stages.Lowered:
@@ -112,7 +108,7 @@ class Lowering:
                     held += self._node(node, held, position)
             except interrupts.unless_signalled(Exception) as error:
                 raise Failure(position, RuntimeError, f"limber could not compile this call: {error!r}") from error
-            for slot, place in enumerate(pattern.outputs, position << SLOT_BITS):
+            for slot, place in enumerate(pattern.places, slot_at(position)):
                 values[slot] = self._handed_on(slot, held[place], slot in shared)
         arrays = {slot: values[slot].array for slot in self.plan.outputs}
         failed: Any = -1
@@ -150,7 +146,7 @@ class Lowering:
                 results = _without_float8(rule, arguments, dtypes)
             else:
                 results = _with_denormals(rule, arguments, outs) if keeps_denormals else rule.lower(**arguments)
-        for check in found if not self.plan.is_probe else ():
+        for check in found:
             self._passed.append(check.holds)
             self.checks.append(Failure(position, check.kind, check.message))
         made = []

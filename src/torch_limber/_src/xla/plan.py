@@ -13,9 +13,9 @@ import numpy as np
 
 from ..graph import Failure
 from ..graph.key import Graph
-from ..graph.pattern import EMPTY, Formula, Spec, Term, Variable
+from ..graph.node import EMPTY, Formula, Spec, Term, Variable
+from ..graph.slots import index_of, position_of
 from ..graph.tape import Call
-from ..graph.trace import SLOT_BITS
 from ..sizes import intervals
 from .dtypes import JAX_DTYPE
 from .rule import RULES
@@ -123,14 +123,8 @@ class Plan(NamedTuple):
     outputs: tuple[int, ...]
     #: For a leaf whose buffer may be reused, the slot of the value that replaces it.
     replacements: dict[int, int]
-    #: A probe only finds counts. It computes nothing else, and checks nothing.
-    is_probe: bool = False
-    #: A draft is not optimised, and is replaced once it has run more often than this.
-    patience: float = math.inf
-
-    @property
-    def is_draft(self) -> bool:
-        return self.patience != math.inf
+    #: A draft is not optimised: it compiles much sooner, to slower code.
+    is_draft: bool = False
 
     def has_status(self, checks: Sequence[Failure]) -> bool:
         """A program that has nothing to tell returns no status, unless there is nothing else to wait for."""
@@ -142,8 +136,8 @@ class Plan(NamedTuple):
         return jax.ShapeDtypeStruct(tuple(map(self.capacities.of, terms)), JAX_DTYPE[spec.dtype])
 
     def output(self, slot: int) -> jax.ShapeDtypeStruct:
-        position, index = divmod(slot, 1 << SLOT_BITS)
-        return self.allocated(self.grouping.graph.patterns[position].results[index], position)
+        position = position_of(slot)
+        return self.allocated(self.grouping.graph.patterns[position].results[index_of(slot)], position)
 
     def holds(self, sizes: Sequence[int], counts: Sequence[int]) -> bool:
         """Whether the capacities suffice for the sizes of a run that does not break the grouping."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,12 +13,12 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
-from .. import sites
+from .. import caches, sites, tuning
 from ..graph import Failure
 from ..graph.key import Graph
 from ..graph.listing import Listing
-from ..graph.pattern import Node
-from ..graph.trace import SLOT_BITS
+from ..graph.node import Node
+from ..graph.slots import position_of
 from . import fusion, guards
 from .dtypes import JAX_DTYPE, cast, is_float, is_inexact
 from .embedding import Body, Error, Portable
@@ -75,7 +74,7 @@ def run(
     return Outcome(arrays[: len(listing.results)], dict(zip(kept, arrays[len(listing.results) :])), failed)
 
 
-@functools.lru_cache(maxsize=32)
+@caches.lru(tuning.FEW_ENTRIES)
 def _body(request: _Request) -> tuple[Body, list[int]]:
     lowering = _Standalone(request)
     operands = [ShapedArray((2,), np.uint32), ShapedArray((), np.int32), *(aval for _, aval in request.given)]
@@ -126,7 +125,7 @@ class _Standalone(Lowering):
             wide = refit(arrays[slot], list(map(int, form.sizes)))
             results.append(cast(wide, dtype))
             if dtype != wide.dtype and not is_inexact(dtype):
-                site = sites.describe(request.listing.sources[slot >> SLOT_BITS][1])
+                site = sites.describe(request.listing.sources[position_of(slot)][1])
                 message = f"a result at {site} does not fit in {dtype}: turn on jax_enable_x64."
                 checks.append(((OverflowError, message), (results[-1] == wide).all()))
         self.errors += [error for error, _ in checks]

@@ -1,7 +1,7 @@
 """The one seam for what differs between XLA's back ends. This class is the way for an accelerator."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,11 +22,26 @@ def dot(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:
     return lax.dot_general(a, b, (([axis_a], [axis_b]), ([], [])), preferred_element_type=widened(a.dtype))
 
 
+class Prices(NamedTuple):
+    """What the budget takes things to cost, in seconds."""
+
+    #: One element touched by one elementwise rule, which is the unit of *work*.
+    element: float
+    launch: float
+    #: A download and an upload of a small array.
+    round_trip: float
+    #: A compile, and each node in it.
+    program: float
+    node: float
+    #: How many times sooner a draft compiles, and how many times slower it runs. None where there are no drafts.
+    draft: tuple[float, float] | None = None
+
+
 class Target:
     """A subclass may change how fast a method is, and never what it gives, but for rounding."""
 
-    #: Whether a program can be compiled as a draft: much sooner, and to slower code.
-    has_drafts: ClassVar[bool] = False
+    #: Estimates, from an H100's bandwidth and from compiles for one.
+    prices: ClassVar[Prices] = Prices(element=4e-12, launch=30e-6, round_trip=200e-6, program=0.15, node=0.02)
     #: What keeps this back end's compiler from a wrong answer.
     guards: ClassVar[Sequence[Guard]] = EVERYWHERE
 
@@ -43,9 +58,6 @@ class Target:
 
     def compiled(self) -> None:
         """Called after a program has been optimised."""
-
-    def starting_long_program(self) -> None:
-        """Called before a run that takes some milliseconds."""
 
     def rewritten(self, program: Function, rules: Collection[str]) -> Function:
         """What to compile for a program that is made of some built-in rules."""

@@ -18,7 +18,7 @@ from ...record.naming import device
 from ...record.sizes_as_ints import when_dynamic
 from ...record.tensor import LimberTensor
 from ...runtime import pending
-from ...sizes import Expr, Size, equal, face, node_of, unwrapped
+from ...sizes import Expr, Size, equal, node_of, to_torch, unwrapped
 from ...torch_internals import operators
 from ...torch_internals.symbolic import check
 from ...xla import BINDINGS
@@ -47,9 +47,9 @@ def _common_size(given: Collection[int], tape: Tape) -> int:
     sizes = {unwrapped(size) if (node := node_of(size)) and node.scope is tape else int(size) for size in given}
     sizes = {size for size in sizes if equal(size, 1) != 1}
     if len(sizes) <= 1:
-        return face(next(iter(sizes), 1), tape)
+        return to_torch(next(iter(sizes), 1), tape)
     parts = frozenset().union(*[tape.memo.get(("parts", size), [size]) for size in sizes])
-    faces = [face(size, tape) for size in sorted(parts, key=lambda size: (isinstance(size, Expr), repr(size)))]
+    faces = [to_torch(size, tape) for size in sorted(parts, key=lambda size: (isinstance(size, Expr), repr(size)))]
     if sure := [size for size in faces if not _may_be_one(size)]:
         return sure[0]
     if ("broadcast", parts) not in tape.memo:
@@ -57,7 +57,7 @@ def _common_size(given: Collection[int], tape: Tape) -> int:
         count = torch.full((), most * torch.sym_min(least, 1), dtype=torch.int64, device=device())
         size = tape.memo["broadcast", parts] = unwrapped(size_of(count, most, "broadcasting"))
         tape.memo["parts", size] = parts
-    return face(tape.memo["broadcast", parts], tape)
+    return to_torch(tape.memo["broadcast", parts], tape)
 
 
 def common_shape(*shapes: _Shape) -> list[int]:

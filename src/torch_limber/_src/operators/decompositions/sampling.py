@@ -11,7 +11,7 @@ from ...record.dispatch import call, composite, decomposes, handles
 from ...record.random_state import next_key
 from ...record.recorder import apply
 from ...record.signature import Option
-from ...sizes import FACES
+from ...sizes import SYM_TYPES
 from ...torch_internals import operators
 from ...torch_internals.operators import Op, Packet
 from ...torch_internals.symbolic import check
@@ -25,7 +25,7 @@ _SCRATCH = torch.Generator("cpu")
 
 def _rehearse(op: Op | Packet, *args: Tensor | float) -> None:
     """Has the CPU's kernel refuse bad numbers and dtypes, given one element for each tensor."""
-    if not any(isinstance(arg, FACES) for arg in args):
+    if not any(isinstance(arg, SYM_TYPES) for arg in args):
         small = [torch.ones(1, dtype=arg.dtype, device="cpu") if isinstance(arg, Tensor) else arg for arg in args]
         operators.call_on_cpu(op, small, {"generator": _SCRATCH})
 

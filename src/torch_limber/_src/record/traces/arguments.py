@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -11,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from ... import caches
 from ...graph import Form, Tape, Value
 from ...graph.paths import memory_order
 from ...layout import Layout
@@ -142,7 +142,7 @@ def _masked(numbers: Iterable[Size | float]) -> tuple[Size | float | None, ...]:
     return tuple([None if type(number) is int and number > 1 else number for number in numbers])
 
 
-@functools.lru_cache(maxsize=1 << 12)
+@caches.lru()
 def _described(form: Form) -> tuple[Hashable, tuple[Size, ...]]:
     numbers = *form.sizes, *form.layout.strides, form.layout.offset
     order = tuple(memory_order(form.layout)) if form.is_dense else None

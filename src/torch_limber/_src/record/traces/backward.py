@@ -14,28 +14,27 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import FunctionCtx
 
-from ... import sites
+from ... import sites, tuning
 from ...graph import Builder, Form, Storage, Tape, Value
 from ...layout.layout import preserved
 from ...runtime import pending, report
-from ...sizes import Size, face, substitute
+from ...sizes import Size, substitute, to_torch
 from ...sizes.expr import lone_atom
 from ...torch_internals import ambient, autograd, leaves, tensors
 from ...torch_internals.ambient import Ambient
 from .. import random_state, sizes_as_ints
 from ..dispatch import run
-from ..inner import Inner
+from ..inner_results import InnerResult
 from ..scopes import known
 from ..tensor import LimberTensor, forms, wrap
 from . import scratch
 from .arguments import OURS, Argument, Arguments, Outline, Untraceable
 from .forward import Function, Guards, Recording
 from .results import Results
-from .script import Script, Start, Take
+from .script import BoundScript, Script, Start
 
 Gradients = Sequence[torch.Tensor | None]
 
-_MOST_RECORDINGS = 32
 _DATA = operator.attrgetter("_storage", "_form")
 _FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have already been "
@@ -43,7 +42,7 @@ _FREED = (
 )
 
 
-class Variant:
+class Specialization:
     """A function's recording, with those of its backward passes."""
 
     def __init__(self, function: Function, recording: Recording, arguments: Arguments) -> None:
@@ -56,12 +55,12 @@ class Variant:
 
 
 class Match(NamedTuple):
-    """A variant that holds for a signature."""
+    """A specialization that holds for a signature."""
 
-    variant: Variant
+    specialization: Specialization
     outline: Outline
-    take: Take
-    backwards: dict[Hashable, tuple[_Backward, Take]]
+    bound: BoundScript
+    backwards: dict[Hashable, tuple[_Backward, BoundScript]]
 
 
 class _Backward:
@@ -74,11 +73,14 @@ class _Backward:
         case: tuple[Ambient, tuple[bool, ...], tuple[Size, ...]],
         counts: Sequence[int],
     ) -> None:
-        self.case, (variant, outline, _, _) = case, match
+        self.case, (specialization, outline, _, _) = case, match
         with scratch.recording() as tape:
-            again = Recording(tape, variant.function, outline, floats, variant.recording.guess)
-            first, second = ([(c.label, c.edges) for c in r.script.trace.calls] for r in (variant.recording, again))
-            if first != second or len(again.saved) != len(variant.recording.saved):
+            again = Recording(tape, specialization.function, outline, floats, specialization.recording.guess)
+            first, second = (
+                [(c.source and c.source[0], c.edges) for c in r.script.block.calls]
+                for r in (specialization.recording, again)
+            )
+            if first != second or len(again.saved) != len(specialization.recording.saved):
                 tape.refuse("it does something else when it is called again")
             found = [tape.parameters.new(count) if count > 1 else count for count in counts]
             self._counts = {atom.args[0]: place for place, size in enumerate(found) if (atom := lone_atom(size))}
@@ -105,14 +107,14 @@ class _Backward:
             del self.results.fresh
             self.saved = frozenset(tape.unpacked)
             self.guards = Guards(tape, given)
-            self.inputs = self._places(variant.recording, again, tangents)
+            self.inputs = self._places(specialization.recording, again, tangents)
             self.bases = tuple([known(value.form, tape) for value in self.script.inputs])
 
     def _places(self, forward: Recording, again: Recording, tangents: list[LimberTensor]) -> list[int]:
         """Each input's place among the arguments, the fresh results, the residuals and the incoming gradients."""
-        tensors, slots = [*again.stand_ins.tensors, *again.results.fresh], forward.script.trace.outputs
+        tensors, slots = [*again.stand_ins.tensors, *again.results.fresh], forward.script.block.outputs
         residuals = {slot: place for place, slot in enumerate(slots[forward.first_residual :], len(tensors))}
-        places = {value: residuals.get(slot) for value, slot in zip(again.outputs, again.script.trace.outputs)}
+        places = {value: residuals.get(slot) for value, slot in zip(again.outputs, again.script.block.outputs)}
         places |= {tensor._storage.value: place for place, tensor in enumerate(tensors)}
         places |= {tensor._storage.value: i for i, tensor in enumerate(tangents, len(tensors) + len(residuals))}
         found = [place for value in self.script.inputs if (place := places.get(value)) is not None]
@@ -120,7 +122,7 @@ class _Backward:
             raise Untraceable("its backward pass uses a tensor that was not kept")
         return found
 
-    def bind(self, outline: Outline, symbols: Sequence[Size], next_symbol: int) -> Take | None:
+    def bind(self, outline: Outline, symbols: Sequence[Size], next_symbol: int) -> BoundScript | None:
         sizes = self.guards.sizes(outline, {index: symbols[place] for index, place in self._counts.items()})
         if sizes is None:
             return None
@@ -132,60 +134,60 @@ def _dense(form: Form) -> Form:
     return form.with_layout(preserved(form.layout)).base
 
 
-class Flight:
+class ReplayedCall:
     """A replay whose backward pass is still to come. It is made before the replay, and `attach`ed after it."""
 
     def __init__(self, match: Match, args: Sequence[Argument], arguments: Arguments, tape: Tape) -> None:
         given = arguments.tensors
         if any(map(torch.Tensor.is_inference, given)):
             raise Untraceable("it needs gradients and is given an inference tensor")
-        if match.variant.recording.partial:
-            _require_one_node_will_do(match.variant.recording, given)
+        if match.specialization.recording.partial:
+            _require_one_node_will_do(match.specialization.recording, given)
         self._match, self._floats, self._draws = match, arguments.floats, random_state.position()
         self._args, self._tensors = args, given
         #: What each argument stands for now. `.data =` may change that.
         self._data: list[tuple[Storage, Form]] = list(map(_DATA, given))
         self._tape = tape
-        self._before = {place: given[place]._storage.value for place in match.variant.kept}
+        self._before = {place: given[place]._storage.value for place in match.specialization.kept}
         self._residuals: list[Storage | None] = []
         #: The saved tensors that autograd would have freed by now.
         self._spent: frozenset[int] = frozenset()
 
     def attach(self, made: list[Value], fresh: list[LimberTensor]) -> None:
-        recording, count = self._match.variant.recording, len(self._tensors)
+        recording, count = self._match.specialization.recording, len(self._tensors)
         self._residuals = list(map(Storage, made[recording.first_residual :]))
         # An alias shares a result's version, and does not lead back here.
         aliases = [tensor.detach() if place in recording.saved else None for place, tensor in enumerate(fresh, count)]
         self._watched: list[LimberTensor | None] = [*self._tensors, *aliases]  # type: ignore[list-item]
         self._versions = [None if tensor is None else ambient.version(tensor) for tensor in self._watched]
         outputs = [fresh[place] for place in recording.differentiable]
-        self.inner = {place: Inner(_leaf_like(outputs[place], self._tape)) for place in recording.inner}
+        self.inner = {place: InnerResult(_leaf_like(outputs[place], self._tape)) for place in recording.inner}
         sources = [self._tensors[place] for place in recording.sources]
-        self.filler = leaves.Filler(sources)
+        self.grad_setter = leaves.GradSetter(sources)
         _Replayed.apply(self, outputs, *sources, *[inner.probe for inner in self.inner.values()])
 
     def backward(self, gradients: Gradients) -> Gradients:
-        variant = self._match.variant
+        specialization = self._match.specialization
         if all(gradient is None for gradient in gradients):
-            return [None] * (len(variant.recording.sources) + len(self.inner))
+            return [None] * (len(specialization.recording.sources) + len(self.inner))
         try:
             found, used = self._replayed(gradients)
         except Untraceable as refusal:
             report.log.note("untraced", f"a backward pass, since {refusal}", sites.here())
             found, used = self._recomputed(gradients), frozenset()
-        found = self.filler.remainder(found)
+        found = self.grad_setter.remainder(found)
         if not ambient.keeps_graph():
             self._spent, self._before, self._residuals = self._spent | used, {}, [None] * len(self._residuals)
-            if self._spent and len(self._spent) == len(variant.recording.saved):
+            if self._spent and len(self._spent) == len(specialization.recording.saved):
                 self._args, self._tensors, self._data, self._watched = (), [], [], [None] * len(self._watched)
-                self.filler.release()
+                self.grad_setter.release()
         return found
 
     def _replayed(self, gradients: Gradients) -> tuple[Gradients, frozenset[int]]:
         settings, given = Ambient.now(), [gradient for gradient in gradients if gradient is not None]
         if any(inner.is_observed for inner in self.inner.values()):
-            self._match.variant.refusal = "the gradient is asked for of a result that others were computed from"
-            raise Untraceable(self._match.variant.refusal)
+            self._match.specialization.refusal = "the gradient is asked for of a result that others were computed from"
+            raise Untraceable(self._match.specialization.refusal)
         if settings.has_grad:
             raise Untraceable("it is to be differentiated again")
         if reason := ambient.watcher(sizes_as_ints.Mode):
@@ -193,49 +195,49 @@ class Flight:
         if any(type(gradient) not in OURS for gradient in given):
             raise Untraceable("its gradients are batched, or of a subclass")
         with pending.lock:
-            backward, take = self._find(settings, tuple([gradient is not None for gradient in gradients]))
+            backward, bound = self._find(settings, tuple([gradient is not None for gradient in gradients]))
             if backward.saved & self._spent:
                 raise RuntimeError(_FREED)
-            saved = self._match.variant.recording.saved
+            saved = self._match.specialization.recording.saved
             self._require_unwritten({place for index in backward.saved if (place := saved[index]) is not None})
             if not self._rebound().isdisjoint(backward.inputs):
-                self._match.variant.refusal = "a tensor is given other data before the backward pass"
-                raise Untraceable(self._match.variant.refusal)
+                self._match.specialization.refusal = "a tensor is given other data before the backward pass"
+                raise Untraceable(self._match.specialization.refusal)
             with tensors.without_torch_function():
-                tangents = [_as_form(g, take.known.form(form)) for g, form in zip(given, backward.forms)]  # type: ignore[arg-type]
-                found = run(lambda *_: self._play(backward, take, tangents), (), {})
+                tangents = [_as_form(g, bound.known.form(form)) for g, form in zip(given, backward.forms)]  # type: ignore[arg-type]
+                found = run(lambda *_: self._play(backward, bound, tangents), (), {})
                 self._fill_leaves(found, backward.unshared if leaves.may_fill() else ())
             return [*found, *[None] * len(self.inner)], backward.saved
 
-    def _find(self, settings: Ambient, present: tuple[bool, ...]) -> tuple[_Backward, Take]:
-        variant, outline, forward, takes = self._match
+    def _find(self, settings: Ambient, present: tuple[bool, ...]) -> tuple[_Backward, BoundScript]:
+        specialization, outline, forward, takes = self._match
         symbols, counts = self._symbols(forward)
         next_symbol = len(pending.current().tape.origins)
         key = settings, present, counts, next_symbol
         if (found := takes.get(key)) and found[0].guards.floats(self._floats, found[1].known) is not None:
             return found
         case = settings, present, tuple([min(count, 2) for count in counts])
-        for backward in variant.backwards:
-            take = backward.bind(outline, symbols, next_symbol) if backward.case == case else None
-            if take and backward.guards.floats(self._floats, take.known) is not None:
+        for backward in specialization.backwards:
+            bound = backward.bind(outline, symbols, next_symbol) if backward.case == case else None
+            if bound and backward.guards.floats(self._floats, bound.known) is not None:
                 break
         else:
             try:
                 backward = _Backward(self._match, self._floats, case, counts)
             except Untraceable as refusal:
-                variant.refusal = str(refusal)
+                specialization.refusal = str(refusal)
                 raise
             report.log.note("trace", "a backward pass", sites.here())
-            variant.backwards.insert(0, backward)
-            if len(variant.backwards) > _MOST_RECORDINGS:
-                variant.refusal = "its backward pass keeps changing"
-            take = backward.bind(outline, symbols, next_symbol)
-        assert take is not None
+            specialization.backwards.insert(0, backward)
+            if len(specialization.backwards) > tuning.FREE_RECORDINGS:
+                specialization.refusal = "its backward pass keeps changing"
+            bound = backward.bind(outline, symbols, next_symbol)
+        assert bound is not None
         if not counts:
-            takes[key] = backward, take
-        return backward, take
+            takes[key] = backward, bound
+        return backward, bound
 
-    def _symbols(self, forward: Take) -> tuple[list[Size], tuple[int, ...]]:
+    def _symbols(self, forward: BoundScript) -> tuple[list[Size], tuple[int, ...]]:
         """What each symbol of the forward pass is now; and the same again if a cut has found them since."""
         symbols, tape = [forward.known.facts[i] for i in range(len(forward.fragment.symbols))], self._tape
         if not symbols or tape is pending.current().tape:
@@ -247,22 +249,22 @@ class Flight:
             raise tape.failure.again()
         return found, counts
 
-    def _play(self, backward: _Backward, take: Take, tangents: list[LimberTensor]) -> list[Argument]:
+    def _play(self, backward: _Backward, bound: BoundScript, tangents: list[LimberTensor]) -> list[Argument]:
         tape = pending.current().tape
         storages = [None if tensor is None else tensor._storage for tensor in self._watched] + self._residuals
         storages += [tangent._storage for tangent in tangents]
         inputs = [storage.value for place in backward.inputs if (storage := storages[place])]
-        bases = tuple([value.form for value in inputs]), take.known.forms(backward.bases)
+        bases = tuple([value.form for value in inputs]), bound.known.forms(backward.bases)
         if bases[0] != bases[1] and [known(f, tape) for f in bases[0]] != [known(f, tape) for f in bases[1]]:
             raise Untraceable("what it had saved has been freed or laid out anew")
-        floats = backward.guards.floats(self._floats, take.known) or {}
-        fresh = backward.results.wrapped(backward.script.play(take, tape, inputs, floats), take.known, tape)
-        return backward.results.assembled(tangents + fresh, take.known, floats, tape)
+        floats = backward.guards.floats(self._floats, bound.known) or {}
+        fresh = backward.results.wrapped(backward.script.play(bound, tape, inputs, floats), bound.known, tape)
+        return backward.results.assembled(tangents + fresh, bound.known, floats, tape)
 
     def _fill_leaves(self, gradients: list[Any], places: Sequence[int]) -> None:
         """Autograd is left with None for each gradient that a leaf takes here."""
         for place in places:
-            leaf, gradient = self.filler.leaves[place], gradients[place]
+            leaf, gradient = self.grad_setter.leaves[place], gradients[place]
             form = gradient._form
             if type(leaf) is LimberTensor and leaf._form is form and form.is_dense and leaves.fill(leaf, gradient):
                 gradients[place] = None
@@ -278,11 +280,11 @@ class Flight:
             raise RuntimeError(autograd.MODIFIED)
 
     def _recomputed(self, gradients: Gradients) -> Gradients:
-        variant, outline, _, _ = self._match
+        specialization, outline, _, _ = self._match
         if len(self._tensors) < len(outline.signature.forms):
             raise RuntimeError(_FREED)
         before = dict(self._before) if self._tape is pending.current().tape else {}  # a cut may have used them up
-        for place, storage in zip(variant.recording.written, self._residuals):
+        for place, storage in zip(specialization.recording.written, self._residuals):
             if storage is None:
                 raise RuntimeError(_FREED)
             before[place] = storage.value
@@ -296,14 +298,16 @@ class Flight:
                     value = before.get(place, storage.value)
                     is_changed = place in rebound or value is not storage.value
                     again[id(tensor)] = _Earlier.apply(tensor, form, value) if is_changed else _alias(tensor)
-            returned = variant.function(*[again.get(id(arg), arg) for arg in self._args])
+            returned = specialization.function(*[again.get(id(arg), arg) for arg in self._args])
         for tensor in map(self._tensors.__getitem__, rebound):
             again[id(tensor)].data = tensor.detach()
-        fresh = variant.recording.results.fresh_among(returned)
-        pairs = [(fresh[place], g) for place, g in zip(variant.recording.differentiable, gradients) if g is not None]
+        fresh = specialization.recording.results.fresh_among(returned)
+        pairs = [
+            (fresh[place], g) for place, g in zip(specialization.recording.differentiable, gradients) if g is not None
+        ]
         outputs, tangents = zip(*pairs)
-        sources = [again[id(self._tensors[place])] for place in variant.recording.sources]
-        twins = {inner: fresh[variant.recording.differentiable[place]] for place, inner in self.inner.items()}
+        sources = [again[id(self._tensors[place])] for place in specialization.recording.sources]
+        twins = {inner: fresh[specialization.recording.differentiable[place]] for place, inner in self.inner.items()}
         for inner, twin in twins.items():
             inner.hand_to(twin)
         found = torch.autograd.grad(
@@ -336,22 +340,22 @@ def _as_form(gradient: LimberTensor, form: Form) -> LimberTensor:
     form = known(form, tape)
     if forms(gradient, tape) == (form, form):
         return gradient
-    sizes, strides = ([face(n, tape) for n in numbers] for numbers in (form.sizes, form.layout.strides))
+    sizes, strides = ([to_torch(n, tape) for n in numbers] for numbers in (form.sizes, form.layout.strides))
     return gradient.new_empty_strided(sizes, strides).copy_(gradient)  # type: ignore[return-value]
 
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: FunctionCtx, flight: Flight, outputs: list[LimberTensor], *_: LimberTensor
+        ctx: FunctionCtx, replayed: ReplayedCall, outputs: list[LimberTensor], *_: LimberTensor
     ) -> tuple[LimberTensor, ...]:
-        ctx.flight, ctx.inner, ctx.filler = flight, flight.inner, flight.filler  # type: ignore[attr-defined]
+        ctx.replayed, ctx.inner, ctx.grad_setter = replayed, replayed.inner, replayed.grad_setter  # type: ignore[attr-defined]
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: FunctionCtx, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, None, *ctx.flight.backward(gradients)  # type: ignore[attr-defined]
+        return None, None, *ctx.replayed.backward(gradients)  # type: ignore[attr-defined]
 
 
 class _Earlier(torch.autograd.Function):

@@ -10,14 +10,14 @@ import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
 from ...graph import Tape, Value
-from ...sizes import Size, face, substitute
+from ...sizes import Size, substitute, to_torch
 from ...torch_internals import ambient, autograd, tensors
 from ..scopes import known
 from ..tensor import LimberTensor
 from .arguments import Argument, Guess, Outline, Untraceable, mask_count
 from .results import Results
 from .scratch import Scratch, StandIns
-from .script import Known, Script, Start, Take, evaluated
+from .script import BoundScript, Known, Script, Start, evaluated
 
 Function: TypeAlias = Callable[..., Sequence[Argument]]
 
@@ -121,21 +121,21 @@ class Recording:
         del self.stand_ins, self.results.fresh, self.outputs
 
     def play(
-        self, take: Take, tape: Tape, given: list[LimberTensor], floats: dict[int, Size]
+        self, bound: BoundScript, tape: Tape, given: list[LimberTensor], floats: dict[int, Size]
     ) -> tuple[list[Value], list[LimberTensor]]:
         """Gives the script's outputs, and the fresh results."""
         if not torch.is_inference_mode_enabled() and any(given[place].is_inference() for place in self._versioned):
             raise Untraceable("it writes to an inference tensor")
         before = [given[place]._storage.value for place, _ in self._counts if place < len(given)]
-        made = self.script.play(take, tape, [given[place]._storage.value for place in self._inputs], floats)
+        made = self.script.play(bound, tape, [given[place]._storage.value for place in self._inputs], floats)
         for place, output in self._writes:
             tape.write(given[place]._storage, made[output])
         for i, (place, count) in enumerate(self._counts):
             mask = before[i] if place < len(given) else made[place - len(given)]
-            mask.counts = (mask.counts or {}) | {None: face(take.known[count], tape)}
+            mask.counts = (mask.counts or {}) | {None: to_torch(bound.known[count], tape)}
         if self._versioned:
             ambient.increment_versions([given[place] for place in self._versioned])
-        return made, self.results.wrapped(made, take.known, tape)
+        return made, self.results.wrapped(made, bound.known, tape)
 
 
 def _require_unchanged(tape: Scratch, given: StandIns, requires_grad: Sequence[bool]) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ...graph import Form, Storage, Tape, Value
-from ...sizes import Expr, Real, Size, face, node_of
+from ...sizes import Expr, Real, Size, node_of, to_torch
 from ...torch_internals import ambient
 from ..scopes import known
 from ..tensor import LimberTensor, reform, wrap
@@ -74,8 +74,8 @@ class Results:
         for place, general, is_view in self._aliases:
             source, form = made[place], sizes.form(general)
             if is_view:
-                shape, strides = ([face(n, tape) for n in numbers] for numbers in (form.sizes, form.layout.strides))
-                made.append(source.as_strided(shape, strides, face(form.layout.offset, tape)))  # type: ignore[arg-type]
+                shape, strides = ([to_torch(n, tape) for n in numbers] for numbers in (form.sizes, form.layout.strides))
+                made.append(source.as_strided(shape, strides, to_torch(form.layout.offset, tape)))  # type: ignore[arg-type]
             else:
                 made.append(source.detach())  # type: ignore[arg-type]
                 reform(made[-1], form, source, tape if form.symbolic else source._scope)
@@ -86,7 +86,7 @@ class Results:
 
 
 def _filled(item: Argument | Expr | Real, sizes: Known, floats: dict[int, Size], tape: Tape) -> Argument:
-    return face(evaluated(item, sizes.facts | floats), tape) if isinstance(item, Expr | Real) else item
+    return to_torch(evaluated(item, sizes.facts | floats), tape) if isinstance(item, Expr | Real) else item
 
 
 def _form(tensor: LimberTensor, tape: Scratch) -> Form:

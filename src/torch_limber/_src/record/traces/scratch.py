@@ -12,8 +12,9 @@ import torch
 
 from ... import interrupts, sites
 from ...graph import Builder, Failure, Form, Storage, Tape, Value
-from ...runtime import limits, pending
-from ...sizes import Expr, Real, Size, Undecided, face, substitute, symbol
+from ...policy import limits
+from ...runtime import pending
+from ...sizes import Expr, Real, Size, Undecided, substitute, symbol, to_torch
 from ...sizes.expr import atoms_of, interval, lone_atom
 from ...sizes.parameters import Parameters
 from ...sizes.reals import apply, from_bits
@@ -31,7 +32,7 @@ _GONE = Failure(0, RuntimeError, "This tensor stood in for another while a trace
 class Scratch(Tape):
     is_real = False
 
-    def __init__(self, runner: Idle) -> None:
+    def __init__(self, runner: ScratchRunner) -> None:
         super().__init__(runner)
         self.parameters = Parameters(self)
         #: Each symbol's bound, which may be a formula in the parameters.
@@ -128,7 +129,7 @@ class Scratch(Tape):
         self.saved, self.memo = [], {}
 
 
-class Idle(pending.Pending):
+class ScratchRunner(pending.Pending):
     """Takes the place of a thread's pending work, and refuses all that would run something."""
 
     tape: Scratch
@@ -159,16 +160,16 @@ class Idle(pending.Pending):
 
 
 @contextlib.contextmanager
-def diverted(idle: Idle) -> Iterator[None]:
+def diverted(runner: ScratchRunner) -> Iterator[None]:
     """Within the block, this thread's operators and draws go to a scratch tape. Other threads notice nothing."""
-    real, tape = pending.current(), idle.tape
+    real, tape = pending.current(), runner.tape
 
     def on_host(generator: torch.Generator | None) -> None:
         if not is_handling():  # which may ask the CPU's kernel about its results
             tape.drawing(generator)
 
     try:
-        pending.local.pending = idle
+        pending.local.pending = runner
         with (
             random_state.drawing_from(SEED, 0, tape.drawing),
             draws.watched_by(on_host),
@@ -183,10 +184,10 @@ def diverted(idle: Idle) -> Iterator[None]:
 @contextlib.contextmanager
 def recording() -> Iterator[Scratch]:
     """Gives the tape for a trace. Any exception in the block becomes `Untraceable`."""
-    idle = Idle()
-    tape = idle.tape
+    runner = ScratchRunner()
+    tape = runner.tape
     try:
-        with diverted(idle), tape.parameters, torch.autograd.graph.saved_tensors_hooks(tape._pack, tape._unpack):
+        with diverted(runner), tape.parameters, torch.autograd.graph.saved_tensors_hooks(tape._pack, tape._unpack):
             yield tape
             if random_state.position()[0] != SEED:
                 tape.refuse("it sets the seed")
@@ -197,7 +198,7 @@ def recording() -> Iterator[Scratch]:
 
 
 def is_recording() -> bool:
-    return isinstance(pending.local.pending, Idle)
+    return isinstance(pending.local.pending, ScratchRunner)
 
 
 class StandIns:
@@ -241,12 +242,14 @@ class StandIns:
                 self.args.insert(position, float(str(token[1])) if token[0] is float else token[1])
             elif token is float:
                 number = next(bits)
-                self.args.insert(position, from_bits(number) if isinstance(number, int) else face(_real(number), tape))
+                self.args.insert(
+                    position, from_bits(number) if isinstance(number, int) else to_torch(_real(number), tape)
+                )
             else:
-                self.args.insert(position, face(next(left), tape))
+                self.args.insert(position, to_torch(next(left), tape))
         self.counted = [self.values[place] for place, _ in signature.counts]
         for mask, count in zip(self.counted, left):
-            mask.counts = {None: face(count, tape)}
+            mask.counts = {None: to_torch(count, tape)}
 
 
 def _real(bits: Expr) -> float | Real:

@@ -11,11 +11,11 @@ import numpy as np
 
 from ... import sites
 from ...graph import Form, Fragment, Tape, Value
+from ...graph.block import Block, InnerCall
 from ...graph.key import Key
-from ...graph.tape import Call
-from ...graph.trace import SLOT_BITS, Trace, TracedCall
+from ...graph.slots import MOST_RESULTS, index_of, position_of, slot_at
+from ...graph.tape import sources
 from ...runtime import pending
-from ...sites import Site
 from ...sizes import Expr, Real, Size, reals, substitute, symbol
 from ...sizes.expr import lone_atom
 from ...sizes.parameters import MARK, marked
@@ -64,21 +64,21 @@ class Script:
     """The calls from `start` on. Its inputs are `inputs`, which stand in for a caller's values, and then constants."""
 
     def __init__(self, tape: Scratch, start: Start, outputs: Sequence[Value]) -> None:
-        first = start.calls << SLOT_BITS
+        first = slot_at(start.calls)
         outputs = [tape.made_since(first, value) for value in outputs]
         calls, leaves = tape.calls[start.calls :], list(tape.leaves)
         outside = dict.fromkeys(edge for call in calls for edge in call.edges if edge < first)
-        values = {e: leaves[~e] if e < 0 else tape.calls[e >> SLOT_BITS].outputs[e % (1 << SLOT_BITS)] for e in outside}
+        values = {e: leaves[~e] if e < 0 else tape.calls[position_of(e)].outputs[index_of(e)] for e in outside}
         order = sorted(outside, key=lambda edge: values[edge] in tape.constants)
         self.inputs = [values[edge] for edge in order if values[edge] not in tape.constants]
         self._constants = [values[edge] for edge in order[len(self.inputs) :]]
         places = {edge: ~place for place, edge in enumerate(order)}
-        if len(outputs) >> SLOT_BITS:
+        if len(outputs) >= MOST_RESULTS:
             tape.refuse("it has too many results")
         edges = tuple([tuple([places.get(edge, edge - first) for edge in call.edges]) for call in calls])
-        key, moved = Key.of(calls)._replace(edges=edges).expanded() if calls else (Key((), (), ()), None)
-        traced = [TracedCall(*call, *source) for call, source in zip(zip(*key), sources_of(calls))]  # type: ignore[arg-type]
-        self.trace = Trace(
+        key, moved = Key.of(calls)._replace(edges=edges).flattened() if calls else (Key((), (), ()), None)
+        traced = [InnerCall(*call) for call in zip(*key, sources(calls))]  # type: ignore[arg-type]
+        self.block = Block(
             traced, [value.slot - first if moved is None else moved[value.slot - first] for value in outputs]
         )
         self.forms = [value.form for value in outputs]
@@ -102,7 +102,7 @@ class Script:
         self._counts = list(zip(tape.origins, tape.bounds))[start.symbols :]
         self._facts = {index: size for index, size in tape.facts.items() if index >= 0 and index not in start.facts}
 
-    def bind(self, known: Known, next_symbol: int) -> Take:
+    def bind(self, known: Known, next_symbol: int) -> BoundScript:
         """`known` has the parameters and the symbols that came before. Those that the calls find are added to it."""
         for place, (_, bound) in enumerate(self._counts):
             high = math.inf if bound == math.inf else known[bound]  # type: ignore[index]
@@ -113,13 +113,13 @@ class Script:
         for formula, at in self._formulas:
             if isinstance(formula, Expr) and len(at):
                 numbers[at] = known[formula]
-        fragment = Fragment(self.trace, numbers.tobytes(), tuple(map(known.form, self.forms)), "a trace", symbols)
-        return Take(fragment, known, {symbols[index]: known[size] for index, size in self._facts.items()})
+        fragment = Fragment(self.block, numbers.tobytes(), tuple(map(known.form, self.forms)), "a trace", symbols)
+        return BoundScript(fragment, known, {symbols[index]: known[size] for index, size in self._facts.items()})
 
-    def play(self, take: Take, tape: Tape, inputs: list[Value], floats: dict[int, Size]) -> list[Value]:
+    def play(self, bound: BoundScript, tape: Tape, inputs: list[Value], floats: dict[int, Size]) -> list[Value]:
         """Puts the calls on a tape, or else raises `Untraceable` and changes nothing."""
-        fragment, late = take.fragment, list(self._late)
-        facts = take.known.facts | floats
+        fragment, late = bound.fragment, list(self._late)
+        facts = bound.known.facts | floats
         if self._reals:
             numbers = np.frombuffer(fragment.numbers, np.float64).copy()
             for formula, at in self._reals:
@@ -133,20 +133,20 @@ class Script:
         keys = [random_state.next_key() for _ in range(self._draws)]
         for place, draw in self._keys:
             late[place] = keys[draw]
-        if not self.trace.calls:
+        if not self.block.calls:
             return []
         made = tape.record(fragment, inputs + self._constants, late, sites.here())
         tape.origins += [origin for origin, _ in self._counts]
-        for index, size in take.facts.items():
+        for index, size in bound.facts.items():
             size = substitute(size, tape.facts)
             if index not in tape.facts and index not in getattr(size, "symbols", ()):
                 tape.learn({index: size})
         current = pending.current()
-        current.alarm = min(current.alarm, current.limit.count_trace(len(self.trace.calls)))
+        current.alarm = min(current.alarm, current.limit.count_trace(len(self.block.calls)))
         return made
 
 
-class Take(NamedTuple):
+class BoundScript(NamedTuple):
     """A script with the sizes of one call."""
 
     fragment: Fragment
@@ -160,12 +160,3 @@ def evaluated(number: Size | float | Real, facts: dict[int, Size]) -> Size | flo
         return reals.substituted(number, facts)
     except (ArithmeticError, TypeError) as error:  # the function is to raise it itself, or to get its complex number
         raise Untraceable(f"its arithmetic raised {error!r}") from error
-
-
-def sources_of(calls: Sequence[Call]) -> list[tuple[str, Site]]:
-    """The label and the site of each call, with the traces among them expanded."""
-    found: list[tuple[str, Site]] = []
-    for call in calls:
-        inner = call.fragment.pattern.calls if isinstance(call.fragment.pattern, Trace) else None
-        found += [(call.fragment.label, call.site)] if inner is None else [(one.label, one.site) for one in inner]
-    return found

@@ -20,6 +20,7 @@ from ... import sites
 from ...graph import Form, Storage, Tape, Value, underflow
 from ...graph.key import Graph, Key
 from ...graph.listing import Listing
+from ...graph.tape import sources
 from ...runtime import pending
 from ...sites import Site
 from ...sizes import Expr, Real, Size
@@ -32,8 +33,7 @@ from ..naming import device
 from ..scopes import known
 from ..tensor import LimberTensor
 from .arguments import Untraceable
-from .scratch import SEED, Idle, Scratch, diverted
-from .script import sources_of
+from .scratch import SEED, Scratch, ScratchRunner, diverted
 
 Function: TypeAlias = Callable[..., Sequence[torch.Tensor]]
 
@@ -59,7 +59,7 @@ class Refusal(Untraceable, RuntimeError):
 class Standalone(Scratch):
     uploads_operands = True
 
-    def __init__(self, runner: Idle) -> None:
+    def __init__(self, runner: ScratchRunner) -> None:
         super().__init__(runner)
         #: Each assignment to a module's buffer: what it held, what it holds, and where.
         self._assignments: list[tuple[LimberTensor, torch.Tensor | None, Site]] = []
@@ -123,7 +123,7 @@ class Standalone(Scratch):
             self._undo.pop()()
 
 
-class _Uncut(Idle):
+class _Uncut(ScratchRunner):
     tape: Standalone
 
     def __init__(self) -> None:
@@ -195,17 +195,17 @@ def _record(function: Function, forms: Sequence[Form], dtype: torch.dtype) -> tu
         arguments = [tape.tensor(form, Storage(tape.stand_in(form))) for form in forms]
         edges = list(tape.leaves.values())
         returned = function(*arguments)
-        labels, scalars = [label for label, _ in sources_of(tape.calls)], [repr(call.late) for call in tape.calls]
+        labels, scalars = [label for label, _ in sources(tape.calls)], [repr(call.late) for call in tape.calls]
         held = [value.slot for call in tape.calls for value in call.outputs if value.is_held]
         with tensors.without_torch_function(), torch.no_grad():
             made = [_result(tape, tensor) for tensor in returned]
-        key, moved = Key.of(tape.calls).expanded() if tape.calls else (Key((), (), ()), None)
+        key, moved = Key.of(tape.calls).flattened() if tape.calls else (Key((), (), ()), None)
         graph, slot = Graph(key), int if moved is None else moved.__getitem__
         results, (draws, own_keys) = tuple([(slot(at), form) for at, form in made]), _draws(tape, graph)
         numbers = b"".join(graph.numbers(tape.calls))
         if marked := underflow.marked(graph, np.frombuffer(numbers, np.int64), tape.leaves):
             key = marked.key
-        listing = Listing(key, numbers, draws, results, tuple(sources_of(tape.calls)))
+        listing = Listing(key, numbers, draws, results, tuple(sources(tape.calls)))
         constants = {edge: np.array(backend.fetch(v, v.site)) for v, edge in tape.leaves.items() if v.tape is not tape}
         return Recording(listing, edges, constants, labels, scalars, list(map(slot, held))), own_keys
 

@@ -12,13 +12,12 @@ from pathlib import Path
 
 import platformdirs
 
-from ... import interrupts
+from ... import interrupts, tuning
 
-MOST_BYTES = 2 << 30
 _SUFFIX = ".limber"
 
 _has_warned = False
-_written_since_pruning = MOST_BYTES
+_written_since_pruning = tuning.MOST_BYTES_ON_DISK
 
 
 def directory() -> Path:
@@ -36,6 +35,10 @@ def digest(*parts: str | bytes) -> str:
         data = part.encode() if isinstance(part, str) else part
         hashed.update(len(data).to_bytes(8, "little") + data)
     return hashed.hexdigest()
+
+
+def has(name: str) -> bool:
+    return os.path.exists(directory() / (name + _SUFFIX))
 
 
 def load(name: str) -> bytes | None:
@@ -70,7 +73,7 @@ def store(name: str, contents: bytes) -> None:
             warnings.warn(f"limber cannot write to its cache ({error}), {advice}.", stacklevel=1)
         return
     _written_since_pruning += len(contents)
-    if _written_since_pruning >= MOST_BYTES // 16:
+    if _written_since_pruning >= tuning.MOST_BYTES_ON_DISK // 16:
         _written_since_pruning = 0
         _prune()
 
@@ -84,7 +87,7 @@ def _entries() -> list[tuple[Path, os.stat_result]]:
 
 
 def _prune() -> None:
-    room = MOST_BYTES - MOST_BYTES // 16
+    room = tuning.MOST_BYTES_ON_DISK - tuning.MOST_BYTES_ON_DISK // 16
     for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_mtime):
         room -= status.st_size
         if room < 0:

@@ -13,7 +13,6 @@ import jaxlib.lapack
 import numpy as np
 from jaxlib import xla_client
 
-from ... import interrupts
 from ...xla import backend
 from ...xla.lowering import Lowering
 from ...xla.plan import Plan
@@ -57,20 +56,21 @@ def build(plan: Plan, has_barriers_apart: bool = False) -> tuple[Executable, Int
         name = disk.digest(environment(), repr(options), text := lowered.as_text())
         executable = load(name)
         if was_compiled := executable is None:
-            executable = interrupts.aside(functools.partial(_compile_and_store, name, lowered, options))
+            executable = _compile_and_store(name, lowered, options)
     if was_compiled and not plan.is_draft:
         target.compiled()
     is_in_doubt = "optimization_barrier" in text and not has_barriers_apart
     if is_in_doubt and target.needs_barriers_apart(lambda: executable.hlo_modules()[0].to_string()):
         return build(plan, has_barriers_apart=True)
     leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
-    return executable, Interface(name, leaves, lowering.donations, lowering.checks), was_compiled
+    sizes = executable.get_compiled_memory_stats()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    interface = Interface(name, leaves, lowering.donations, lowering.checks, held + sizes.temp_size_in_bytes)
+    return executable, interface, was_compiled
 
 
 def _compile_and_store(name: str, lowered: jax.stages.Lowered, options: Options) -> xla_client.LoadedExecutable:
-    """Ctrl-C leaves this running, so the work that it was for finds the executable on disk."""
-    with jax.enable_x64(True):
-        executable = _compile(lowered, options)
+    executable = _compile(lowered, options)
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # one that calls back into Python cannot be stored
         disk.store(name, backend.device().client.serialize_executable(executable))
     return executable

@@ -13,10 +13,10 @@ import numpy as np
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 
+from ... import caches
 from ...xla import backend
 from .. import memory, pending
 from ..cache import executables
-from ..run import forget_programs
 
 
 def is_joined() -> bool:
@@ -76,7 +76,7 @@ def _stop_backend() -> None:
     pending.sync()
     for value in memory.values():
         value.data = np.array(backend.get(value.data))
-    forget_programs()
+    caches.clear()
     backend.device.cache_clear()
     executables.environment.cache_clear()
     jax.extend.backend.clear_backends()

@@ -17,10 +17,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ... import interrupts
+from ... import caches, interrupts
+from ...policy import capacity
 from ...xla import backend
 from .. import report
-from ..plan import capacity
 
 _RANKS = "ranks"
 _LEAST_CAPACITY = 1 << 10
@@ -139,7 +139,7 @@ def _execute(program: Any, whole: jax.Array) -> jax.Array:
         return program(whole).addressable_data(0).block_until_ready()
 
 
-@functools.lru_cache(maxsize=512)
+@caches.lru()
 def _program(sharding: NamedSharding, collective: Collective, how: str, shape: tuple[int, int], dtype: Any) -> Any:
     specs: dict[str, Any] = {"in_specs": sharding.spec, "out_specs": sharding.spec}
     on_each = jax.shard_map(lambda rows: collective(rows, how), mesh=sharding.mesh, check_vma=False, **specs)

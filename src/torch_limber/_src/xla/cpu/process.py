@@ -1,15 +1,12 @@
-"""Settings of the process itself, which decide how well XLA's threads share the cores with Python and PyTorch."""
+"""Settings of the process itself, which decide how well XLA's threads share the cores with Python."""
 
 import contextlib
 import ctypes
 import os
 import platform
-import threading
-import time
 from pathlib import Path
 
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
-_GNU_OPENMP = _HAS_GLIBC and hasattr(ctypes.CDLL(None), "GOMP_parallel")
 
 
 def yield_to_python() -> None:
@@ -19,37 +16,6 @@ def yield_to_python() -> None:
             is_ours = (thread / "comm").read_text().startswith("tf_XLA")
             if is_ours and os.sched_getscheduler(int(thread.name)) == os.SCHED_OTHER:
                 os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
-
-
-class _StandIn(threading.Thread):
-    """An idle OpenMP team, as large as XLA's pool of threads. It lasts until a second after the last long program."""
-
-    def __init__(self) -> None:
-        super().__init__(name="limber-openmp", daemon=True)
-        self.is_wanted = True
-
-    def run(self) -> None:
-        library = ctypes.CDLL(None)
-        library.GOMP_parallel(library.getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
-        while self.is_wanted:
-            self.is_wanted = False
-            time.sleep(1)
-
-
-_stand_in = _StandIn()
-
-
-def claim_cores() -> None:
-    """Stops PyTorch's threads from spinning for milliseconds after each large CPU operator, while XLA needs the cores.
-
-    GNU OpenMP lets idle threads sleep once it has more threads than cores, but it only counts its own.
-    """
-    global _stand_in
-    _stand_in.is_wanted = True
-    if _GNU_OPENMP and not _stand_in.is_alive():
-        _stand_in = _StandIn()
-        with contextlib.suppress(RuntimeError):  # no thread may start while Python shuts down
-            _stand_in.start()
 
 
 def keep_freed_memory() -> None:

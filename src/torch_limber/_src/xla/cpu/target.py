@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ... import debug
+from ... import tuning
 from ...graph.key import Graph
 from ..dtypes import cast, highest, widened
 from ..guards import EVERYWHERE, ON_THE_CPU, barriers, extremes_with_nan
 from ..padded import index_dtype
-from ..target import Function, Options, Target, dot
+from ..target import Function, Options, Prices, Target, dot
 from . import process, transposes
 
 _OPTIONS: Options = {
@@ -40,7 +40,7 @@ _LEAST_TO_NARROW = 1024
 
 
 class Cpu(Target):
-    has_drafts = True
+    prices = Prices(element=0.33e-9, launch=25e-6, round_trip=80e-6, program=0.03, node=0.004, draft=(1.5, 10))
     guards = EVERYWHERE + ON_THE_CPU
 
     def compile_options(self, is_draft: bool, graph: Graph | None = None) -> Options:
@@ -62,18 +62,17 @@ class Cpu(Target):
         return barriers.may_overwrite_an_operand(hlo())
 
     def tune_process(self) -> None:
-        process.keep_freed_memory()
-        process.yield_to_python()
+        if tuning.on.kept_memory:
+            process.keep_freed_memory()
+        if tuning.on.yielding_threads:
+            process.yield_to_python()
 
     def compiled(self) -> None:
         process.return_freed_memory()
 
-    def starting_long_program(self) -> None:
-        if debug.tunes_process:
-            process.claim_cores()
-
     def rewritten(self, program: Function, rules: Collection[str]) -> Function:
-        return transposes.carried_forward(program, self.column_sums) if "aten.convolution" in rules else program
+        has_images = tuning.on.transposes and "aten.convolution" in rules
+        return transposes.carried_forward(program, self.column_sums) if has_images else program
 
     def times_weight(self, x: Array, weight: Array) -> Array:
         """The right operand is repacked on each call, so that is not a much larger weight."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -12,6 +11,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend import core
 
+from ... import caches
 from . import origins
 from .origins import Origin
 from .repeats import Atom, without_repeats
@@ -112,7 +112,7 @@ def _applied(remedy: Remedy, operand: Atom, result: core.Var) -> core.JaxprEqn:
     return _traced(remedy, operand.aval).replace(invars=[operand], outvars=[result])
 
 
-@functools.lru_cache(maxsize=1 << 10)
+@caches.lru()
 def _traced(remedy: Remedy, aval: ShapedArray) -> core.JaxprEqn:
     """A remedy as one equation with one operand."""
     first, *others = jax.make_jaxpr(remedy)(aval).eqns

@@ -13,6 +13,7 @@ import torch
 from jax import lax
 from jax.tree_util import PyTreeDef
 
+from ... import caches
 from ...graph import Form, dense_form
 from ...sizes import Size, require_equal
 from ..dtypes import JAX_DTYPE
@@ -56,7 +57,7 @@ class JaxFunction:
             return jax.tree.leaves(self.function(*arrays))
 
 
-@functools.lru_cache(maxsize=1 << 10)
+@caches.lru()
 def described(user: JaxFunction, inputs: Inputs) -> tuple[list[Result], PyTreeDef]:
     """The results for inputs of some dtypes and exact sizes, and their tree. Two trials show where free lengths go."""
 
@@ -150,7 +151,7 @@ def _of(
     return function
 
 
-@functools.lru_cache(maxsize=1 << 10)
+@caches.lru()
 def pullback(
     user: JaxFunction, moving: tuple[int, ...], chosen: tuple[tuple[int, tuple[int, ...]], ...]
 ) -> JaxFunction:
@@ -167,7 +168,7 @@ def pullback(
     return JaxFunction(f"the gradient of {user.name}", function, paddings, user.is_wide)
 
 
-@functools.lru_cache(maxsize=1 << 10)
+@caches.lru()
 def pushforward(user: JaxFunction, moving: tuple[int, ...], chosen: tuple[int, ...]) -> JaxFunction:
     """From the arguments and the tangents of the `moving` ones to the tangents of the `chosen` results."""
     arity = len(user.paddings)
@@ -179,7 +180,7 @@ def pushforward(user: JaxFunction, moving: tuple[int, ...], chosen: tuple[int, .
     return JaxFunction(f"the derivative of {user.name}", function, paddings, user.is_wide)
 
 
-@functools.lru_cache(maxsize=1 << 10)
+@caches.lru()
 def batched(user: JaxFunction, has_batch: tuple[bool, ...]) -> JaxFunction:
     """With a further first axis on some arguments, and on all results."""
     paddings = (

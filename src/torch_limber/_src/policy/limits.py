@@ -5,14 +5,8 @@ The cut has to fall at the same point of each repetition of the user's loop, or 
 
 from collections.abc import Hashable, Sequence
 
+from .. import tuning
 from ..graph import Tape
-
-#: From this many calls on, a tape that repeats itself is cut.
-SOFT_CALLS = 2048
-#: A tape is cut here even if it does not.
-MOST_CALLS = 32768
-#: How many bytes of uploads a tape may keep alive that the program has let go of.
-MOST_BYTES = 1 << 27
 
 
 def period(tokens: Sequence[Hashable]) -> int | None:
@@ -33,7 +27,7 @@ class Limit:
     """Cheap to test after each operator: `is_due` need only be asked once a tape passes `calls` or `bytes`."""
 
     def __init__(self) -> None:
-        self.calls, self.bytes = SOFT_CALLS, MOST_BYTES
+        self.calls, self.bytes = tuning.SOFT_CALLS, tuning.MOST_DEAD_BYTES
         self._is_final = False
         #: How many more calls the tape would have with its traces expanded.
         self._hidden = 0
@@ -47,19 +41,19 @@ class Limit:
 
     def is_due(self, tape: Tape) -> bool:
         length = len(tape.calls)
-        if self._is_final or length + self._hidden >= MOST_CALLS:
+        if self._is_final or length + self._hidden >= tuning.MOST_CALLS:
             return True
         is_heavy = False
         if tape.uploaded >= self.bytes:
             kept = {*tape.leaves, *(old for _, old, _ in tape.writes)}
             dead = sum(value.data.nbytes for value in kept if value.data is not None and not value.is_held)
-            is_heavy, self.bytes = 2 * dead >= MOST_BYTES, tape.uploaded + MOST_BYTES // 2
+            is_heavy, self.bytes = 2 * dead >= tuning.MOST_DEAD_BYTES, tape.uploaded + tuning.MOST_DEAD_BYTES // 2
             if not is_heavy and length < self.calls:
                 return False
-        body = period([(call.fragment.pattern, call.site) for call in tape.calls])
+        body = period([(call.fragment.block, call.site) for call in tape.calls])
         if body is None:
-            self.calls = min(max(self.calls, 2 * length + self._hidden), MOST_CALLS - self._hidden)
-            return is_heavy and (not length or dead >= 8 * MOST_BYTES)
+            self.calls = min(max(self.calls, 2 * length + self._hidden), tuning.MOST_CALLS - self._hidden)
+            return is_heavy and (not length or dead >= 8 * tuning.MOST_DEAD_BYTES)
         repetitions = -(-length // body)
         if is_heavy:  # batches of changing size would otherwise give a different number of repetitions each time
             repetitions = 1 << (repetitions - 1).bit_length()

@@ -1,9 +1,7 @@
-"""What an operator call computes, with its sizes and scalars left out. This is what goes into a graph's key."""
+"""Applications of rules, with their sizes and scalars left out."""
 
 from __future__ import annotations
 
-import functools
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -101,41 +99,3 @@ def _operands(arguments: Iterable[Argument]) -> Iterator[Operand]:
             yield argument
         elif not isinstance(argument, Computed | Constant):
             yield from _operands(argument)
-
-
-class Pattern:
-    """Nodes over some inputs. `of` interns patterns, so that a key hashes one pointer for each call."""
-
-    def __init__(
-        self, inputs: tuple[Spec, ...], nodes: tuple[Node, ...], outputs: tuple[int, ...], numbers: str, late: str
-    ) -> None:
-        self.inputs, self.nodes, self.outputs = inputs, nodes, outputs
-        #: A letter for each number: "s" for a size or a part of one, "q" for another int, "d" for a float.
-        self.numbers = numbers
-        #: Likewise for the scalars that come with each call.
-        self.late = late
-
-    @staticmethod
-    def of(
-        inputs: tuple[Spec, ...], nodes: tuple[Node, ...], outputs: tuple[int, ...], numbers: str, late: str
-    ) -> Pattern:
-        fields = inputs, nodes, outputs, numbers, late
-        return _interned.get(fields) or _interned.setdefault(fields, Pattern(*fields))
-
-    def __repr__(self) -> str:
-        body = "".join(f"  {node}\n" for node in self.nodes)
-        return f"pattern {list(self.inputs)} numbers={self.numbers!r} late={self.late!r}:\n{body}  -> {self.outputs}"
-
-    @functools.cached_property
-    def results(self) -> list[Spec]:
-        """The spec of each output."""
-        specs = [*self.inputs, *(spec for node in self.nodes for spec in node.results)]
-        return [specs[place] for place in self.outputs]
-
-    @functools.cached_property
-    def is_count(self) -> bool:
-        """Whether it gives the graph's next symbol its value."""
-        return any(node.rule == "count" for node in self.nodes)
-
-
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Pattern] = weakref.WeakValueDictionary()

@@ -1,45 +1,22 @@
-"""The policy: how much room to leave, so that compiles are few and little is wasted.
-
-Costs are in units of work: one element touched by one elementwise rule, about a third of a nanosecond on a CPU.
-"""
+"""How much room to leave for a size, so that compiles are few and little is wasted."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from fractions import Fraction
 
-from ...xla import backend
-from ...xla.plan import Capacities, Grouping
+import numpy as np
 
-#: Padding that costs no more than this, or than `FREE_SHARE` of a run, is not worth a thought.
-FREE = 1_000_000
-FREE_SHARE = 0.05
-#: The share of a run that may go on room for counts beyond what their drift and scatter call for.
-SPARE_SHARE = 0.02
-#: A first run takes each bound for a capacity if that costs no more than this. Otherwise it finds the counts first.
-CHEAP_AT_THE_BOUND = 16 * FREE
-#: A program with less work than this, in all or for each node, spends its time on starting kernels.
-DRAFT, DRAFT_FOR_A_NODE = FREE // 2, 8192
-#: The code of a draft's kernels is up to this much slower.
-DRAFT_SLOWDOWN = 10
-#: What it costs the host to launch one more program.
-LAUNCH = 60_000
-#: A graph of this many nodes is too dear to compile again for each number that turns out to vary.
-LARGE = 200
-#: A capacity counts as nearly full from this share on.
-NEARLY_FULL = 0.85
-_FEW_RUNS, _SHORT = 32, 16
+from .. import caches, debug, tuning
+from ..sites import Site
+from ..xla import backend
+from ..xla.plan import Capacities, Grouping
 
 
-def compile_cost(nodes: int) -> int:
-    return 300 * FREE + 40 * FREE * nodes
-
-
-def patience(work: int, nodes: int) -> float:
-    """After how many runs a draft is replaced. Infinity stands for a program that is optimised at once."""
-    is_draft = backend.target().has_drafts and work < max(DRAFT, DRAFT_FOR_A_NODE * nodes)
-    return compile_cost(nodes) // max(work * DRAFT_SLOWDOWN, 1) if is_draft else math.inf
+def free_work() -> float:
+    """So much padding is not worth a thought."""
+    return tuning.FREE_SECONDS / backend.target().prices.element
 
 
 def rung(size: float, per_octave: int) -> int:
@@ -56,12 +33,7 @@ def coarse(size: float) -> int:
 
 def thrifty(size: float) -> int:
     """A short axis, as a batch's is, gets half steps too. It has few of them to climb."""
-    return rung(size, 2) if size <= _SHORT else coarse(size)
-
-
-def is_heavy(work: int, nodes: int) -> bool:
-    """Whether a few runs cost what the compile does, so that room to spare is dearer than another program."""
-    return _FEW_RUNS * work > compile_cost(nodes)
+    return rung(size, 2) if size <= 16 else coarse(size)
 
 
 def fine(size: float) -> int:
@@ -79,7 +51,7 @@ def for_count(count: int, symbols: int) -> int:
 
 def after_count(count: int, room: int, symbols: int) -> int:
     """The next capacity for a symbol that has had `room`. One that is nearly full grows geometrically."""
-    return max(for_count(count, symbols), rung(room * 1.25, 8) if count > NEARLY_FULL * room else room)
+    return max(for_count(count, symbols), rung(room * 1.25, 8) if count > tuning.NEARLY_FULL * room else room)
 
 
 def for_sizes(
@@ -112,5 +84,39 @@ def for_sizes(
 def roomiest(grouping: Grouping, choices: Sequence[Capacities], spare: float | None = None) -> Capacities:
     """Of capacities in rising order, the last that costs next to nothing more than the first, or at most `spare`."""
     least = choices[0].work(grouping)
-    allowed = least + (spare or max(FREE, FREE_SHARE * least))
+    allowed = least + (spare or max(free_work(), tuning.FREE_SHARE * least))
     return next(choice for choice in reversed(choices) if choice.work(grouping) <= allowed)
+
+
+# In pieces, a size's capacity follows from its value alone, so that one piece's results fit the next.
+
+
+def in_pieces(size: float) -> int:
+    return coarse(max(size, 4)) + (debug.mode == "poison")
+
+
+def of_numbers(numbers: np.ndarray, is_size: np.ndarray, varying: Set[int]) -> np.ndarray:
+    """For each number its capacity in pieces, negated if it is a constant; and 0 if it is not a size."""
+    found, above = np.where(is_size, -numbers, 0), math.inf
+    for size in sorted(varying, reverse=True):
+        above = above if 9 * size >= 8 * above else size  # as a cache's length before and after a step
+        found[found == -size] = in_pieces(above)
+    return found
+
+
+class SteadySizes:
+    """The sizes that all the cuts of one kind have had, such as a model's widths. Pieces take these for constants."""
+
+    def __init__(self) -> None:
+        self._sizes: frozenset[int] | None = None
+
+    def varying(self, sizes: frozenset[int]) -> frozenset[int]:
+        """Learns from a cut's sizes, and gives those that are not steady."""
+        self._sizes = sizes if self._sizes is None else self._sizes & sizes
+        return sizes - self._sizes
+
+
+@caches.lru()
+def steady_sizes(_reason: str, _end: Site, _start: Site) -> SteadySizes:
+    """A graph may never come again, so cuts are of one kind if they have one reason and the same lines."""
+    return SteadySizes()

@@ -6,20 +6,17 @@ So a layer that may be skipped, or the body of a loop, becomes one.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.key import Graph, Key
-from ...graph.pattern import Constant, Node, Pattern
-from ...graph.trace import SLOT_BITS
-
-LONGEST = 64
-_CONTEXT = 5
-_MOST_CONTEXTS = 1 << 15
+from .. import caches, tuning
+from ..graph.block import Pattern
+from ..graph.key import Graph, Key
+from ..graph.node import Constant, Node
+from ..graph.slots import position_of, slot_at
 
 
 class _Branches:
@@ -33,17 +30,18 @@ class _Branches:
 
     def among(self, patterns: Sequence[Pattern]) -> list[int]:
         """Learns from some calls, and gives the indices of those that follow a branch."""
-        if len(self._next) > _MOST_CONTEXTS:
-            self._next = dict(itertools.islice(self._next.items(), _MOST_CONTEXTS // 2, None))
+        if len(self._next) > tuning.CACHE_CALLS:
+            self._next = dict(itertools.islice(self._next.items(), tuning.CACHE_CALLS // 2, None))
         known = self._next
-        contexts = list(zip(*(patterns[i:-1] for i in range(_CONTEXT))))
-        for context, pattern in zip(contexts, patterns[_CONTEXT:]):
+        contexts = list(zip(*(patterns[i:-1] for i in range(tuning.BRANCH_CONTEXT))))
+        for context, pattern in zip(contexts, patterns[tuning.BRANCH_CONTEXT :]):
             if known.setdefault(context, pattern) not in (pattern, None):
                 known[context], self.found = None, self.found + 1
-        return [index for index, context in enumerate(contexts, _CONTEXT) if known[context] is None]
+        return [index for index, context in enumerate(contexts, tuning.BRANCH_CONTEXT) if known[context] is None]
 
 
 branches = _Branches()
+caches.register(branches.forget)
 
 
 class Stretch(NamedTuple):
@@ -95,7 +93,11 @@ class Route:
             turns = (i for i in range(1, len(order)) if order[i] < order[i - 1])
             ends = sorted({0, len(order), *branches.among(patterns), *turns, *counts, *(i + 1 for i in counts)})
             blocks = (block for block in itertools.pairwise(ends) if block[0] not in counts)
-            spans = [(i, min(i + LONGEST, stop)) for start, stop in blocks for i in range(start, stop, LONGEST)]
+            spans = [
+                (i, min(i + tuning.LONGEST_STRETCH, stop))
+                for start, stop in blocks
+                for i in range(start, stop, tuning.LONGEST_STRETCH)
+            ]
             self._spans = branches.found, spans
         return self._spans[1]
 
@@ -125,8 +127,8 @@ class Route:
                         dying.append(edge)
             rows.append((pattern, tuple(map(names.__getitem__, edges)), used and tuple(map(symbols.index, used))))
             for i in range(len(pattern.outputs)):
-                slot = (positions[index - len(symbols)] << SLOT_BITS) + i
-                names[slot] = (index << SLOT_BITS) + i
+                slot = slot_at(positions[index - len(symbols)], i)
+                names[slot] = slot_at(index, i)
                 if last_use.get(slot, 0) >= stop:
                     returns.append(names[slot])
                     outputs.append(slot)
@@ -134,11 +136,11 @@ class Route:
         return Stretch(Key(*zip(*rows)), *own, start, stop, tuple(dying))
 
 
-@functools.lru_cache(maxsize=64)
+@caches.lru(tuning.FEW_ENTRIES)
 def _taking(count: Pattern) -> Pattern:
     """A count without its bound."""
     arguments = dict(count.nodes[0].arguments) | {"bound": Constant(None, "None")}
-    return Pattern.of(count.inputs, (Node("count", tuple(arguments.items()), ()),), (), "", "")
+    return Pattern.of(count.inputs, (Node("count", tuple(arguments.items()), ()),), (), "", "", 0)
 
 
 def _by_components(graph: Graph, lines: Sequence[Hashable]) -> Iterator[int]:
@@ -164,7 +166,7 @@ def _components(edges: Sequence[tuple[int, ...]], start: int, stop: int) -> list
     first = list(range(stop - start))  # a forest in which each root is the first call of its component
     for index in range(stop - start):
         for edge in edges[start + index]:
-            if (other := (edge >> SLOT_BITS) - start) >= 0:
+            if (other := (position_of(edge)) - start) >= 0:
                 while first[other] != other:
                     other = first[other]
                 own = first[index]

@@ -18,7 +18,7 @@ from ..torch_internals import engine, tensors
 Hook = Callable[[torch.Tensor], torch.Tensor | None]
 
 
-class Inner:
+class InnerResult:
     def __init__(self, probe: torch.Tensor) -> None:
         #: A leaf like the result, and an input of the node, to which the backward pass gives the result's gradient.
         self.probe = probe
@@ -28,7 +28,7 @@ class Inner:
         self._has_grad = False  # to look at the `.grad` of a result that has none is to be warned
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> Inner | None:
+    def of(tensor: torch.Tensor) -> InnerResult | None:
         with tensors.without_torch_function():
             return getattr(tensor.grad_fn, "inner", {}).get(tensor.output_nr)
 
@@ -58,7 +58,7 @@ def _probed(inputs: Sequence[torch.Tensor], accumulates: bool) -> tuple[torch.Te
     """The tensors that a backward pass is asked about, with a probe for each inner result."""
     found = []
     for tensor in inputs:
-        if inner := Inner.of(tensor) if isinstance(tensor, torch.Tensor) else None:
+        if inner := InnerResult.of(tensor) if isinstance(tensor, torch.Tensor) else None:
             inner.is_probed = True
             if accumulates:
                 inner.retain_grad(tensor)

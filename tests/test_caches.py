@@ -1,4 +1,4 @@
-from torch_limber._src.record.aging import Aging
+from torch_limber._src.caches import Aging
 
 
 def test_what_is_in_use_outlives_any_number_of_newer_entries():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import DEV, counting
 
 import torch_limber
-from torch_limber._src.runtime.plan import capacity
+from torch_limber._src.policy import capacity
 
 pytestmark = pytest.mark.usefixtures("cold")
 

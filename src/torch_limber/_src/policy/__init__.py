@@ -1,0 +1,1 @@
+"""What to compile, when, and with how much room to spare. Nothing here compiles or runs anything."""

@@ -1,0 +1,84 @@
+"""Compiles plans on other threads. Those that a cut needs run side by side, and the rest in the background."""
+
+import atexit
+import concurrent.futures
+import contextlib
+import ctypes
+import os
+import platform
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+from .. import interrupts
+from ..xla.plan import Plan
+from ..xla.program import Executable, Interface
+from . import locking, report
+from .cache import executables
+
+Result = TypeVar("Result")
+
+_libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_cores = threading.Semaphore(os.cpu_count() or 1)
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+class Built(NamedTuple):
+    executable: Executable
+    interface: Interface
+    #: Or else it came from the disk.
+    was_compiled: bool
+    seconds: float
+
+
+def submit(plan: Plan, is_urgent: bool) -> concurrent.futures.Future[Built]:
+    """Each compile has a thread, so that none queues behind a long one. An executor's would hold up the exit."""
+    future = concurrent.futures.Future[Built]()
+
+    def build() -> None:
+        try:
+            with _asleep_at_exit(), _cores if is_urgent else contextlib.nullcontext():
+                start = time.perf_counter()
+                future.set_result(Built(*executables.build(plan), time.perf_counter() - start))
+        except BaseException as error:
+            future.set_exception(error)
+
+    with interrupts.deferred():
+        _threads.add(thread := threading.Thread(target=build, name="limber compiler", daemon=True))
+        try:
+            thread.start()
+        except RuntimeError:  # no thread may start while Python shuts down
+            build()
+    return future
+
+
+def wait(job: Callable[[], Result]) -> Result:
+    """Waits for a compile or a load, while other threads go on."""
+    return report.timed("compiling", "limber::compile", lambda: locking.unlocked(job))
+
+
+@contextlib.contextmanager
+def _asleep_at_exit() -> Iterator[None]:
+    """Python ends a daemon thread by `pthread_exit`, whose unwinding XLA takes for a crash. It sleeps instead."""
+    if _libc is None:
+        yield
+        return
+    handler = ctypes.create_string_buffer(64)
+    _libc._pthread_cleanup_push(handler, _libc.pause, None)
+    try:
+        yield
+    finally:
+        _libc._pthread_cleanup_pop(handler, 0)
+
+
+@atexit.register
+def _abandon() -> None:
+    """Lets the process end in the middle of a compile. C's destructors are then skipped, since XLA is still at work."""
+    running = [thread for thread in _threads if thread.is_alive()]
+    if running and _libc:
+        _libc.on_exit(_libc._exit, None)  # which is given the exit status
+        _libc.on_exit(_libc.fcloseall, None)
+    for thread in () if _libc else running:
+        thread.join()

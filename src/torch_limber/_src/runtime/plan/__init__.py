@@ -1,1 +1,0 @@
-"""Chooses how a graph runs: which program serves, and what a new one may assume."""
