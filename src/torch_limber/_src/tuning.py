@@ -32,15 +32,17 @@ on = Switches(**dict.fromkeys(os.environ.get("_LIMBER_WITHOUT", "").split(), Fal
 # The budget (`policy/budget.py`)
 
 #: A loss counts only as far as it is above this share of the time, so that what is rare is never compiled.
-TOLERATED_SHARE = 1 / 50
+TOLERATED_SHARE = 1 / 32
 #: A compile starts once this share of its price has been lost...
-FIRST_STAKE = 1 / 64
+FIRST_STAKE = 1 / 20
 #: ...which grows by this factor with each program that the graph has had, up to the whole price.
-STAKE_GROWTH = 4
+STAKE_GROWTH = 2
 #: A program takes over this many times its price after its compile began.
 HEAD_START = 1.0
-#: The work of recording one call, and of handling one buffer at a cut, in seconds.
-RECORDING, HANDLING = 20e-6, 4e-6
+#: What it costs to allocate, write and read back an element that one program would not have stored.
+WORK_OF_A_RESULT = 4
+#: The seconds that it takes to record one call, to handle one buffer at a cut, and to set a cut up in pieces.
+RECORDING, HANDLING, ROUTING = 20e-6, 4e-6, 60e-6
 
 # Programs
 
@@ -62,7 +64,7 @@ LEAST_DONATION = 1 << 20
 # Capacities (`policy/capacity.py`)
 
 #: Padding that costs no more than these seconds, or than this share of a run, is not worth a thought.
-FREE_SECONDS, FREE_SHARE = 0.3e-3, 0.05
+FREE_SECONDS, FREE_SHARE = 0.2e-3, 0.05
 #: The factors of room to spare that are tried where it is free, for sizes and for counts.
 HEADROOM, HEADROOM_FOR_COUNTS = (1, 2, 4), (1, 1.25, 1.5, 2, 4, 16)
 #: The share of a run that may go on room for counts beyond what their drift and scatter call for.

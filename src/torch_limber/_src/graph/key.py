@@ -42,10 +42,13 @@ class Key(NamedTuple):
         slots: dict[Slot, Slot] = {}
         for position, (block, edges, symbols) in enumerate(zip(*self)):
             first, inputs = slot_at(len(calls)), tuple([slots.get(edge, edge) for edge in edges])
-            for call in block.calls:
+            if isinstance(block, Pattern):  # most are, and this halves the time
+                calls.append((block, inputs, symbols))
+            for call in () if isinstance(block, Pattern) else block.calls:
                 inner = tuple([inputs[~edge] if edge < 0 else first + edge for edge in call.edges])
                 calls.append((call.pattern, inner, call.symbols and tuple([symbols[i] for i in call.symbols])))
-            slots.update(enumerate([first + slot for slot in block.outputs], slot_at(position)))
+            for old, inner_slot in enumerate(block.outputs, slot_at(position)):
+                slots[old] = first + inner_slot
         return Key(*zip(*calls)), slots
 
 

@@ -12,11 +12,13 @@ from .. import caches, debug, tuning
 from ..sites import Site
 from ..xla import backend
 from ..xla.plan import Capacities, Grouping
+from . import budget
 
 
-def free_work() -> float:
+def free_work(is_draft: bool = False) -> float:
     """So much padding is not worth a thought."""
-    return tuning.FREE_SECONDS / backend.target().prices.element
+    prices = backend.target().prices
+    return tuning.FREE_SECONDS / prices.element / (prices.draft[1] if is_draft and prices.draft else 1)
 
 
 def rung(size: float, per_octave: int) -> int:
@@ -84,7 +86,8 @@ def for_sizes(
 def roomiest(grouping: Grouping, choices: Sequence[Capacities], spare: float | None = None) -> Capacities:
     """Of capacities in rising order, the last that costs next to nothing more than the first, or at most `spare`."""
     least = choices[0].work(grouping)
-    allowed = least + (spare or max(free_work(), tuning.FREE_SHARE * least))
+    free = free_work(budget.starts_as_draft(least, grouping.graph.node_count))
+    allowed = least + (spare or max(free, tuning.FREE_SHARE * least))
     return next(choice for choice in reversed(choices) if choice.work(grouping) <= allowed)
 
 

@@ -59,6 +59,13 @@ def wait(job: Callable[[], Result]) -> Result:
     return report.timed("compiling", "limber::compile", lambda: locking.unlocked(job))
 
 
+def drain() -> None:
+    """Waits until no compile is running."""
+    for thread in list(_threads):
+        if thread.is_alive():
+            thread.join()
+
+
 @contextlib.contextmanager
 def _asleep_at_exit() -> Iterator[None]:
     """Python ends a daemon thread by `pthread_exit`, whose unwinding XLA takes for a crash. It sleeps instead."""
@@ -76,9 +83,8 @@ def _asleep_at_exit() -> Iterator[None]:
 @atexit.register
 def _abandon() -> None:
     """Lets the process end in the middle of a compile. C's destructors are then skipped, since XLA is still at work."""
-    running = [thread for thread in _threads if thread.is_alive()]
-    if running and _libc:
+    if _libc is None:
+        drain()
+    elif any(thread.is_alive() for thread in _threads):
         _libc.on_exit(_libc._exit, None)  # which is given the exit status
         _libc.on_exit(_libc.fcloseall, None)
-    for thread in () if _libc else running:
-        thread.join()

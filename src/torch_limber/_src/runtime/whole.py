@@ -95,7 +95,7 @@ class WholePrograms(Programs):
         self.has_recurred = True
         if tuning.on.whole_programs and self.graph.node_count <= tuning.MOST_NODES and debug.unit in (None, "haste"):
             planner.observe(job.numbers, job.outputs.keys())
-            lost = sum(program.lost_as_piece for program in attempt.programs)
+            lost = sum(program.lost_as_piece for program in attempt.programs) + tuning.ROUTING
             if work > capacity.free_work():
                 lost += max(work - planner.tight_work(job.numbers), 0) * backend.target().prices.element
             self.lose("whole", lost, functools.partial(self._wanted, job))

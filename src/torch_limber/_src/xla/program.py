@@ -52,8 +52,9 @@ class Program:
         self.work, prices = plan.capacities.work(plan.grouping), backend.target().prices
         results = list(map(plan.output, plan.outputs))
         #: What the budget takes a run to cost; and how much of that goes on being a program apart, and a draft.
-        self.lost_as_draft = self.work * prices.element * (prices.draft[1] - 1) if plan.is_draft and prices.draft else 0
-        self.lost_as_piece = prices.launch + prices.element * sum(result.size for result in results)
+        slower = self.work * prices.element * (prices.draft[1] - 1) if plan.is_draft and prices.draft else 0
+        self.lost_as_draft = slower if slower > prices.launch else 0
+        self.lost_as_piece = prices.launch + prices.element * tuning.WORK_OF_A_RESULT * sum(x.size for x in results)
         self.seconds = prices.launch + self.work * prices.element
         self.is_long = self.seconds >= tuning.LONG_RUN
         self.last_used = next(_clock)

@@ -56,7 +56,7 @@ class Target:
     def tune_process(self) -> None:
         """Called once the back end is up, unless the user has forbidden it."""
 
-    def compiled(self) -> None:
+    def compiled(self, nodes: int) -> None:
         """Called after a program has been optimised."""
 
     def rewritten(self, program: Function, rules: Collection[str]) -> Function:

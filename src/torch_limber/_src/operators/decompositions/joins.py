@@ -4,6 +4,7 @@ As one call, each length and each mix of sizes would be a program, and one whose
 """
 
 import itertools
+import operator
 from collections.abc import Sequence
 from types import NotImplementedType
 
@@ -27,8 +28,9 @@ def _join(op: Op, tensors: Sequence[Tensor], dim: int) -> Tensor | NotImplemente
     if len(tensors) <= tuning.LONGEST_MIXED_LIST or not all(isinstance(x, LimberTensor) for x in tensors):
         return NotImplemented
     tape = pending.current().tape
-    given = [forms(x, tape)[0] for x in tensors]  # type: ignore[arg-type]
-    if len(tensors) <= tuning.LONGEST_LIST and len({form.sizes for form in given}) == 1:
+    given, bases = zip(*[forms(x, tape) for x in tensors])  # type: ignore[arg-type]
+    kinds = [(form.sizes, form.layout.strides, base) for form, base in zip(given, bases)]
+    if len(tensors) <= tuning.LONGEST_LIST and len(set(kinds)) == 1:
         return NotImplemented
     if any(form.symbolic for form in given):
         return _as_tree(op, tensors, given, dim)
@@ -36,8 +38,8 @@ def _join(op: Op, tensors: Sequence[Tensor], dim: int) -> Tensor | NotImplemente
     form = results.infer(rule, op, None, names, dict(zip(names, (given, dim))), tape)
     assert isinstance(form, Form)
     result, start = wrap(form, Storage(Value(form.base, sites.here()))), 0
-    for _, run in itertools.groupby(zip(tensors, given), lambda pair: (pair[1].sizes, pair[1].dtype)):
-        for part in _parts(op, [x for x, own in run if own.numel], dim):
+    for _, run in itertools.groupby(zip(kinds, tensors, given), operator.itemgetter(0)):
+        for part in _parts(op, [x for _, x, own in run if own.numel], dim):
             length = part._form.sizes[dim]  # type: ignore[attr-defined]
             call(aten.copy_.default, call(aten.slice.Tensor, result, dim, start, start := start + length), part)
     return result

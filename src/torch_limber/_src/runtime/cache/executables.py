@@ -58,7 +58,7 @@ def build(plan: Plan, has_barriers_apart: bool = False) -> tuple[Executable, Int
         if was_compiled := executable is None:
             executable = _compile_and_store(name, lowered, options)
     if was_compiled and not plan.is_draft:
-        target.compiled()
+        target.compiled(plan.grouping.graph.node_count)
     is_in_doubt = "optimization_barrier" in text and not has_barriers_apart
     if is_in_doubt and target.needs_barriers_apart(lambda: executable.hlo_modules()[0].to_string()):
         return build(plan, has_barriers_apart=True)

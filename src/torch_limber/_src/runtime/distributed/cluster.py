@@ -15,7 +15,7 @@ from jaxlib import _jax
 
 from ... import caches
 from ...xla import backend
-from .. import memory, pending
+from .. import compiler, memory, pending
 from ..cache import executables
 
 
@@ -74,6 +74,7 @@ def _stop_backend() -> None:
     if not xla_bridge.backends_are_initialized():
         return
     pending.sync()
+    compiler.drain()
     for value in memory.values():
         value.data = np.array(backend.get(value.data))
     caches.clear()

@@ -27,11 +27,11 @@ _DRAFT_OPTIONS: Options = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
+#: A program of fewer nodes is most often a piece, for whose compile a cut is waiting.
+_SMALL = 128
 #: Each part of a program is compiled in a thread, and takes mappings of its own.
 _NODES_FOR_A_THREAD = 40
-#: Without Eigen's threads each small product is a kernel of its own. It wakes no thread, but it is slow to compile.
-_NODES_FOR_EIGEN = 200
-#: The newer emitters are slower, but compile equal kernels once. That pays where each call comes this often.
+#: The newer emitters are slower to compile, but compile equal kernels once. That pays where each call comes this often.
 _REPEATS = 12
 #: The CPU back end finds a kernel's gradient for this many images at once, and is up to three times slower for fewer.
 _LANES = 8
@@ -40,23 +40,16 @@ _LEAST_TO_NARROW = 1024
 
 
 class Cpu(Target):
-    prices = Prices(element=0.33e-9, launch=25e-6, round_trip=80e-6, program=0.03, node=0.004, draft=(1.5, 10))
+    prices = Prices(element=0.33e-9, launch=25e-6, round_trip=80e-6, program=0.03, node=0.006, draft=(2, 10))
     guards = EVERYWHERE + ON_THE_CPU
 
     def compile_options(self, is_draft: bool, graph: Graph | None = None) -> Options:
         options = super().compile_options(is_draft) | _OPTIONS
-        if not is_draft:
-            return options
         nodes, patterns = (graph.node_count, graph.patterns) if graph else (0, ())
-        return (
-            options
-            | _DRAFT_OPTIONS
-            | {
-                "xla_cpu_parallel_codegen_split_count": min(1 + nodes // _NODES_FOR_A_THREAD, 32),
-                "xla_cpu_multi_thread_eigen": nodes >= _NODES_FOR_EIGEN,
-                "xla_cpu_use_fusion_emitters": len(patterns) > _REPEATS * len(set(patterns)),
-            }
-        )
+        if is_draft or 0 < nodes < _SMALL:
+            options["xla_cpu_parallel_codegen_split_count"] = min(1 + nodes // _NODES_FOR_A_THREAD, 32)
+            options["xla_cpu_use_fusion_emitters"] = len(patterns) > _REPEATS * len(set(patterns))
+        return options | _DRAFT_OPTIONS if is_draft else options
 
     def needs_barriers_apart(self, hlo: Callable[[], str]) -> bool:
         return barriers.may_overwrite_an_operand(hlo())
@@ -67,8 +60,9 @@ class Cpu(Target):
         if tuning.on.yielding_threads:
             process.yield_to_python()
 
-    def compiled(self) -> None:
-        process.return_freed_memory()
+    def compiled(self, nodes: int) -> None:
+        if nodes >= _SMALL:
+            process.return_freed_memory()
 
     def rewritten(self, program: Function, rules: Collection[str]) -> Function:
         has_images = tuning.on.transposes and "aten.convolution" in rules
