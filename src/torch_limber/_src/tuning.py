@@ -40,14 +40,14 @@ STAKE_GROWTH = 2
 #: A program takes over this many times its price after its compile began.
 HEAD_START = 1.0
 #: What it costs to allocate, write and read back an element that one program would not have stored.
-WORK_OF_A_RESULT = 4
+WORK_OF_A_RESULT = 12
 #: The seconds that it takes to record one call, to handle one buffer at a cut, and to set a cut up in pieces.
 RECORDING, HANDLING, ROUTING = 20e-6, 4e-6, 60e-6
 
 # Programs
 
-#: The most calls in a stretch, and the most nodes in a whole program.
-LONGEST_STRETCH, MOST_NODES = 64, 4096
+#: The most nodes in a stretch, and in a whole program.
+LARGEST_STRETCH, LARGEST_PROGRAM = 80, 4096
 #: A stretch ends where this many calls in a row have gone on in different ways.
 BRANCH_CONTEXT = 5
 #: `cat` and `stack` take at once this many tensors of one form, or this many that differ.
@@ -55,7 +55,7 @@ LONGEST_LIST, LONGEST_MIXED_LIST = 8, 4
 #: A program with less work than this, in all or for each node, starts as a draft.
 DRAFT_WORK, DRAFT_WORK_FOR_A_NODE = 500_000, 8192
 #: A program that runs for this many seconds is worth starting early, if this many calls are still to be recorded.
-LONG_RUN, LEAST_CALLS_TO_OVERLAP = 2.5e-3, 16
+LONG_RUN, LEAST_CALLS_TO_OVERLAP = 0.8e-3, 16
 #: How many cuts back the forecast finds a leaf, and the most right guesses that it has to make before it acts.
 FORECAST_MEMORY, MOST_REHEARSALS = 8, 1024
 #: A smaller buffer is not worth donating.
@@ -64,7 +64,7 @@ LEAST_DONATION = 1 << 20
 # Capacities (`policy/capacity.py`)
 
 #: Padding that costs no more than these seconds, or than this share of a run, is not worth a thought.
-FREE_SECONDS, FREE_SHARE = 0.2e-3, 0.05
+FREE_SECONDS, FREE_SHARE = 0.08e-3, 0.05
 #: The factors of room to spare that are tried where it is free, for sizes and for counts.
 HEADROOM, HEADROOM_FOR_COUNTS = (1, 2, 4), (1, 1.25, 1.5, 2, 4, 16)
 #: The share of a run that may go on room for counts beyond what their drift and scatter call for.
@@ -72,7 +72,7 @@ SPARE_SHARE = 0.02
 #: A capacity counts as nearly full from this share on.
 NEARLY_FULL = 0.85
 #: A program is heavy if this many runs cost what its compile does.
-FEW_RUNS = 8
+FEW_RUNS = 32
 #: A count with no larger a bound gets that for its capacity, and so can never overflow.
 SMALL_BOUND = 128
 #: A count is remembered for between one and two times this many runs, at the least and at the most.

@@ -63,6 +63,8 @@ class Pattern(Block):
         #: Where each output lies among the inputs and the nodes' results.
         self.places = places
         self.outputs = range(len(places))
+        #: How much there is to compile, in nodes. A rule with many scalars, as an optimizer's has, counts as several.
+        self.bulk = len(nodes) + len(late) // 2
         self.calls = (InnerCall(self, tuple([~i for i in range(len(inputs))]), tuple(range(symbols))),)
 
     @staticmethod

@@ -100,6 +100,10 @@ class Graph:
         return sum(len(pattern.nodes) for pattern in self.patterns)
 
     @functools.cached_property
+    def bulk(self) -> int:
+        return sum([pattern.bulk for pattern in self.patterns])
+
+    @functools.cached_property
     def counts(self) -> list[Count]:
         if not any(pattern.is_count for pattern in set(self.patterns)):
             return []

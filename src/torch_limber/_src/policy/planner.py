@@ -112,7 +112,7 @@ class Planner:
         now, first, peak, room = map(grouping.sizes, (numbers, seen.first, seen.peak, seen.room))
         exact = Capacities(dict(zip(grouping.sized, now)), self.counts.peak)
         seconds = exact.work(grouping) * backend.target().prices.element
-        is_heavy = tuning.FEW_RUNS * seconds > budget.price(self.graph.node_count)  # room is dearer than a compile
+        is_heavy = tuning.FEW_RUNS * seconds > budget.price(self.graph.bulk)  # room is dearer than a compile
 
         def capacities(wanted: Sequence[float]) -> Capacities:
             rooms = capacity.for_sizes(wanted, now, first, capacity.thrifty if is_heavy else capacity.coarse)

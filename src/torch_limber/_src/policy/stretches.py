@@ -93,11 +93,7 @@ class Route:
             turns = (i for i in range(1, len(order)) if order[i] < order[i - 1])
             ends = sorted({0, len(order), *branches.among(patterns), *turns, *counts, *(i + 1 for i in counts)})
             blocks = (block for block in itertools.pairwise(ends) if block[0] not in counts)
-            spans = [
-                (i, min(i + tuning.LONGEST_STRETCH, stop))
-                for start, stop in blocks
-                for i in range(start, stop, tuning.LONGEST_STRETCH)
-            ]
+            spans = [span for start, stop in blocks for span in _within_limit(patterns, start, stop)]
             self._spans = branches.found, spans
         return self._spans[1]
 
@@ -134,6 +130,16 @@ class Route:
                     outputs.append(slot)
         own = tuple(returns), tuple(outputs), tuple(inputs), symbols
         return Stretch(Key(*zip(*rows)), *own, start, stop, tuple(dying))
+
+
+def _within_limit(patterns: Sequence[Pattern], start: int, stop: int) -> Iterator[tuple[int, int]]:
+    bulk = 0
+    for index in range(start, stop):
+        bulk += patterns[index].bulk
+        if bulk > tuning.LARGEST_STRETCH and index > start:
+            yield start, index
+            start, bulk = index, patterns[index].bulk
+    yield start, stop
 
 
 @caches.lru(tuning.FEW_ENTRIES)

@@ -59,7 +59,7 @@ class Variant(Programs):
         super().__init__(piece.graph, (piece.returns, capacities, symbols))
         self._piece, self._capacities, self._symbols = piece, capacities, symbols
         #: What is left of its price, after what longer pieces have cost that were compiled in its place.
-        self._unpaid = budget.price(piece.graph.node_count)
+        self._unpaid = budget.price(piece.graph.bulk)
         self._arguments: dict[bytes, list[jax.Array]] = {}
 
     @functools.cached_property

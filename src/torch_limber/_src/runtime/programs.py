@@ -49,7 +49,7 @@ class Programs:
 
     def order(self, name: Hashable, plan: Plan, reason: Reason, account: budget.Account | None = None) -> None:
         if name not in self.orders:
-            price = budget.price(self.graph.node_count, plan.is_draft)
+            price = budget.price(self.graph.bulk, plan.is_draft)
             future = compiler.submit(plan, is_urgent=account is None)
             self.orders[name] = _Order(plan, future, reason, budget.ready_at(price) if account else 0, account)
             budget.spend(0 if account else price)
@@ -59,7 +59,7 @@ class Programs:
         if self.orders:
             return
         if (account := self._accounts.get(name)) is None:
-            account = budget.Account(budget.price(self.graph.node_count), self._earlier)
+            account = budget.Account(budget.price(self.graph.bulk), self._earlier)
             caches.keep_latest(self._accounts, name, account)
         if account.lose(seconds):
             plan, reason = wanted()

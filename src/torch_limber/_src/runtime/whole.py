@@ -93,7 +93,7 @@ class WholePrograms(Programs):
         if not self.has_recurred:
             planner.observe(self._first, set())
         self.has_recurred = True
-        if tuning.on.whole_programs and self.graph.node_count <= tuning.MOST_NODES and debug.unit in (None, "haste"):
+        if tuning.on.whole_programs and self.graph.bulk <= tuning.LARGEST_PROGRAM and debug.unit in (None, "haste"):
             planner.observe(job.numbers, job.outputs.keys())
             lost = sum(program.lost_as_piece for program in attempt.programs) + tuning.ROUTING
             if work > capacity.free_work():

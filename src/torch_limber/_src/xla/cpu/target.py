@@ -40,7 +40,7 @@ _LEAST_TO_NARROW = 1024
 
 
 class Cpu(Target):
-    prices = Prices(element=0.33e-9, launch=25e-6, round_trip=80e-6, program=0.03, node=0.006, draft=(2, 10))
+    prices = Prices(element=0.1e-9, launch=25e-6, round_trip=80e-6, program=0.03, node=0.006, draft=(2, 30))
     guards = EVERYWHERE + ON_THE_CPU
 
     def compile_options(self, is_draft: bool, graph: Graph | None = None) -> Options:
