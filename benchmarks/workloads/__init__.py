@@ -5,6 +5,7 @@ from .geometry import DetectionLoss, GraphNetwork, PointCloud, RayMarch
 from .images import StaticConvnet
 from .irregular import Augmentation, ParseTrees, PowerIteration, StochasticDepth, TeacherForcing
 from .language import Decoding, MaskedLM, StaticGPT, VarlenBert
+from .large import LlamaDecoding, LlamaTraining, MixtralTraining
 from .narrow import DeepBert, DeepConvnet, DeepDecoding
 from .selection import FilteredMLP, MixtureOfExperts, TripletMining
 from .zoo import LIBRARIES
@@ -31,10 +32,15 @@ _IRREGULAR: dict[str, type[Workload]] = {
     "power_iteration": PowerIteration,
 }
 _NARROW: dict[str, type[Workload]] = {"deep_bert": DeepBert, "deep_decoding": DeepDecoding, "deep_convnet": DeepConvnet}
+_LARGE: dict[str, type[Workload]] = {
+    "llama_training": LlamaTraining,
+    "llama_decoding": LlamaDecoding,
+    "mixtral_training": MixtralTraining,
+}
 _ZOO = {name: workload for workloads in LIBRARIES.values() for name, workload in workloads.items()}
 
 #: Each stresses another part of a back end, and so has a mean of its own.
-FAMILIES = {"regular": _REGULAR, "irregular": _IRREGULAR, "narrow": _NARROW, "zoo": _ZOO}
-#: Those that need no environment of their own.
+FAMILIES = {"regular": _REGULAR, "irregular": _IRREGULAR, "narrow": _NARROW, "large": _LARGE, "zoo": _ZOO}
+#: Those that need neither an environment of their own nor an accelerator.
 OWN = _REGULAR | _IRREGULAR | _NARROW
-WORKLOADS = OWN | _ZOO
+WORKLOADS = OWN | _LARGE | _ZOO

@@ -12,7 +12,7 @@ from support import DEV
 
 from torch_limber._src import caches
 from torch_limber._src.runtime import pending
-from torch_limber._src.runtime.cache import executables
+from torch_limber._src.runtime.cache import disk, executables
 from torch_limber._src.runtime.run import Run
 from torch_limber._src.xla import backend
 from torch_limber._src.xla.accelerators import Cuda, Tpu
@@ -40,7 +40,7 @@ def plans_of(work):
     with (
         mock.patch.object(pending.local, "pending", pending.Pending(), create=True),
         mock.patch.object(executables, "build", lambda plan: plans.append(plan) or build(plan)),
-        mock.patch.object(executables, "load", lambda _: None),
+        mock.patch.object(disk, "load", lambda _: None),
     ):
         _alive = work()
         if pending.current().tape.calls:
@@ -50,7 +50,7 @@ def plans_of(work):
 
 
 def text(plan, platform):
-    with mock.patch.dict(backend._TARGETS, cpu=PLATFORMS[platform]), backend.tracing():
+    with backend.tracing(PLATFORMS[platform]):
         return Lowering(plan).lower(platform).as_text()
 
 

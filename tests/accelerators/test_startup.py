@@ -11,6 +11,7 @@ from support import in_new_process
 from torch_limber._src.integrations import self_test
 from torch_limber._src.xla import startup
 
+PREALLOCATE, FRACTION = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_CLIENT_MEM_FRACTION"
 TORCHRUN = {"LOCAL_RANK": "2", "LOCAL_WORLD_SIZE": "4", "WORLD_SIZE": "4"}
 POD = TORCHRUN | {"WORLD_SIZE": "8", "TPU_HOST_BOUNDS": "1,1,2", "TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "1"}
 
@@ -19,7 +20,8 @@ def started(environment, chosen=None, chips=0):
     """The environment and the visible GPUs, as a JAX that then finds one device would see them."""
     values = {"jax_cuda_visible_devices": "all"}
     jax = mock.Mock(config=types.SimpleNamespace(values=values, update=values.__setitem__))
-    jax.local_devices.return_value = [mock.Mock(platform="gpu")]
+    seen = {}
+    jax.local_devices = lambda: seen.update(os.environ) or [mock.Mock(platform="gpu")]
     with (
         mock.patch.dict(os.environ, environment, clear=True),
         mock.patch.multiple(startup, jax=jax, chosen=chosen),
@@ -28,13 +30,13 @@ def started(environment, chosen=None, chips=0):
     ):
         startup.allocate_on_demand()
         startup.start()
-        return dict(os.environ), values["jax_cuda_visible_devices"]
+        return seen, values["jax_cuda_visible_devices"]
 
 
 @pytest.mark.parametrize(
     ("environment", "chosen", "visible"),
     [
-        ({}, None, "all"),
+        ({}, None, "0"),
         (TORCHRUN, None, "2"),
         (TORCHRUN, 1, "1"),
         (TORCHRUN | {"CUDA_VISIBLE_DEVICES": "5"}, None, "all"),
@@ -46,10 +48,10 @@ def test_a_process_opens_only_its_own_gpu(environment, chosen, visible):
 
 @pytest.mark.parametrize(
     ("environment", "wanted"),
-    [({}, "false"), ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, "true"), ({"XLA_CLIENT_MEM_FRACTION": ".5"}, None)],
+    [({}, ("false", "1")), ({PREALLOCATE: "true"}, ("true", None)), ({FRACTION: ".5"}, (None, ".5"))],
 )
 def test_memory_is_taken_on_demand_unless_the_user_has_spoken(environment, wanted):
-    assert started(environment)[0].get("XLA_PYTHON_CLIENT_PREALLOCATE") == wanted
+    assert tuple(map(started(environment)[0].get, (PREALLOCATE, FRACTION))) == wanted
 
 
 def test_each_process_on_a_tpu_host_gets_its_chip_and_the_topology():
@@ -83,10 +85,8 @@ def test_a_topology_is_not_guessed(environment):
         started(environment, chips=4)
 
 
-def test_set_device_picks_a_device_before_the_first_use_and_cuda_gets_a_warning():
+def test_set_device_picks_a_device_before_the_first_use():
     program = """
-        import importlib, warnings
-        from torch_limber._src import device
         def refuses(index):
             try:
                 torch.limber.set_device(index)
@@ -95,12 +95,11 @@ def test_set_device_picks_a_device_before_the_first_use_and_cuda_gets_a_warning(
         print(refuses(7), refuses(2), refuses(0), refuses(1))
         x = torch.ones(2, device="limber:2") + 1
         print(x.tolist(), x._storage.value.data.device.id)
-        torch.cuda.is_available, device.registration.register_device = lambda: True, lambda *_: None
-        with warnings.catch_warnings(record=True) as caught:
-            importlib.reload(device)
-        print(sum("pytorch#161129" in str(warning.message) for warning in caught))
     """
-    assert in_new_process(program, JAX_NUM_CPU_DEVICES="3").splitlines() == ["True None None True", "[2.0, 2.0] 2", "1"]
+    assert in_new_process(program, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="3").splitlines() == [
+        "True None None True",
+        "[2.0, 2.0] 2",
+    ]
 
 
 def test_the_self_test_reports_each_trial_and_goes_on_after_a_failure(capsys):

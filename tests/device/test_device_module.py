@@ -3,6 +3,7 @@ import runpy
 import subprocess
 import sys
 
+import jax
 import pytest
 import torch
 from support import DEV, counting, in_new_process, noise, nothing_runs
@@ -22,7 +23,7 @@ class TestLikeCuda:
         assert api.memory_allocated() - before == 4 * MIB
         computed = uploaded + 1
         api.synchronize()
-        assert api.memory_allocated() - before == api.memory_reserved() - before == 8 * MIB
+        assert api.memory_allocated() - before == 8 * MIB and api.memory_reserved() >= api.memory_allocated()
         del uploaded, computed
         assert api.memory_allocated() == before
 
@@ -93,7 +94,7 @@ def test_the_random_state_of_all_devices_can_be_restored():
 def test_properties():
     properties = torch.limber.get_device_properties(0)
     free, total = torch.accelerator.get_memory_info()
-    assert properties.name == torch.limber.get_device_name() == "cpu"
+    assert properties.name == torch.limber.get_device_name() == jax.devices()[0].device_kind
     assert 0 < free <= total == properties.total_memory
     assert torch.bfloat16 in torch.accelerator.get_device_capability()["supported_dtypes"]
 
@@ -134,7 +135,7 @@ def test_the_module_describes_the_installation(capsys, monkeypatch, tmp_path):
     runpy.run_module("torch_limber", run_name="__main__")
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert (rows["limber"], rows["torch"]) == (torch_limber.__version__, torch.__version__)
-    assert "cpu" in rows["device"] and rows["cache"].startswith(f"{tmp_path} (0.0 MiB")
+    assert torch.limber.get_device_name() in rows["device"] and rows["cache"].startswith(f"{tmp_path} (0.0 MiB")
 
 
 def test_an_old_pytorch_is_refused_before_anything_else_can_fail():

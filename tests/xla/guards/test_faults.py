@@ -64,7 +64,9 @@ def assert_still_wrong(function, *inputs):
 
 
 def drop(monkeypatch, guard):
-    monkeypatch.setattr(type(backend.target()), "guards", [g for g in backend.target().guards if g is not guard])
+    monkeypatch.setattr(
+        type(backend.target()), "guards", [g for g in backend.target().guards if g.picks != guard.picks]
+    )
 
 
 def named(guard):

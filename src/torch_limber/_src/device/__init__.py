@@ -1,9 +1,5 @@
 """`torch.limber`, and all else that makes PyTorch take limber for a device. Importing this registers it."""
 
-import warnings
-
-import torch
-
 from .. import interrupts
 from ..record.naming import NAME
 from ..record.random_state import default_generator
@@ -40,9 +36,3 @@ __all__ = [
 registration.register_device(NAME, module, default_generator)
 patching.apply(patches.UNRAISABLE, unraisablehook=interrupts.raising_signals_again)
 startup.allocate_on_demand()
-if torch.cuda.is_available():
-    warnings.warn(
-        "With limber imported, PyTorch cannot run backward on torch.cuda tensors in this process (pytorch#161129). "
-        "Their forward pass is not affected. Train CUDA models in a process that does not import torch_limber.",
-        stacklevel=1,
-    )

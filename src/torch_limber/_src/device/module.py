@@ -157,9 +157,9 @@ seed_all = seed
 
 def memory_stats(device: Device = None) -> dict[str, int]:
     _check(device)
-    empty_cache()
-    amounts = {"current": memory.allocated(), "peak": memory.peak()}
-    return {f"{kind}_bytes.all.{when}": n for kind in ("allocated", "reserved") for when, n in amounts.items()}
+    allocated = memory.allocated(), memory.peak()
+    amounts = {"allocated": allocated, "reserved": tuple(map(max, allocated, memory.reserved()))}
+    return {f"{kind}_bytes.all.{when}": n for kind in amounts for when, n in zip(("current", "peak"), amounts[kind])}
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -170,12 +170,16 @@ def max_memory_allocated(device: Device = None) -> int:
     return memory_stats(device)["allocated_bytes.all.peak"]
 
 
-# limber keeps no pool of its own, so it reserves what it allocates.
-memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+def memory_reserved(device: Device = None) -> int:
+    return memory_stats(device)["reserved_bytes.all.current"]
+
+
+def max_memory_reserved(device: Device = None) -> int:
+    return memory_stats(device)["reserved_bytes.all.peak"]
 
 
 def empty_cache() -> None:
-    """limber keeps no buffer that no tensor holds."""
+    """Does nothing: XLA's allocator cannot be asked to give up its pool."""
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
@@ -186,7 +190,6 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 def reset_peak_memory_stats(device: Device = None) -> None:
     _check(device)
-    empty_cache()
     memory.reset_peak()
 
 

@@ -7,6 +7,8 @@ from ..graph import Value
 from ..xla import backend
 
 _peak = 0
+#: The allocator's own peak when `reset_peak` was called. It cannot be reset, so it counts only once it rises.
+_earlier_peak = 0
 
 
 def values() -> list[Value]:
@@ -15,21 +17,27 @@ def values() -> list[Value]:
 
 
 def allocated() -> int:
-    """The bytes that tensors hold, padding included. XLA keeps no count for the CPU, so there they are added up."""
-    global _peak
-    used = _statistics().get("bytes_in_use") or sum({id(value.data): value.data.nbytes for value in values()}.values())
-    _peak = max(_peak, used)
+    """The bytes that tensors hold, padding included."""
+    used = sum({id(value.data): value.data.nbytes for value in values()}.values())
+    ran(used)
     return used
 
 
 def peak() -> int:
-    """The most that one program has needed, with its arguments and results, or that `allocated` has returned."""
-    return _peak
+    """The allocator's, where it keeps one. Otherwise the most that a program has needed, or a query has seen."""
+    own = _statistics().get("peak_bytes_in_use", 0)
+    return max(_peak, own if own > _earlier_peak else 0)
+
+
+def reserved() -> tuple[int, int]:
+    """What the allocator has taken from the device, and the most that it has. The CPU's keeps no pool."""
+    statistics = _statistics()
+    return statistics.get("pool_bytes", 0), statistics.get("peak_pool_bytes", 0)
 
 
 def reset_peak() -> None:
-    global _peak
-    _peak = 0
+    global _peak, _earlier_peak
+    _peak, _earlier_peak = 0, _statistics().get("peak_bytes_in_use", 0)
     allocated()
 
 

@@ -17,6 +17,12 @@ before_backward: list[Callable[[Roots], None]] = []
 #: Each is given the tensors whose gradients are asked for, and whether those go to `.grad`. It may give others.
 rewriting_inputs: list[Callable[[tuple[torch.Tensor, ...], bool], tuple[torch.Tensor, ...]]] = []
 
+_NOT_ON_CUDA = """\
+Once torch_limber is imported, PyTorch cannot run backward on torch.cuda tensors (pytorch#161129).
+To train on limber, move the model and the data with .to("limber"). For Trainer and Accelerate, set the variable \
+ACCELERATE_TORCH_DEVICE=limber. For Lightning, pass strategy=torch_limber.lightning.LimberStrategy().
+To train on torch.cuda, leave out the import."""
+
 
 class _Engine:
     around: Around = staticmethod(lambda _roots, run: run())
@@ -50,6 +56,10 @@ class _Engine:
             torch._C._set_multithreading_enabled(False)
             with pinning.in_backward():
                 return self._engine.run_backward(*args, **kwargs)
+        except RuntimeError as error:
+            if "INTERNAL ASSERT" in str(error) and "stream" in str(error) and torch.cuda.is_initialized():
+                raise RuntimeError(_NOT_ON_CUDA) from error
+            raise
         finally:
             torch._C._set_multithreading_enabled(has_threads)
             leaves.local.current = outer

@@ -20,13 +20,8 @@ def register_device(name: str, module: ModuleType, generator: torch.Generator) -
     engine.install()
     pinning.register()
     _serve_accelerator_api(module, generator)
-    _hide_from_data_parallel(name)
-
-
-def _hide_from_data_parallel(name: str) -> None:
-    """`DataParallel` scatters with CUDA's functions. Where it finds no accelerator, it just calls its module."""
-    hiding = patching.around(lambda find: None if (found := find()) == name else found)
-    patching.apply(patches.DATA_PARALLEL, _get_available_device_type=hiding)
+    # It would move the model to CUDA, and scatter on our streams. Where it finds no device, it just calls its module.
+    patching.apply(patches.DATA_PARALLEL, _get_available_device_type=patching.around(lambda _: None))
 
 
 def _serve_accelerator_api(module: ModuleType, generator: torch.Generator) -> None:

@@ -1,34 +1,40 @@
-"""JAX's own kernels for CUDA and TPU. They are imported when needed, which spares everyone else a quarter second."""
+"""What differs on a GPU and on a TPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .target import Attend, Target
+from .attention_kernels import Cudnn, Mosaic
+from .dtypes import cast
+from .guards import rounded
+from .target import AttentionKernel, Target
 
 
-class Cuda(Target):
-    """From Ampere on, as Triton needs."""
+class Gpu(Target):
+    def correctly_rounded(self, function: Callable[..., Array], *operands: Array) -> Array:
+        return by_way_of_float64(function, *operands)
 
-    def fused_attention(self, dtype: np.dtype, is_square: bool, width: int) -> Attend | None:
-        """The kernel has one set of segments, for the queries and the keys."""
-        return _triton_attention if dtype.name in ("bfloat16", "float16") and is_square and width in (64, 128) else None
+
+class Cuda(Gpu):
+    """From Ampere on, as cuDNN's attention needs."""
+
+    def attention_kernel(self, dtype: np.dtype, width: int, has_mask: bool) -> AttentionKernel | None:
+        return Cudnn() if dtype.name in ("bfloat16", "float16") and width % 8 == 0 and width <= 128 else None
 
 
 class Tpu(Target):
-    def fused_attention(self, dtype: np.dtype, is_square: bool, width: int) -> Attend | None:
-        return _mosaic_attention if dtype.name == "bfloat16" and width in (64, 128, 256) else None
+    def attention_kernel(self, dtype: np.dtype, width: int, has_mask: bool) -> AttentionKernel | None:
+        return Mosaic() if dtype.name == "bfloat16" and width in (64, 128, 256) and not has_mask else None
 
 
-def _triton_attention(qkv: Sequence[Array], segments: Sequence[Array], is_causal: bool, scale: float) -> Array:
-    from jax.experimental.pallas.ops.gpu import attention
+def by_way_of_float64(function: Callable[..., Array], *operands: Array) -> Array:
+    """XLA asks a GPU for float32 quotients and roots that may be two bits off, so that `x / x` need not be 1.
 
-    q, k, v = (x.swapaxes(1, 2) for x in qkv)
-    return attention.mha(q, k, v, segments[1], sm_scale=scale, causal=is_causal).swapaxes(1, 2)
-
-
-def _mosaic_attention(qkv: Sequence[Array], segments: Sequence[Array], is_causal: bool, scale: float) -> Array:
-    from jax.experimental.pallas.ops.tpu import flash_attention as flash
-
-    return flash.flash_attention(*qkv, segment_ids=flash.SegmentIds(*segments), causal=is_causal, sm_scale=scale)
+    A second rounding from float64 does no harm to these functions. LLVM knows that too, and must not see the widening.
+    """
+    if operands[0].dtype != jnp.float32:
+        return function(*operands)
+    first, *others = (cast(x, jnp.float64) for x in operands)
+    return cast(function(rounded(first), *others), jnp.float32)

@@ -21,11 +21,11 @@ from .. import caches, debug, tuning
 from ..graph import Value
 from ..sites import Site
 from . import startup, traffic
-from .accelerators import Cuda, Tpu
+from .accelerators import Cuda, Gpu, Tpu
 from .cpu.target import Cpu
 from .target import Target
 
-_TARGETS: dict[str, Target] = {"cpu": Cpu(), "cuda": Cuda(), "tpu": Tpu()}
+_TARGETS: dict[str, Target] = {"cpu": Cpu(), "cuda": Cuda(), "gpu": Gpu(), "tpu": Tpu()}
 _ACCELERATOR = Target()
 _chosen: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 

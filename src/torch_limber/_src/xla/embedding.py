@@ -26,6 +26,7 @@ from jax.typing import ArrayLike
 from .. import caches, tuning
 from ..torch_internals.precision import FULL
 from . import backend
+from .accelerators import by_way_of_float64
 from .guards import EVERYWHERE, ON_THE_CPU, Guard, extremes_with_nan, faults
 from .guards.rewriting import Remedy
 from .target import Target
@@ -54,6 +55,10 @@ class Portable(Target):
     """For a program that may be compiled for any platform, with options that are not ours to choose."""
 
     guards = tuple(map(_portable, EVERYWHERE + ON_THE_CPU))
+
+    def correctly_rounded(self, function: Callable[..., Array], *operands: Array) -> Array:
+        on_a_gpu = functools.partial(by_way_of_float64, function)
+        return lax.platform_dependent(*operands, cuda=on_a_gpu, rocm=on_a_gpu, default=function)
 
     def extremes(self, x: Array, axes: int | Sequence[int] | None, largest: bool) -> Array:
         return _on_the_cpu(lambda found: extremes_with_nan(found, x, axes))(super().extremes(x, axes, largest))

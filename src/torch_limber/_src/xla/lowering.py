@@ -45,7 +45,7 @@ class Held(NamedTuple):
     weight: int = 0
 
     def ended(self, is_shared: bool) -> Held:
-        if not fusion.must_end(self.weight, is_shared):
+        if not fusion.must_end(self.weight, is_shared and backend.target().copies_shared_chains):
             return self
         return self._replace(array=lax.optimization_barrier(self.array), weight=0)
 

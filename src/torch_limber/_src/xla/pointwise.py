@@ -14,6 +14,7 @@ from ..graph import Form
 from ..layout.shapes import Shape, broadcast
 from ..sizes import Expr, Real
 from ..torch_internals.operators import Op, Packet
+from .backend import target
 from .dtypes import JAX_DTYPE, cast, is_float
 from .padded import Extent
 from .rule import Hooks, Kind, Lower, Results, Rule, kinds_of, name_for, register
@@ -107,7 +108,11 @@ def _of_two(function: Lower) -> Lower:
 
 def quotient(a: jax.Array, b: ArrayLike) -> jax.Array:
     """`a / b`, correctly rounded. XLA would multiply by a broadcast divisor's reciprocal, making 49 / 49 < 1."""
-    return a / jnp.where(jnp.isnan(a), a, cast(b, a.dtype))
+    return target().correctly_rounded(jnp.divide, a, jnp.where(jnp.isnan(a), a, cast(b, a.dtype)))
+
+
+def square_root(x: jax.Array) -> jax.Array:
+    return target().correctly_rounded(jnp.sqrt, x)
 
 
 def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -1,8 +1,9 @@
 """What has to be settled before JAX starts: which of the host's accelerators is this process's, and its memory."""
 
+import contextlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 from jax._src import hardware_utils, xla_bridge
@@ -29,7 +30,8 @@ def allocate_on_demand() -> None:
 def start() -> jax.Device:
     """Starts JAX, unless the user's own code has, and gives this process's device."""
     is_narrowed = not xla_bridge.backends_are_initialized() and _hide_other_devices()
-    devices = jax.local_devices()
+    with _all_of_the_memory():
+        devices = jax.local_devices()
     if index() < len(devices):
         return devices[index()]
     if chosen is not None and not (is_narrowed and devices[0].platform != "cpu"):
@@ -37,11 +39,21 @@ def start() -> jax.Device:
     return devices[0]
 
 
+@contextlib.contextmanager
+def _all_of_the_memory() -> Iterator[None]:
+    """Where memory is taken on demand, JAX would still stop at three quarters. Other processes are not told."""
+    with contextlib.ExitStack() as stack:
+        if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == "false" and not _MEMORY_SETTINGS & os.environ.keys():
+            os.environ["XLA_CLIENT_MEM_FRACTION"] = "1"
+            stack.callback(os.environ.pop, "XLA_CLIENT_MEM_FRACTION")
+        yield
+
+
 def _hide_other_devices() -> bool:
     """Else each process would open them all. What the user has set stays."""
-    if chosen is None and "LOCAL_RANK" not in os.environ:
-        return False
     if _has_tpu():
+        if chosen is None and "LOCAL_RANK" not in os.environ:
+            return False
         os.environ.update(tpu_settings(os.environ, index()) | dict(os.environ))
         return os.environ["TPU_VISIBLE_CHIPS"] == str(index())
     visible = jax.config.values["jax_cuda_visible_devices"]

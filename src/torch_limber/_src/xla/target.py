@@ -1,7 +1,7 @@
 """The one seam for what differs between XLA's back ends. This class is the way for an accelerator."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,13 +13,37 @@ from .guards import EVERYWHERE, Guard
 from .padded import index_dtype
 
 Function: TypeAlias = Callable[..., list[Array]]
-#: From a query, a key and a value, the segments of the queries and of the keys, causality and a scale.
-Attend: TypeAlias = Callable[[Sequence[Array], Sequence[Array], bool, float], Array]
 Options: TypeAlias = dict[str, bool | int | str]
 
 
 def dot(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:
     return lax.dot_general(a, b, (([axis_a], [axis_b]), ([], [])), preferred_element_type=widened(a.dtype))
+
+
+class Attention(NamedTuple):
+    """What a kernel is asked. The arrays are [batch, heads, length, width], in whole blocks and padded with zeros."""
+
+    query: Array
+    key: Array
+    value: Array
+    #: Booleans of the sizes [batch or 1, heads or 1, queries, keys].
+    mask: Array | None
+    #: The true numbers of queries and of keys, for each of the batch.
+    queries: Array
+    keys: Array
+    is_causal: bool
+    scale: float
+
+
+class AttentionKernel(Protocol):
+    #: It takes lengths that are multiples of this.
+    block: int
+
+    def forward(self, asked: Attention) -> tuple[Array, Array]:
+        """The result, and each query's log-sum-exp. Both are 0 for a query that sees no key."""
+
+    def backward(self, asked: Attention, result: Array, log_total: Array, grad: Array) -> Sequence[Array]:
+        """The gradients of the query, the key and the value."""
 
 
 class Prices(NamedTuple):
@@ -44,6 +68,8 @@ class Target:
     prices: ClassVar[Prices] = Prices(element=4e-12, launch=30e-6, round_trip=200e-6, program=0.15, node=0.02)
     #: What keeps this back end's compiler from a wrong answer.
     guards: ClassVar[Sequence[Guard]] = EVERYWHERE
+    #: Whether it fuses a chain into each of its readers, whatever that costs (`fusion.py`).
+    copies_shared_chains: ClassVar[bool] = False
 
     def compile_options(self, is_draft: bool, graph: Graph | None = None) -> Options:
         """With excess precision XLA drops a cast to 16 bits and back, and with it the rounding and the overflow."""
@@ -78,8 +104,11 @@ class Target:
         """The maxima or minima along axes, which stay with the size 1. A NaN wins."""
         return (jnp.max if largest else jnp.min)(x, axes, keepdims=True)
 
-    def fused_attention(self, dtype: np.dtype, is_square: bool, width: int) -> Attend | None:
-        """A kernel for long sequences. `is_square` says that there are as many queries as keys."""
+    def correctly_rounded(self, function: Callable[..., Array], *operands: Array) -> Array:
+        """A quotient or a square root, to the last bit."""
+        return function(*operands)
+
+    def attention_kernel(self, dtype: np.dtype, width: int, has_mask: bool) -> AttentionKernel | None:
         return None
 
     def convolution_dtype(self, dtype: np.dtype) -> np.dtype:

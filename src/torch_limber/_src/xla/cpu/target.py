@@ -12,6 +12,7 @@ from ... import tuning
 from ...graph.key import Graph
 from ..dtypes import cast, highest, widened
 from ..guards import EVERYWHERE, ON_THE_CPU, barriers, extremes_with_nan
+from ..guards.faults import sealed, sealed_for_free
 from ..padded import index_dtype
 from ..target import Function, Options, Prices, Target, dot
 from . import process, transposes
@@ -41,7 +42,8 @@ _LEAST_TO_NARROW = 1024
 
 class Cpu(Target):
     prices = Prices(element=0.1e-9, launch=25e-6, round_trip=80e-6, program=0.03, node=0.006, draft=(2, 30))
-    guards = EVERYWHERE + ON_THE_CPU
+    guards = tuple(g._replace(remedy=sealed_for_free) if g.remedy is sealed else g for g in EVERYWHERE + ON_THE_CPU)
+    copies_shared_chains = True
 
     def compile_options(self, is_draft: bool, graph: Graph | None = None) -> Options:
         options = super().compile_options(is_draft) | _OPTIONS

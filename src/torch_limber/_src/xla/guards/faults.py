@@ -27,12 +27,19 @@ def stored(x: Array) -> Array:
 
 
 def sealed(x: Array) -> Array:
-    """No pattern matches across this, and YNNPACK stops at it. A real number still fuses, at no cost."""
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    """No pattern matches across this, and YNNPACK stops at it. A real number still fuses."""
+    if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1:
+        return rounded(x)
     if jnp.issubdtype(x.dtype, jnp.integer):
         return lax.clamp(x.dtype.type(jnp.iinfo(x.dtype).min), x, x.dtype.type(jnp.iinfo(x.dtype).max))
     return stored(x)
+
+
+def sealed_for_free(x: Array) -> Array:
+    """The same, at no cost, for the CPU alone. A GPU's compiler sees that it changes nothing, and removes it."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    return sealed(x)
 
 
 def rounded(x: Array) -> Array:

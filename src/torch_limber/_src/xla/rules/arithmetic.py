@@ -10,7 +10,7 @@ from .. import installed
 from ..checks import ensure
 from ..dtypes import cast, highest, is_complex, is_inexact, lowest
 from ..padded import Extent
-from ..pointwise import binary, broadcast_sizes, pointwise, quotient, rounded
+from ..pointwise import binary, broadcast_sizes, pointwise, quotient, rounded, square_root
 from ..rule import Array, Scalar, aten, is_among, rule
 
 
@@ -100,12 +100,12 @@ def power(x: Array, exponent: Scalar) -> Array:
     if is_among(exponent, -2, -1, 0, 1, 2, 3) and x.dtype != bool:
         return lax.integer_pow(x, int(exponent))
     if is_among(exponent, 0.5, -0.5):
-        return lax.sqrt(x) if exponent > 0 else lax.rsqrt(x)
+        return square_root(x) if exponent > 0 else lax.rsqrt(x)
     general = _power(x, cast(exponent, x.dtype))
     if isinstance(exponent, int | float | complex) or not jnp.issubdtype(x.dtype, jnp.floating):
         return general
     # An exponent that changes may come to a half, and the root of -inf or of -0.0 is not their power.
-    return jnp.where(exponent == 0.5, lax.sqrt(x), jnp.where(exponent == -0.5, lax.rsqrt(x), general))
+    return jnp.where(exponent == 0.5, square_root(x), jnp.where(exponent == -0.5, lax.rsqrt(x), general))
 
 
 @pointwise(aten.addcmul)

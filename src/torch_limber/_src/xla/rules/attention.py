@@ -14,7 +14,7 @@ from ...sizes import require, require_equal
 from ..dtypes import cast, widened
 from ..padded import Extent, Padded
 from ..rule import Array, Axis, Scalar, aten, rule
-from . import fused_attention
+from .fused_attention import Fused
 from .products import CONTRACTION
 from .scores import MOST_PAIRS, Blockwise, Dropout, masked, product, scale_for
 
@@ -57,6 +57,7 @@ def _exact(query: Form, key: Form, attn_mask: Form | None) -> dict[str, Collecti
     if query.sizes[1] == key.sizes[1]:
         return {}
     heads: dict[str, Collection[int]] = {name: [1] for name in ("query", "key", "value", "grad", "result")}
+    heads["logsumexp"] = [1]
     return heads | dict.fromkeys(("attn_mask", "attn_bias"), [-3] if attn_mask and attn_mask.ndim > 2 else [])
 
 
@@ -88,11 +89,10 @@ _attention_rule = functools.partial(rule, check=_check, exact=_exact, precision=
 def attention(
     query: Padded, key: Padded, value: Padded, is_causal: bool, attn_mask: Array | None, scale: Scalar | None
 ) -> tuple[Array, Array]:
+    if fused := Fused.of(query, key, value, attn_mask, is_causal, scale):
+        return fused.result()
     if _is_long(query, key):
-        mixed, log_total = Blockwise(query, key, value, attn_mask, is_causal, scale).result()
-        kernel = fused_attention.kernel_for(query, key, is_causal, scale) if attn_mask is None else None
-        # A kernel keeps its log-sum-exp to itself. XLA drops the loop if nothing needs that.
-        return fused_attention.result(kernel, query, key, value) if kernel else mixed, log_total
+        return Blockwise(query, key, value, attn_mask, is_causal, scale).result()
     weights, log_total = _weights(query, key, attn_mask, is_causal, scale)
     mixed = product("bhqk,bhkd->bhqd", weights, value.filled(0, along=2), key.capacities[1])
     return mixed.reshape(query.capacities), log_total[..., 0]
@@ -106,7 +106,7 @@ def _gradient_forms(grad: Form, query: Form, key: Form, value: Form) -> list[For
 @_attention_rule(
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
     forms=_gradient_forms,
-    unused=["dropout_p", "logsumexp"],
+    unused=["dropout_p"],
 )
 def attention_backward(
     grad: Padded,
@@ -114,13 +114,14 @@ def attention_backward(
     key: Padded,
     value: Padded,
     result: Array,
+    logsumexp: Array,
     is_causal: bool,
     attn_mask: Array | None,
     scale: Scalar | None,
 ) -> list[Array]:
+    if fused := Fused.of(query, key, value, attn_mask, is_causal, scale):
+        return fused.gradients(grad, result, logsumexp)
     if _is_long(query, key):
-        if attn_mask is None and (kernel := fused_attention.kernel_for(query, key, is_causal, scale)):
-            return fused_attention.gradients(kernel, grad, query, key, value)
         return Blockwise(query, key, value, attn_mask, is_causal, scale).gradients(grad, result)
     heads, g = key.capacities[1], grad.filled(0, along=(2, 3))
     weights = query.where_real(_weights(query, key, attn_mask, is_causal, scale)[0], 0, along=2)

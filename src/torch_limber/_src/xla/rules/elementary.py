@@ -8,9 +8,10 @@ from jax import lax
 
 from ...graph import Form, Number
 from .. import installed
+from ..backend import target
 from ..dtypes import cast, is_complex, is_inexact
 from ..padded import Extent
-from ..pointwise import broadcast_twice, pointwise, quotient, unary
+from ..pointwise import broadcast_twice, pointwise, quotient, square_root, unary
 from ..rule import Array, Scalar, aten
 
 
@@ -33,7 +34,10 @@ def _logarithm(base: int) -> Callable[[Array], Array]:
 
     def logarithm(x: Array) -> Array:
         y = jnp.log(x) / math.log(base)
-        return y if is_complex(x.dtype) else jnp.where(jnp.power(float(base), jnp.round(y)) == x, jnp.round(y), y)
+        if is_complex(x.dtype):
+            return y
+        whole = jnp.round(y)  # a denormal number has too few digits to count as the power that rounds to it
+        return jnp.where((jnp.power(float(base), whole) == x) & (abs(y - whole) < 1e-3), whole, y)
 
     return logarithm
 
@@ -91,8 +95,8 @@ def frexp(x: Array) -> tuple[Array, Array]:
 
 unary(
     {
-        aten.reciprocal: jnp.reciprocal,
-        aten.sqrt: jnp.sqrt,
+        aten.reciprocal: lambda x: target().correctly_rounded(jnp.reciprocal, x),
+        aten.sqrt: square_root,
         aten.rsqrt: lax.rsqrt,
         aten.exp: jnp.exp,
         aten.exp2: lambda x: jnp.power(2.0, x),  # `jnp.exp2` is not exact at whole numbers
