@@ -2,7 +2,7 @@ from torch_limber._src.caches import Aging
 
 
 def test_what_is_in_use_outlives_any_number_of_newer_entries():
-    cache = Aging(room=8)
+    cache = Aging(limit=8)
     cache.keep(("hot",), "kept")
     for i in range(100):
         cache.keep((i,), str(i))
@@ -12,7 +12,7 @@ def test_what_is_in_use_outlives_any_number_of_newer_entries():
 
 
 def test_a_long_key_takes_more_room():
-    cache = Aging(room=8)
+    cache = Aging(limit=8)
     for i in range(5):
         cache.keep((i,) * 8, str(i))
     assert [cache[(i,) * 8] for i in range(4)] == [None, None, None, "3"]

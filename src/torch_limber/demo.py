@@ -96,17 +96,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sentences = read_sentences()
     seen, unseen = [sentence for i, sentence in enumerate(sentences) if i % 10], sentences[::10]
     batches, held_out = [draw_batch(seen) for _ in range(steps)], [draw_batch(unseen) for _ in range(20)]
+    print(f"limber runs on: {torch.limber.get_device_name()}")  # type: ignore[attr-defined]
     print(f"Learning to fill in hidden words, from {len(seen):,} sentences of Python's documentation.", flush=True)
 
     torch_limber.reset_metrics()
     on_limber, on_cpu = train("limber", batches, held_out), train("cpu", batches, held_out)
-    metrics = torch_limber.metrics()
+    metrics, waited = torch_limber.metrics(), torch_limber.explain().seconds["compiling"]
     shapes = {(words.shape, int(hidden.sum())) for words, hidden in batches + held_out}
     print(
         f"\nLoss on unseen sentences   limber {on_limber:.3f}   CPU {on_cpu:.3f}"
         f"   (word frequencies alone give {loss_without_context(seen, held_out):.3f})"
         f"\nDifferent shapes met       {len(shapes)}   (pairs of a batch's length and its number of hidden words)"
-        f"\nCompiles they took         {metrics.compiles}   (programs kept on disk by an earlier run need none)"
+        f"\nWaiting for the compiler   {waited:.1f} s   (a second run finds its programs on disk)"
         f"\nSizes read by the host     {metrics.size_reads}"
         f"\nOperators run on the CPU   {sum(metrics.fallbacks.values())}"
     )

@@ -27,7 +27,7 @@ def test_training_goes_on_as_on_the_cpu(name):
     check_bad_batches(*LOOPS[name])
 
 
-@pytest.mark.parametrize(("unit", "is_compiled"), [("program", False), ("pieces", True)])
+@pytest.mark.parametrize(("unit", "is_compiled"), [("program", False), ("pieces", True), ("haste", False)])
 def test_random_loops_with_random_faults_agree_with_the_cpu(unit, is_compiled):
     loops = ((seed, loop_of(seed)) for seed in itertools.count(0, FAULTS_PER_LOOP))
     first = next(seed for seed, loop in loops if (loop.unit, loop.is_compiled) == (unit, is_compiled))

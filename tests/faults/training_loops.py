@@ -120,7 +120,7 @@ class Loop(NamedTuple):
             thaws_at=choices.choice([0, 0, 2, 3]) * (optimizer != "fused momentum"),  # PyTorch's cannot take that
             reads_every=choices.choice([0, 0, 1, 1, 2, 3]),
             is_compiled=chance(0.2),
-            unit=choices.choice([None, "program", "pieces"]),
+            unit=choices.choice([None, "program", "pieces", "haste"]),
         )
 
 

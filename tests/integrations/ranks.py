@@ -137,8 +137,8 @@ def uneven_and_dynamic_lengths():
 
 @scenario
 def changing_lengths_stop_compiling():
-    for i, length in enumerate([5, 300, 1000, 17, 640, 99, 801, 33]):
-        if i == 4:
+    for i, length in enumerate([600, 700, 1000, 517, 900, 640, 999, 801, 533]):
+        if i == 5:
             before = torch_limber.metrics().compiles
         x = noise(length, seed=rank).to(DEV)
         dist.all_reduce(x)

@@ -32,4 +32,4 @@ def test_the_page_lists_just_the_public_names(name):
 
 def test_the_page_lists_every_variable():
     source = "".join(path.read_text() for path in Path(torch_limber.__file__).parent.rglob("*.py"))
-    assert set(re.findall(r"LIMBER_[A-Z_]+", source)) <= listed("Environment and command line")
+    assert set(re.findall(r"\bLIMBER_[A-Z_]+", source)) <= listed("Environment and command line")

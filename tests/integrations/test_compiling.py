@@ -35,6 +35,7 @@ def model():
     return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
 
 
+@pytest.mark.unit("program")
 @pytest.mark.parametrize("options", [{}, {"fullgraph": True}, {"mode": "reduce-overhead", "dynamic": True}])
 def test_a_compiled_model_trains_in_one_program(options):
     reference, x = model(), noise(6, 3)

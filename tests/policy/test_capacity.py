@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from support import DEV, counting
 
 import torch_limber
-from torch_limber._src.policy import capacity
+from torch_limber._src import tuning
+from torch_limber._src.policy import budget, capacity
 
-pytestmark = pytest.mark.usefixtures("cold")
+pytestmark = [pytest.mark.usefixtures("cold"), pytest.mark.unit("program")]
 
 
 def spread(count, length, device=DEV):
@@ -105,7 +106,7 @@ def test_every_ladder_has_room_and_wastes_under_half():
 
 
 def test_capacity_follows_a_count_down_and_does_not_swing(monkeypatch):
-    monkeypatch.setattr(capacity, "compile_cost", lambda nodes: 20 * capacity.FREE)
+    monkeypatch.setattr(budget, "price", lambda *_: 20 * tuning.FREE_SECONDS)
     for count in (4000, *[100] * 45):
         weighted(count, DEV, 5000 * 8)
     torch_limber.reset_metrics()
@@ -117,7 +118,7 @@ def test_capacity_follows_a_count_down_and_does_not_swing(monkeypatch):
 
 
 def test_capacity_follows_a_length_that_keeps_falling(monkeypatch):
-    monkeypatch.setattr(capacity, "compile_cost", lambda nodes: 400 * capacity.FREE)
+    monkeypatch.setattr(budget, "price", lambda *_: 400 * tuning.FREE_SECONDS)
     for step in range(60):
         torch_limber.reset_metrics()
         rows = torch.ones(int(8000 * 0.95**step), 1).to(DEV)
@@ -142,18 +143,3 @@ def test_a_size_that_is_back_at_its_first_value_gets_room_all_the_same():
         return counts["compiles"]
 
     assert [step(*sizes) for sizes in ((11, 40), (9, 40), (11, 37), (13, 37))] == [1, 1, 1, 0]
-
-
-def test_a_new_graph_expects_the_sizes_to_vary_that_did_in_one_like_it():
-    def step(rows, columns, is_negated=False):
-        def total(x):
-            y = (x.exp() + 1).log().tanh()
-            return (-y if is_negated else y).sum(1).amax().item()
-
-        x = torch.ones(rows, columns)
-        with counting() as counts:
-            assert total(x.to(DEV)) == pytest.approx(total(x))
-        return counts["compiles"]
-
-    assert [step(*sizes) for sizes in ((11, 40), (13, 40), (13, 37))] == [1, 1, 1]
-    assert [step(*sizes, is_negated=True) for sizes in ((12, 38), (9, 38), (10, 21))] == [1, 0, 0]

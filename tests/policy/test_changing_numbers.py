@@ -11,7 +11,7 @@ from support import DEV, counting, noise, to_host
 
 import torch_limber
 
-pytestmark = pytest.mark.usefixtures("cold")
+pytestmark = [pytest.mark.usefixtures("cold"), pytest.mark.unit("program")]
 
 
 def overwritten(a, b):

@@ -12,7 +12,7 @@ from support import DEV, counting, noise
 import torch_limber
 from torch_limber._src import tuning
 from torch_limber._src.graph import Tape, Value
-from torch_limber._src.policy import limits, planner
+from torch_limber._src.policy import limits
 from torch_limber._src.record.recipe import recipes
 from torch_limber._src.runtime import pending, run
 
@@ -36,6 +36,7 @@ def train(device, steps, reads):
     return model.weight.detach().cpu()
 
 
+@pytest.mark.unit("program")
 def test_a_training_loop_has_the_same_programs_whether_it_reads_always_sometimes_or_never():
     want = train("cpu", 24, lambda _: False)
     for reads, most_compiles in ((lambda _: True, 5), (lambda step: step % 5 == 2, 0), (lambda _: False, 0)):
@@ -64,6 +65,7 @@ def test_a_graph_deeper_than_the_recursion_limit_runs_forward_and_backward():
     assert (y.tolist(), x.grad.tolist()) == ([-1, -1], [-1, -1])
 
 
+@pytest.mark.unit("program")
 def test_uploads_that_nobody_holds_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(tuning, "MOST_DEAD_BYTES", 1 << 20)
     pending.current().cut("the limit changed")
@@ -75,6 +77,7 @@ def test_uploads_that_nobody_holds_do_not_pile_up(monkeypatch):
     assert most <= 3 << 20 and torch_limber.metrics().compiles <= 4
 
 
+@pytest.mark.unit("program")
 def test_a_buffer_that_grows_by_a_selection_compiles_little():
     def run(device):
         kept = torch.empty(0, device=device)
@@ -111,8 +114,9 @@ def test_a_value_is_freed_without_the_garbage_collector():
         gc.enable()
 
 
+@pytest.mark.unit("program")
 def test_programs_and_recipes_are_kept_within_their_limits(monkeypatch):
-    monkeypatch.setattr(planner, "MOST_PROGRAMS", 2)
+    monkeypatch.setattr(tuning, "MOST_PROGRAMS", 2)
     monkeypatch.setattr(recipes, "limit", 32)
     recipes.clear()
     gc.collect()
@@ -120,8 +124,7 @@ def test_programs_and_recipes_are_kept_within_their_limits(monkeypatch):
         assert (torch.ones(length).to(DEV) * 2).sum().item() == 2 * length
         assert len(recipes) <= 8
     assert torch_limber.metrics().compiles > 2
-    assert run._planner.cache_info().maxsize == run.MOST_KEYS
-    assert max(len(thing.programs) for thing in gc.get_objects() if type(thing) is planner.Planner) <= 2
+    assert max(len(programs.ready) for programs, _ in run._graphs.values()) <= 2
 
 
 def test_the_period_of_a_loop_is_found_whatever_came_before_it():

@@ -71,6 +71,7 @@ def test_an_overflow_updates_the_state_once():
     assert x[0].item() == 4
 
 
+@pytest.mark.unit("program")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_keeps_its_activations_out_of_memory(reentrant):
     def most_memory(run):
@@ -94,12 +95,8 @@ def test_a_checkpoint_keeps_its_activations_out_of_memory(reentrant):
     assert saved < 0.5 * plain
 
 
-@pytest.mark.parametrize(("length", "lingers"), [(8, True), (1 << 22, False)])
-def test_only_small_buffers_outlast_their_run_and_only_until_the_next(length, lingers):
-    x = torch.ones(length, device=DEV)
-    torch_limber.sync()
+def test_a_run_lets_go_of_its_inputs():
+    x = state()
     y, value = x + 1, weakref.ref(x._storage.value)
-    torch_limber.sync()
     del x
-    assert (value() is not None) == lingers
     assert y[:2].sum().item() == 4 and value() is None

@@ -146,8 +146,7 @@ def failing_once(monkeypatch, owner, name, error):
     [(executables, "build", 11), (run.Run, "launch", 12), (run.Run, "_believed", 13)],
     ids=["while compiling", "before the run", "after the run"],
 )
-def test_ctrl_c_leaves_the_work_pending(monkeypatch, owner, name, length):
-    monkeypatch.setattr(run.Planner, "recall", lambda *_: None)
+def test_ctrl_c_leaves_the_work_pending(cold, monkeypatch, owner, name, length):
     state = torch.ones(length << 16).to(DEV)  # large enough to be donated
     state.add_(1)
     failing_once(monkeypatch, owner, name, KeyboardInterrupt)
@@ -157,8 +156,7 @@ def test_ctrl_c_leaves_the_work_pending(monkeypatch, owner, name, length):
     assert state.cpu().unique().tolist() == [6]
 
 
-def test_a_failed_compile_leaves_the_weights_as_they_were(monkeypatch):
-    monkeypatch.setattr(run.Planner, "recall", lambda *_: None)
+def test_a_failed_compile_leaves_the_weights_as_they_were(cold, monkeypatch):
     state = on_device(1.0, 2.0)
     state.add_(1)
     failing_once(monkeypatch, executables, "build", RuntimeError("the compiler gave up"))

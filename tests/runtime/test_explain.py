@@ -5,15 +5,9 @@ import torch
 from support import DEV, nothing_runs
 
 import torch_limber
-from torch_limber._src import caches
 from torch_limber._src.runtime import report
 
-
-@pytest.fixture(autouse=True)
-def cold(tmp_path, monkeypatch):
-    monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    caches.clear()
-    torch_limber.reset_metrics()
+pytestmark = pytest.mark.usefixtures("cold")
 
 
 def line(offset=0):
@@ -31,6 +25,7 @@ def test_a_size_read_names_the_line_that_asked_and_the_line_that_made_the_size()
     assert row_with("size read").endswith(line(-2))
 
 
+@pytest.mark.unit("program")
 def test_a_second_compile_names_the_number_that_changed():
     x = torch.ones(3).to(DEV)
     for factor in (2.5, 3.5):
@@ -39,6 +34,7 @@ def test_a_second_compile_names_the_number_that_changed():
     assert "from 2.5 to 3.5 in aten.mul" in row_with(line(-2))
 
 
+@pytest.mark.unit("program")
 def test_it_measures_padding_and_runs_nothing():
     for length in (100, 50, 50, 50):
         torch.ones(length).to(DEV).sum().item()
@@ -49,9 +45,10 @@ def test_it_measures_padding_and_runs_nothing():
     assert set(explanation.seconds) == {"keying", "compiling", "waiting"}
 
 
+@pytest.mark.unit("program")
 def test_a_loop_that_keeps_compiling_is_warned_once(monkeypatch):
     monkeypatch.setattr(report, "_has_warned", False)
-    monkeypatch.setattr(report, "_TOO_MANY_COMPILES", 4)
+    monkeypatch.setattr(report, "_TOO_MANY_STALLS", 4)
     with pytest.warns(UserWarning, match="explain") as caught:
         for depth in range(1, 8):
             x = torch.ones(2).to(DEV)

@@ -1,8 +1,11 @@
 """What a signal's handler raises arrives as itself wherever it falls, and the device goes on."""
 
 import gc
+import os
 import signal
+import subprocess
 import sys
+import threading
 import weakref
 
 import pytest
@@ -12,10 +15,10 @@ from support import DEV, in_new_process, noise
 from torch.nn import functional
 
 import torch_limber
-from torch_limber._src import caches, debug, interrupts
+from torch_limber._src import debug, interrupts
 from torch_limber._src.record import dispatch
 from torch_limber._src.runtime import pending
-from torch_limber._src.xla import lowering
+from torch_limber._src.runtime.cache import executables
 
 KINDS = (KeyboardInterrupt, TimeoutError, RuntimeError)
 
@@ -67,13 +70,19 @@ def test_while_a_size_is_read_for_an_argument(monkeypatch, kind):
     assert size == (noise(4) > 0).sum()
 
 
-def test_while_a_program_is_lowered_the_work_stays_pending(monkeypatch, kind, tmp_path):
-    monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    caches.clear()
+def test_while_a_program_is_compiled_the_work_stays_pending(cold, monkeypatch, kind):
+    build, has_arrived = executables.build, threading.Event()
+
+    def slowly(plan):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        has_arrived.wait(60)
+        return build(plan)
+
     x = noise(4).to(DEV).cos_()
     with monkeypatch.context() as patch, pytest.raises(kind) as caught:
-        patch.setattr(lowering.Lowering, "_node", interrupt)
+        patch.setattr(executables, "build", slowly)
         x.cpu()
+    has_arrived.set()
     assert not caught.value.args
     torch.testing.assert_close(x.cpu(), noise(4).cos())
 
@@ -142,23 +151,26 @@ def test_hundreds_of_timers_in_a_training_loop():
     assert in_new_process(program).split() == ["300"]
 
 
-def test_during_a_compile_at_the_end_of_a_process(tmp_path):
-    program = """
-        import os, signal
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_compile_neither_holds_up_the_exit_nor_spoils_it(tmp_path, status):
+    program = f"""if True:
+        import os, signal, sys, torch, torch_limber
         from torch_limber._src.runtime.cache import executables
         signal.signal(signal.SIGINT, signal.default_int_handler)
         compile = executables._compile
 
-        def interrupted(*arguments):
+        def for_ever(*arguments):
             os.kill(os.getpid(), signal.SIGINT)
-            executable = compile(*arguments)
-            print("compiled")
-            return executable
+            while True:
+                compile(*arguments)
 
-        executables._compile = interrupted
+        executables._compile = for_ever
         try:
-            torch.ones(3, device=DEV).sin().tolist()
+            torch.ones(3, device="limber").sin().tolist()
         except KeyboardInterrupt:
             print("interrupted")
+        sys.exit({status})
     """
-    assert sorted(in_new_process(program, LIMBER_CACHE_DIR=str(tmp_path)).split()) == ["compiled", "interrupted"]
+    environment = os.environ | {"LIMBER_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment, timeout=100)
+    assert (done.stdout, done.returncode) == ("interrupted\n", status), done.stderr

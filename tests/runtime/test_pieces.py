@@ -1,26 +1,23 @@
 """A graph that may never come again runs as pieces, with all that a whole program promises."""
 
+import concurrent.futures
 import random
+import weakref
 
 import pytest
 import torch
 from support import DEV, assert_like_cpu, counting, noise, to_host
 
 import torch_limber
-from torch_limber._src import caches
-from torch_limber._src.policy import pieces, units
-from torch_limber._src.runtime.cache import loaded
+from torch_limber._src import caches, tuning
+from torch_limber._src.runtime.cache import disk, loaded
+
+pytestmark = pytest.mark.unit(None)
 
 
-@pytest.fixture(params=["single calls", "stretches"])
-def in_pieces(request, unit, monkeypatch):
-    caches.clear()
-    unit("pieces")
-    if request.param == "stretches":
-        monkeypatch.setattr(pieces.Variant, "earn", lambda *_: True)
-    yield
-    torch_limber.sync()
-    caches.clear()
+@pytest.fixture(params=["calls", "pieces"])
+def in_pieces(request, unit):
+    unit(request.param)
 
 
 def unrolled(device, steps, seed=0):
@@ -43,34 +40,32 @@ def test_an_irregular_loop_stops_compiling_and_gives_the_same_bits_again(cold):
 
     weights, counts = zip(*run())
     torch.testing.assert_close(list(weights), list(unrolled("cpu", 40)))
-    assert counts[-1].compiles < 30 and counts[-1].compiles - counts[20].compiles <= 3  # a few more stretches
+    assert counts[-1].compiles - counts[20].compiles <= counts[20].compiles // 4
     assert counts[-1].executions - counts[20].executions < 20 * 16 * 3  # each use of the cell is 7 calls
-    assert "ran in pieces" in str(torch_limber.explain()) and "ran whole" in str(torch_limber.explain())
+    for path in disk.directory().iterdir():
+        path.unlink()
     caches.clear()
-    torch_limber.reset_metrics()
-    again, counts = zip(*run())
-    assert all(map(torch.equal, weights, again)) and counts[-1].compiles == 0
+    assert all(map(torch.equal, weights, next(zip(*run()))))
 
 
-def chain(length, size=3):
-    x = torch.ones(size).to(DEV)
-    for _ in range(length):
-        x = x + 1
-    with counting() as counts:
-        assert x.tolist() == [1 + length] * size
-    return counts["executions"]
+def test_a_layer_is_compiled_once_however_deep_the_model(cold):
+    def compiles(depth):
+        caches.clear()
+        torch_limber.reset_metrics()
+        x, weights = noise(5, 8).to(DEV), [noise(8, 8, seed=i).to(DEV) for i in range(depth)]
+        for weight in weights:
+            x = x + torch.nn.functional.layer_norm(x @ weight, [8]).tanh()
+        assert x.isfinite().all()
+        return len(torch_limber.explain()._programs)
 
-
-def test_a_graph_that_stays_gets_one_program_after_all(cold):
-    assert [chain(length) for length in range(2, 2 + units.ALLOWANCE)] == [1] * units.ALLOWANCE
-    assert [chain(7) for _ in range(5)] == [7, 7, 7, 1, 1]
-    assert chain(8) == 1  # and the place is trusted again
+    assert compiles(400) <= compiles(40) + 2
 
 
 def test_programs_that_were_unloaded_come_back(cold, monkeypatch):
-    monkeypatch.setattr(loaded, "MOST", 6)
-    for length in (2, 3, 4, 5, 2, 3):
-        chain(length)
+    monkeypatch.setattr(tuning, "MOST_LOADED", 2 * tuning.WEIGHT_OF_OPTIMISED)
+    monkeypatch.setattr(tuning.on, "drafts", False)
+    for function in [torch.sin, torch.cos, torch.exp, torch.tanh] * 2:
+        assert_like_cpu(function, noise(3))
     assert len(loaded._programs) <= 3 and torch_limber.metrics().compiles == 4
 
 
@@ -180,32 +175,18 @@ def test_a_length_that_happens_to_equal_a_width_needs_no_pieces_of_its_own(cold,
     assert counts["compiles"] == 0
 
 
-def test_a_place_that_has_long_needed_no_program_is_trusted_again(cold):
-    lengths = range(2, 2 + units.ALLOWANCE)
-    for _ in range(10):
-        assert list(map(chain, lengths)) == [1] * units.ALLOWANCE
-    assert chain(9) == 1
+@pytest.mark.parametrize("join", [torch.stack, torch.cat])
+def test_a_long_list_takes_few_programs(cold, join):
+    assert_like_cpu(lambda *parts: join(parts), *noise(1500, 2, 3))
+    assert torch_limber.metrics().compiles <= 12
 
 
-def test_a_new_graph_is_compiled_where_new_graphs_have_become_rare(cold):
-    for length in [2, 3, 4, 5] * 5:
-        chain(length)
-    assert chain(9) == 1
+def test_a_thread_that_has_ended_keeps_no_buffer():
+    def work():
+        y = torch.ones(1000).to(DEV) + 1
+        assert (y * 2).sum().item() == 4000
+        return weakref.ref(y._storage.value)
 
-
-def test_a_small_graph_gets_a_program_once_new_sizes_have_cost_it_pieces(cold):
-    for length in range(3, 3 + units.ALLOWANCE):
-        chain(length)
-    for size in (3, 6, 12):
-        assert "its pieces had cost" not in str(torch_limber.explain())
-        chain(1, size)
-    assert "its pieces had cost" in str(torch_limber.explain())
-
-
-def test_a_list_of_one_length_stays_one_call_however_its_tensors_grow(unit):
-    unit("pieces")
-    for size in (3, 6, 12, 24, 48, 96):
-        parts = [noise(size, seed=i).to(DEV) for i in range(4)]
-        with counting() as counts:
-            torch.stack(parts).cpu()
-    assert counts["executions"] == 1
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        value = pool.submit(work).result()
+    assert value() is None

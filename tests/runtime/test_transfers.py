@@ -3,7 +3,6 @@
 import itertools
 import random
 
-import numpy as np
 import pytest
 import torch
 from support import DEV, counting, noise
@@ -11,8 +10,6 @@ from support import DEV, counting, noise
 import torch_limber
 from torch_limber._src.graph.paths import box_around
 from torch_limber._src.layout import Layout
-from torch_limber._src.policy import units
-from torch_limber._src.runtime import refitting
 from torch_limber._src.xla import backend
 
 
@@ -88,15 +85,11 @@ def test_a_buffer_is_copied_on_the_device():
     assert torch_limber.metrics().uploaded_bytes == 0
 
 
-def test_ever_new_combinations_of_capacities_stop_compiling(cold):
-    def refit(*lengths):
-        tensors = [noise(9000, seed=n).to(DEV) + 1 for n in lengths]
-        values = [tensor._storage.value for tensor in tensors]
+def test_a_selection_that_is_kept_lets_go_of_its_padding():
+    x = on_device(torch.arange(1 << 18))
+    x[x < 200_000].sum().item()
+    kept = []
+    for limit in (200_000, 3, 4, 5, 6, 7, 8, 9):
+        kept.append(x[x < limit])
         torch_limber.sync()
-        want = [np.array(value.data) for value in values]
-        with counting() as counts:
-            refitting.fit(zip(values, [(n,) for n in lengths]))
-        assert all(np.array_equal(backend.staged(v, (n,))[:9000], w) for v, n, w in zip(values, lengths, want))
-        return counts["compiles"]
-
-    assert [refit(9500, 9500 + i) for i in range(units.ALLOWANCE + 2)] == [1] * units.ALLOWANCE + [0, 0]
+    assert kept[1]._storage.value.data.nbytes < 1000 and kept[1].tolist() == [0, 1, 2]

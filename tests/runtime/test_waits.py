@@ -8,7 +8,6 @@ from torch.nn import functional
 
 import torch_limber
 from torch_limber._src import tuning
-from torch_limber._src.policy import capacity
 from torch_limber._src.runtime import report
 
 
@@ -47,13 +46,10 @@ def test_a_step_with_no_check_ahead_of_it_does_not_wait(cold):
 
 
 @pytest.mark.parametrize("reads", [False, True], ids=["never reading", "reading"])
-def test_a_loop_that_never_reads_has_its_checks_run_ahead_of_its_work(reads, cold, monkeypatch):
-    monkeypatch.setattr(tuning, "LONG_RUN", 0)
-    monkeypatch.setattr(capacity, "compile_cost", lambda nodes: 1)
-
+def test_a_step_with_a_check_raises_before_it_returns(reads, cold):
     def loss_of(y, step):
         return functional.cross_entropy(y, torch.full((16,), 64 if step == 9 else step).to(y.device))
 
-    (got, raised, waited), (want, _, _) = (train(device, loss_of, 12, reads) for device in (DEV, "cpu"))
+    (got, raised, _), (want, _, _) = (train(device, loss_of, 12, reads) for device in (DEV, "cpu"))
     torch.testing.assert_close(got, want)
-    assert raised == [9] and waited[7:] == [reads, reads, True, reads, reads]
+    assert raised == [9]

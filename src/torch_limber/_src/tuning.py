@@ -58,6 +58,8 @@ DRAFT_WORK, DRAFT_WORK_FOR_A_NODE = 500_000, 8192
 LONG_RUN, LEAST_CALLS_TO_OVERLAP = 0.8e-3, 16
 #: How many cuts back the forecast finds a leaf, and the most right guesses that it has to make before it acts.
 FORECAST_MEMORY, MOST_REHEARSALS = 8, 1024
+#: More scalars than this among a program's results are state, which nobody is about to read.
+MOST_PREFETCHED = 4
 #: A smaller buffer is not worth donating.
 LEAST_DONATION = 1 << 20
 
@@ -118,5 +120,7 @@ MOST_PROGRAMS, MOST_VARIANTS = 16, 256
 #: Each executable takes some of the process's mappings, of which Linux allows 65,530. An optimised one takes several.
 MOST_LOADED, WEIGHT_OF_OPTIMISED = 2048, 4
 MOST_BYTES_ON_DISK = 2 << 30
+#: The seconds to wait for another process's compile. It may have been stopped.
+LONGEST_CLAIM = 20
 #: About as many objects as a tape of two thousand calls holds.
 YOUNG_OBJECTS = 20_000

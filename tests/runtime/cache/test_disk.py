@@ -1,3 +1,4 @@
+import concurrent.futures
 import os
 import stat
 import textwrap
@@ -44,11 +45,12 @@ def test_a_second_run_takes_up_the_same_programs(cache):
     assert programs() == programs()
 
 
+@pytest.mark.unit("program")
 def test_a_model_of_another_width_learns_nothing_from_the_first(cache):
     as_a_new_process(width=4)
     torch_limber.reset_metrics()
     assert as_a_new_process(width=5) > 0
-    assert "f64[20,5]" in torch_limber.explain().hlo()[0]
+    assert "f64[20,5]" in "".join(torch_limber.explain().hlo())
 
 
 @pytest.mark.parametrize(
@@ -92,6 +94,7 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(cache):
     assert len(caught) == 1
 
 
+@pytest.mark.unit(None)
 def test_a_loaded_program_can_call_lapack(cache, capsys):
     program = """
         x = torch.eye(3).add(0.5).to(DEV)
@@ -101,4 +104,18 @@ def test_a_loaded_program_can_call_lapack(cache, capsys):
     """
     torch_limber.reset_metrics()
     exec(textwrap.dedent(program))
-    assert [capsys.readouterr().out.split(), in_new_process(program).split()] == [["2.5", "1"], ["2.5", "0"]]
+    assert capsys.readouterr().out.startswith("2.5") and in_new_process(program).split() == ["2.5", "0"]
+
+
+def test_the_ranks_of_a_host_compile_each_program_once(cache):
+    program = """
+        x = torch.ones(3, device=DEV).cumsum(0)
+        print(x.tolist() == [1, 2, 3], x._storage.value.data.device.id, torch_limber.metrics().compiles)
+    """
+
+    def rank(number):
+        return in_new_process(program, LOCAL_RANK=str(number), JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split()
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        answers, devices, compiles = zip(*pool.map(rank, range(2)))
+    assert (answers, devices, sum(map(int, compiles))) == (("True", "True"), ("0", "1"), 1)

@@ -19,17 +19,18 @@ def test_the_collector_is_never_made_to_run_more_often(young):
         gc.set_threshold(*before)
 
 
-def test_the_collector_runs_less_often_and_the_cpu_is_as_it_was_once_long_programs_have_ended():
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_the_process_is_tuned_unless_that_is_forbidden(is_allowed):
     program = """
-        import gc, threading
+        import gc, os, resource
         gc.set_threshold(700, 7, 8)
-        torch.set_num_threads(3)
-        x = torch.rand(1500, 1500)
-        for _ in range(3):
-            torch.testing.assert_close((x.to(DEV) @ x.to(DEV)).cpu(), x @ x, rtol=1e-4, atol=0)
-        for thread in threading.enumerate():
-            if thread.name.startswith("limber"):
-                thread.join()
-        print(torch.get_num_threads(), gc.get_threshold()[0] > 700, *gc.get_threshold()[1:])
+        x = torch.ones(1 << 24, device=DEV)
+        for _ in range(6):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            (x.cumsum(0) * 2)[:2].tolist()
+        keeps_memory = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 30
+        yields = os.SCHED_BATCH in [os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")]
+        print(keeps_memory, yields, gc.get_threshold()[0] > 700, *gc.get_threshold()[1:])
     """
-    assert in_new_process(program).split() == ["3", "True", "7", "8"]
+    printed = in_new_process(program, JAX_PLATFORMS="cpu", LIMBER_TUNE_PROCESS=str(int(is_allowed)))
+    assert printed.split() == [*[str(is_allowed)] * 3, "7", "8"]

@@ -79,6 +79,7 @@ def test_every_guard_has_a_test():
     assert {x for x in vars(faults).values() if isinstance(x, faults.Guard)} == {*CASES, *elsewhere}
 
 
+@pytest.mark.unit("program")
 @pytest.mark.parametrize("way", ["draft", "optimised"])
 @pytest.mark.parametrize("guard", CASES, ids=named)
 def test_a_guard_gives_the_cpus_answer(guard, way):
@@ -87,6 +88,7 @@ def test_a_guard_gives_the_cpus_answer(guard, way):
 
 
 @pytest.mark.parametrize("guard", CASES, ids=named)
+@pytest.mark.unit("program")
 def test_xla_still_needs_a_guard(guard, monkeypatch, oldest_xla):
     drop(monkeypatch, guard)
     assert_still_wrong(*CASES[guard])

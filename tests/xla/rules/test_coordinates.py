@@ -5,7 +5,6 @@ import torch
 from support import DEV, assert_like_cpu, noise
 
 import torch_limber
-from torch_limber._src.runtime import run
 
 
 def routed(x):
@@ -25,11 +24,11 @@ def test_they_index_as_on_the_cpu(plain_and_poison, use, dynamic):
 @pytest.mark.parametrize("use", USES)
 def test_the_program_has_no_check(use, unit):
     unit("program")
-    run.caches.clear()
+    torch_limber.reset_metrics()
     x = noise(7, 3).to(DEV).requires_grad_()
     use(x).sum().backward()
     torch_limber.sync()
-    assert [program.interface.checks for planner in run._compiled.values() for program in planner.programs] == [[]]
+    assert [program.interface.checks for program in torch_limber.explain()._programs] == [[]]
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_values_and_gradients_need_no_read(name, poison):
     reads = int(name in ("embedding", "bag_means", "bag_maxima"))  # padding_idx is checked against the table's size
+    reads += name in ("soft_labels", "differences") and torch.__version__ < "2.13"  # its C++ asks for plain sizes
     assert_like_cpu(LOSSES[name], SCORES, LABELS, dynamic=0, grad=True, reads=reads)
 
 

@@ -45,10 +45,12 @@ def _open_anywhere(
 
 
 def _agree_on_a_device(post_init: Callable[[Any], None], arguments: Any) -> None:
-    """Trainer uses this device only if a variable says so, but Accelerate, which moves its model, does regardless."""
+    """Trainer takes CUDA, or else what a variable names. Accelerate, which moves its model, has another order."""
     post_init(arguments)
     state = getattr(arguments, "distributed_state", None)
     if state is not None and state.device.type == NAME:
+        if arguments.device.type == "cuda":
+            vars(arguments).update(_setup_devices=state.device, _n_gpu=0)
         state.device = arguments.device
 
 

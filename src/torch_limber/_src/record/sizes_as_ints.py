@@ -30,7 +30,7 @@ from .naming import is_ours
 Answer = TypeVar("Answer")
 
 aten = torch.ops.aten
-_INSISTS = ("only concrete integers", "symbolic sizes/strides", "when unpacking SymInt", "is_symbolic()")
+_INSISTS = ("only concrete integers", "symbolic sizes/strides", "when unpacking SymInt", "is_symbolic()", "got: SymInt")
 _KEEP_SYMBOLIC = {
     torch.sym_max,
     torch.sym_min,

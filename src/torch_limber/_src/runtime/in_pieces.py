@@ -49,9 +49,9 @@ class InPieces:
     def __init__(self, job: Job, route: Route, varying: Set[int] | None, keeps_all: bool = False) -> None:
         """The `varying` sizes are padded; with None, nothing is. `keeps_all` runs single calls, and drops no value."""
         self._job: Job = weakref.proxy(job)  # which holds this
-        self._route, self._keeps_all = route, keeps_all
+        self._route, self._keeps_all, self._is_exact = route, keeps_all, varying is None
         self._seen = [seen.counts_at(job.sources[count.position][1]) for count in route.graph.counts]
-        self.rooms: Sequence[int] = self._rooms_for_counts(is_exact=varying is None)
+        self.rooms: Sequence[int] = self._rooms_for_counts()
         spans = route.spans() if tuning.on.stretches and not keeps_all and debug.unit != "calls" else route.singles()
         if len(self.rooms) < len(self._seen):  # this attempt only finds that count, and the next will know its room
             last = route.order.index(route.graph.counts[len(self.rooms)].position)
@@ -69,9 +69,9 @@ class InPieces:
         }
         self.results[_DONE] = 0
 
-    def _rooms_for_counts(self, is_exact: bool) -> list[int]:
+    def _rooms_for_counts(self) -> list[int]:
         """They end before the first count that has never been seen, and whose bound is too dear to allocate."""
-        graph, rooms = self._route.graph, []
+        graph, is_exact, rooms = self._route.graph, self._is_exact, []
         for count, found in zip(graph.counts, self._seen):
             bound = count.bound
             if isinstance(bound, Variable):
@@ -90,7 +90,7 @@ class InPieces:
         stretch, offsets = self._route.stretch(start, stop), self._route.offsets
         piece = pieces.piece(stretch.key, stretch.returns)
         capacities = self._capacities[8 * offsets[start] : 8 * offsets[stop]]
-        key = capacities, stretch.symbols and tuple(map(self.rooms.__getitem__, stretch.symbols))
+        key = capacities, stretch.symbols and tuple(map(self.rooms.__getitem__, stretch.symbols)), self._is_exact
         variant = piece.variants.get(key) or piece.variant(*key)
         if variant.orders and variant not in self._awaited:
             self._collect(stretch, variant, everything=False)
@@ -208,13 +208,14 @@ class InPieces:
         return array
 
     def _verdict(self) -> Outcome:
-        failures = []
+        failures, graph, leaves = [], self._route.graph, self._job.leaves
+        edges = [graph.edges[count.position][0] for count in graph.counts[: len(self.rooms)]]
+        statuses = (self._status(step.stretch) for step in self._checked)
+        backend.target().prefetch(self.results[edge] for edge in itertools.chain(statuses, edges) if edge >= 0)
         for stretch, program, _ in self._checked:
             if (failed := int(backend.get(self.results[self._status(stretch)])[0])) >= 0:
                 check = program.interface.checks[failed]
                 failures.append(Failure(self._position(stretch, check.position), check.kind, check.message))
-        graph, leaves = self._route.graph, self._job.leaves
-        edges = [graph.edges[count.position][0] for count in graph.counts[: len(self.rooms)]]
         found = [int(backend.get(leaves[~edge].data if edge < 0 else self.results[edge]).item()) for edge in edges]
         return min(failures, key=lambda failure: failure.position, default=None), found
 

@@ -27,7 +27,7 @@ class Piece:
     def __init__(self, key: Key, returns: tuple[Slot, ...]) -> None:
         self.graph, self.returns = Graph(key), returns
         self.length = sum(not pattern.is_count for pattern in self.graph.patterns)
-        self.variants: dict[tuple[bytes, tuple[int, ...]], Variant] = {}
+        self.variants: dict[tuple[bytes, tuple[int, ...], bool], Variant] = {}
 
     @functools.cached_property
     def order(self) -> np.ndarray:
@@ -36,11 +36,12 @@ class Piece:
         parts = (range(starts[part], starts[part + 1]) for call in range(calls) for part in (call, calls + call))
         return np.argsort([number for part in parts for number in part])
 
-    def variant(self, capacities: bytes, symbols: tuple[int, ...]) -> Variant:
+    def variant(self, capacities: bytes, symbols: tuple[int, ...], is_exact: bool = False) -> Variant:
         """Takes the capacities of its numbers, as `capacity.of_numbers` gives them, and of its symbols."""
         alike = (found for key, found in self.variants.items() if key[1] == symbols and _serves(key[0], capacities))
-        found = next((other for other in alike if other.ready), None) or Variant(self, capacities, symbols)
-        return caches.keep_latest(self.variants, (capacities, symbols), found, tuning.MOST_VARIANTS)
+        found = next((other for other in alike if other.ready and not is_exact), None)
+        key = capacities, symbols, is_exact
+        return caches.keep_latest(self.variants, key, found or Variant(self, capacities, symbols), tuning.MOST_VARIANTS)
 
 
 def _serves(capacities: bytes, wanted: bytes) -> bool:

@@ -20,6 +20,7 @@ from ..graph.verify import verify
 from ..policy import budget, capacity, seen
 from ..policy.stretches import Route
 from ..sizes import substitute, typical
+from ..xla import backend
 from ..xla.program import SHAPE
 from . import compare, forecast, locking, report
 from .attempt import Attempt, Job
@@ -44,6 +45,7 @@ def _programs_for(key: Key) -> tuple[WholePrograms, dict[Slot, Slot] | None]:
 class Run(Job):
     def __init__(self, tape: Tape, in_use: Sequence[Tape] = ()) -> None:
         """`in_use` are other tapes, whose leaves must survive."""
+        backend.follow_deterministic_mode()
         self.key = Key.of(tape.calls)
         self.wholes, slots = _programs_for(self.key)
         super().__init__(tape, self.wholes.graph, slots)

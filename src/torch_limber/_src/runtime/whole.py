@@ -155,6 +155,7 @@ class Whole:
             self._early = None
             report.timed("waiting", "limber::run", self._arrays.extend, program.start(arguments))
             report.ran(program)
+        backend.target().prefetch(map(self._arrays[0].__getitem__, program.awaited))
 
     def has_passed(self) -> bool:
         """A first run is waited for, since it may not fit in memory."""

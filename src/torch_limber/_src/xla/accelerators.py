@@ -4,15 +4,30 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array
 
+from ..graph.key import Graph
 from .attention_kernels import Cudnn, Mosaic
 from .dtypes import cast
 from .guards import rounded
-from .target import AttentionKernel, Target
+from .target import AttentionKernel, Options, Target
+
+#: A scatter then takes thirty times as long.
+_REPRODUCIBLE: Options = {
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    "xla_gpu_enable_scatter_determinism_expander": True,
+}
 
 
 class Gpu(Target):
+    has_races, has_cheap_loops = True, False
+
+    def compile_options(self, is_draft: bool, graph: Graph | None = None) -> Options:
+        """Tuning Triton's kernels takes seconds for each product, and gains a tenth on cuBLAS at best."""
+        options = super().compile_options(is_draft) | {"xla_gpu_enable_triton_gemm": False}
+        return options | _REPRODUCIBLE if torch.are_deterministic_algorithms_enabled() else options
+
     def correctly_rounded(self, function: Callable[..., Array], *operands: Array) -> Array:
         return by_way_of_float64(function, *operands)
 
@@ -36,5 +51,4 @@ def by_way_of_float64(function: Callable[..., Array], *operands: Array) -> Array
     """
     if operands[0].dtype != jnp.float32:
         return function(*operands)
-    first, *others = (cast(x, jnp.float64) for x in operands)
-    return cast(function(rounded(first), *others), jnp.float32)
+    return cast(function(*(rounded(cast(x, jnp.float64)) for x in operands)), jnp.float32)

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import torch
 from jax._src import config
 from jax._src.interpreters import pxla
 from jaxlib import xla_client
@@ -30,6 +31,7 @@ _ACCELERATOR = Target()
 _chosen: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 
 _started_in: int | None = None
+_is_deterministic = False
 
 
 def is_started() -> bool:
@@ -69,6 +71,15 @@ def _kind(place: jax.Device) -> str:
 
 def target() -> Target:
     return _chosen.get() or _TARGETS.get(_kind(device()), _ACCELERATOR)
+
+
+def follow_deterministic_mode() -> None:
+    """Where that mode changes how programs are compiled, those in memory go when it is switched."""
+    global _is_deterministic
+    if torch.are_deterministic_algorithms_enabled() != _is_deterministic:
+        _is_deterministic = not _is_deterministic
+        if target().has_races:
+            caches.clear()
 
 
 @contextlib.contextmanager

@@ -64,6 +64,9 @@ class Program:
         self._staged: dict[bytes, list[jax.Array]] = {}
         self.has_status = plan.has_status(interface.checks)
         status = [jax.ShapeDtypeStruct((1 + len(plan.capacities.symbols),), np.int64)] * self.has_status
+        scalars = [place for place, result in enumerate(results) if result.size == 1]
+        #: The places of the results that the host will probably read: the status, and a loss or a token.
+        self.awaited = scalars * (len(scalars) <= tuning.MOST_PREFETCHED) + [len(results)] * self.has_status
         self._receive = backend.receiver([*results, *status])
 
     @functools.cached_property

@@ -86,3 +86,9 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
         return NotImplemented
     shape = common_shape(input.shape, mask.shape)
     return expanded(input, shape)[expanded(mask, shape)]
+
+
+@when_dynamic(torch.trace, Tensor.trace)
+def trace(input: Tensor) -> Tensor:
+    """Before torch 2.13, its derivative asks for plain sizes."""
+    return input.diagonal().sum() if input.dim() == 2 and input.requires_grad else NotImplemented

@@ -20,6 +20,7 @@ from ... import caches, debug, tuning
 from ...graph import Failure
 from ...graph.block import Pattern
 from ...graph.key import Graph
+from ...xla import backend
 from ...xla.plan import Capacities, Grouping, Plan
 from ...xla.program import Interface, Program
 from ...xla.rule import is_built_in
@@ -45,7 +46,8 @@ def _digest(pattern: Pattern) -> str:
 class Archive:
     def __init__(self, graph: Graph, label: Hashable) -> None:
         self._graph, digests = graph, list(map(_digest, graph.patterns))
-        setting = repr((torch.__version__, debug.mode, debug.unit, tuning.on, graph.key[1:], label))
+        options = backend.target().compile_options(is_draft=False)
+        setting = repr((torch.__version__, debug.mode, debug.unit, tuning.on, options, graph.key[1:], label))
         self._name = all(digests) and disk.digest(_source(), executables.environment(), setting, "".join(digests))
 
     def load(self) -> Iterator[tuple[Plan, Interface]]:

@@ -4,12 +4,15 @@ A file is the SHA-256 of its name and contents, and then the contents. It appear
 Programs are machine code, so a file is read only if nobody but this user could have written it.
 """
 
+import contextlib
 import hashlib
 import os
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 import platformdirs
 
 from ... import interrupts, tuning
@@ -76,6 +79,18 @@ def store(name: str, contents: bytes) -> None:
     if _written_since_pruning >= tuning.MOST_BYTES_ON_DISK // 16:
         _written_since_pruning = 0
         _prune()
+
+
+@contextlib.contextmanager
+def claim(name: str) -> Iterator[None]:
+    """Waits while another process or thread is making an entry, so that a host's ranks compile each program once."""
+    path = directory() / f"{name}.lock"
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # without a lock, the worst is a second compile
+            directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path, timeout=tuning.LONGEST_CLAIM, poll_interval=0.01))
+            stack.callback(path.unlink, missing_ok=True)
+        yield
 
 
 def _entries() -> list[tuple[Path, os.stat_result]]:

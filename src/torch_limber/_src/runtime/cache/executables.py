@@ -30,9 +30,10 @@ def environment() -> str:
         if cpu.exists()
         else ()
     )
-    software = jax.__version__, jaxlib.__version__, device.client.platform_version, os.environ.get("XLA_FLAGS")
-    hardware = device.platform, device.device_kind, device.id, platform.machine(), os.cpu_count(), sorted(features)
-    return repr((software, hardware))
+    software = jax.__version__, jaxlib.__version__, device.client.platform_version
+    flags = os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
+    hardware = device.platform, device.device_kind, platform.machine(), os.cpu_count(), sorted(features)
+    return repr((software, flags, hardware))
 
 
 def load(name: str) -> Executable | None:
@@ -41,9 +42,10 @@ def load(name: str) -> Executable | None:
         return None
     if b"lapack_" in code:  # lowering binds LAPACK's functions, and without that a call to one is a segfault
         jaxlib.lapack.prepare_lapack_call("getrf_ffi", np.float32)
-    device = backend.device()
+    device, options = backend.device(), xla_client.CompileOptions()
+    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))  # it may be another rank's
     with contextlib.suppress(jax.errors.JaxRuntimeError):
-        return device.client.deserialize_executable(code, xla_client.DeviceList((device,)), None)
+        return device.client.deserialize_executable(code, xla_client.DeviceList((device,)), options)
     return None
 
 
@@ -54,9 +56,10 @@ def build(plan: Plan, has_barriers_apart: bool = False) -> tuple[Executable, Int
     with backend.tracing():
         lowered = lowering.lower(has_barriers_apart=has_barriers_apart)
         name = disk.digest(environment(), repr(options), text := lowered.as_text())
-        executable = load(name)
-        if was_compiled := executable is None:
-            executable = _compile_and_store(name, lowered, options)
+        with disk.claim(name):
+            executable = load(name)
+            if was_compiled := executable is None:
+                executable = _compile_and_store(name, lowered, options)
     if was_compiled and not plan.is_draft:
         target.compiled(plan.grouping.graph.node_count)
     is_in_doubt = "optimization_barrier" in text and not has_barriers_apart

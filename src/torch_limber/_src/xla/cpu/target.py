@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +61,9 @@ class Cpu(Target):
             process.keep_freed_memory()
         if tuning.on.yielding_threads:
             process.yield_to_python()
+
+    def prefetch(self, arrays: Iterable[Array]) -> None:
+        pass
 
     def compiled(self, nodes: int) -> None:
         if nodes >= _SMALL:
