@@ -11,7 +11,7 @@ NEWEST := "torch==2.16.*" "jax==0.12.*"
 COMPAT_PYTHON ?= 3.12
 # torchvision is built for one release of torch, so `make zoo` has an environment of its own.
 ZOO := torch==2.14.1 torchvision==0.29.1 diffusers peft timm torch-geometric torchmetrics
-QUICK_TESTS := tests/sizes tests/layout tests/record tests/operators tests/device tests/runtime tests/torch_internals
+QUICK_TESTS := tests/sizes tests/layout tests/record tests/replay tests/operators tests/device tests/runtime tests/torch_internals
 
 # Most installed modules are never imported, and the others by many processes: Python compiles each on its first use.
 INSTALL := install --no-compile

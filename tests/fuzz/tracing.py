@@ -7,7 +7,7 @@ import re
 from fuzz.writing import LENGTHS, attempt, namespace, variables
 from support import DEV
 
-from torch_limber._src.record.traces import Traced
+from torch_limber._src.replay import Traced
 
 IS_ON = False
 #: Lines that make the inputs, or that no pure function could hold.

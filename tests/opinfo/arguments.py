@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 import torch_limber
 from torch_limber._src.graph.key import Key
-from torch_limber._src.record.traces import Traced
+from torch_limber._src.replay import Traced
 from torch_limber._src.runtime import pending
 
 #: These name axes or pick from a menu, though their type is a number's.

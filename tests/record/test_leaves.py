@@ -9,7 +9,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 from torch_limber._src.record.dispatch import handlers
-from torch_limber._src.record.traces import Traced
+from torch_limber._src.replay import Traced
 
 
 def layer(x, weight):

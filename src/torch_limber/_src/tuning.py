@@ -17,6 +17,8 @@ class Switches:
     tightening: bool = True
     forecast: bool = True
     early_update: bool = True
+    call_replay: bool = True
+    native_views: bool = True
     backward_replay: bool = True
     clipping_replay: bool = True
     grouped_updates: bool = True
@@ -42,7 +44,7 @@ HEAD_START = 1.0
 #: What it costs to allocate, write and read back an element that one program would not have stored.
 WORK_OF_A_RESULT = 12
 #: The seconds that it takes to record one call, to handle one buffer at a cut, and to set a cut up in pieces.
-RECORDING, HANDLING, ROUTING = 20e-6, 4e-6, 60e-6
+RECORDING, HANDLING, ROUTING = 25e-6, 8e-6, 60e-6
 
 # Programs
 
@@ -97,6 +99,8 @@ LEAST_UPDATED_WEIGHTS, LEAST_UPDATED_TENSORS = 1 << 14, 64
 
 # Replays
 
+#: A call with a longer list among its arguments is not replayed by itself.
+LONGEST_KEYED = 16
 #: A smaller backward pass, or a shorter list of gradients to clip, gains nothing from a replay.
 LEAST_REPLAYED_NODES, LEAST_CLIPPED = 4, 16
 #: A backward pass earns 1, and a replay more. So misses take about a hundredth of a loop that never repeats.

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..record import attributes
-from ..record.dispatch import composite
 from ..record.tensor import LimberTensor, adopt, become, host_class
+from ..replay.calls import composite
 from ..runtime import pending
 from ..torch_internals import tensors
 

@@ -21,8 +21,8 @@ from .. import caches, debug, interrupts, sites, tuning
 from ..operators import counting
 from ..record import sizes_as_ints
 from ..record.dispatch import run
-from ..record.traces import Argument, Traced, scratch
-from ..record.traces.arguments import OURS
+from ..replay import Argument, Traced, scratch
+from ..replay.arguments import OURS
 from ..runtime import pending, report
 from ..sizes import tags
 from ..torch_internals import ambient, autograd, engine, formulas, gathering, tensors

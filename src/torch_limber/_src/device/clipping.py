@@ -9,7 +9,7 @@ from torch.nn.utils import get_total_norm
 
 from .. import tuning
 from ..record.tensor import LimberTensor
-from ..record.traces import Traced
+from ..replay import Traced
 from ..torch_internals.optimizers import around_total_norm
 
 _FORM = operator.attrgetter("_form")

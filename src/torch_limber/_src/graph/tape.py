@@ -6,7 +6,7 @@ import dataclasses
 import math
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import NoneType
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +17,7 @@ from . import access
 from .failure import Failure, Milestone
 from .form import Form
 from .fragment import Builder, Fragment, Number
-from .slots import Edge, Position, Slot, index_of, position_of, slot_at
+from .slots import MOST_RESULTS, Edge, Position, Slot, index_of, position_of, slot_at
 
 _new_tuple = tuple.__new__
 #: The label of the call that gives a tensor its zeros, if it is read before it is written.
@@ -144,6 +144,8 @@ class Tape(Scope):
         #: What has been found out about each mask, by its derivation.
         self.masks: dict[Hashable, Any] = {}
         self.uploaded = 0
+        #: How often a call has depended on more than its arguments' forms: see Note [Effects].
+        self.particulars = 0
         #: Open to new calls; then cut and on its way; then settled, when its outcome is known.
         self.is_open = True
         self.is_settled = False
@@ -152,7 +154,7 @@ class Tape(Scope):
         self.failure: Failure | None = None
         self.failed_at: float = math.inf
 
-    def record(self, fragment: Fragment, inputs: Sequence[Value], late: Sequence[float], site: Site) -> list[Value]:
+    def record(self, fragment: Fragment, inputs: Iterable[Value], late: Sequence[float], site: Site) -> list[Value]:
         """This runs for every operator, so it spares itself comprehensions and constructors."""
         edges, outputs, calls, leaves = [], [], self.calls, self.leaves
         for value in inputs:
@@ -162,7 +164,7 @@ class Tape(Scope):
                 edges.append(leaves.setdefault(value, ~len(leaves)))
             else:
                 edges.append(leaves.get(value) or self._edge(value))
-        slot = slot_at(len(calls))
+        slot = len(calls) * MOST_RESULTS
         for form in fragment.forms:
             outputs.append(Value(form, site, self, slot))
             slot += 1
@@ -178,11 +180,13 @@ class Tape(Scope):
             self.runner.afterwards += storage.watchers
 
     def note_upload(self, value: Value) -> None:
+        self.particulars += 1
         self.uploaded += value.data.nbytes + 1024
 
     def count(self, count: Value, high: Size | float, operator: str) -> Size:
         """A new symbol for the size that `count`, an integer scalar, will turn out to be."""
         index, site = len(self.origins), sites.here()
+        self.particulars += 1
         self.record(_counting(count.form, high, operator), [count], (), site)
         self.origins.append((operator, site))
         return symbol(index, 0, math.inf if isinstance(high, Expr) else high)
@@ -195,6 +199,7 @@ class Tape(Scope):
         return fragment.block, fragment.numbers, fragment.symbols, repr(late), index_of(edge), edges
 
     def check(self, demand: Demand) -> bool:
+        self.particulars += 1
         if self.is_open and demand.condition not in self.checked:
             builder = Builder()
             builder.nodes("require", [], {"condition": Number(demand.condition), "kind": demand.kind})
@@ -231,8 +236,11 @@ class Tape(Scope):
         self.calls, self.leaves, self.writes, self.undo, self.masks = [], {}, [], [], {}
 
     def _edge(self, value: Value) -> int:
+        self.particulars += 1
         if value.tape is not None and value.tape.runner is not self.runner:
             value.tape.runner.finish(value.tape, "another thread used a tensor")
+            if not self.is_open:
+                raise Stale
         if value.error is not None:
             raise value.error.again()
         if value.data is None and value.is_unwritten:

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from .. import sites
 from ..record.naming import NAME
-from ..record.traces import Argument, Traced
+from ..replay import Argument, Traced
 from ..torch_internals import dynamo, symbolic
 from .switches import Switches
 

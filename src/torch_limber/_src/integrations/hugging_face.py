@@ -9,7 +9,7 @@ import torch
 from torch.compiler import is_compiling
 
 from ..record.naming import NAME
-from ..record.traces import standalone
+from ..replay import standalone
 from ..torch_internals import patches, patching
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from .. import interrupts
-from ..record.traces import Argument
+from ..replay import Argument
 from ..torch_internals import dynamo, tensors
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -23,8 +23,8 @@ from ..graph import Form, dense_form
 from ..graph.key import Graph
 from ..record.naming import device
 from ..record.tensor import LimberTensor
-from ..record.traces import standalone
-from ..record.traces.standalone import Function, Recording, Standalone
+from ..replay import standalone
+from ..replay.standalone import Function, Recording, Standalone
 from ..sizes import Expr, Real, node_of
 from ..xla.dtypes import JAX_DTYPE, is_inexact
 from ..xla.standalone import Outcome, run

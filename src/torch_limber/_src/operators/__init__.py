@@ -1,6 +1,7 @@
 """What an aten call records. Importing a module registers its operators, and `resolution` finds a way for the rest."""
 
 from ..record import dispatch
+from ..replay import calls
 from . import (
     copying,
     decompositions,
@@ -31,3 +32,4 @@ __all__ = [
 
 dispatch.handlers.resolve = resolution.resolve
 copying.register_kernels()
+calls.install()

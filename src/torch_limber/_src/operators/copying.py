@@ -14,6 +14,7 @@ from ..record.results import call_hook
 from ..record.signature import NEVER_LATE, Signature, Token, plain_arguments, scan
 from ..record.tensor import LimberTensor, download, forms, item, peek, upload, wrap
 from ..record.transfer import form_of_host, snapshot
+from ..replay.calls import kernel_of
 from ..runtime import pending
 from ..sizes import collecting, concrete
 from ..torch_internals import operators, registration, tensors
@@ -124,7 +125,7 @@ def _refuse_nested(*_: Any, **__: Any) -> NoReturn:
 
 
 def _register_kernel(op: Op) -> None:
-    registration.register_kernel(op, "PrivateUse1", lambda *args, **kwargs: call(op, *args, **kwargs))
+    registration.register_kernel(op, "PrivateUse1", lambda *args, **kwargs: kernel_of(op)(*args, **kwargs))
 
 
 def register_kernels() -> None:

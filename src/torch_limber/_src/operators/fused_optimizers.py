@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..record.dispatch import Kwargs, call, handles
 from ..record.recorder import apply, primitive
-from ..record.rows import record_rows
 from ..record.tensor import LimberTensor
+from ..replay.rows import record_rows
 from ..xla import Rule
 from ..xla.rules import optimizers
 from .lists import are_ours

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ..graph.form import FLOAT8
-from ..record.dispatch import ahead_of, call, composite
+from ..record.dispatch import ahead_of, call
+from ..replay.calls import composite
 from ..torch_internals import operators, tensors
 from ..torch_internals.operators import Op, Packet
 

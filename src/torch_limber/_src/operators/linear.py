@@ -15,6 +15,7 @@ from ..graph import Storage, Value, dense_form
 from ..record.dispatch import HANDLERS, NO_KEYWORDS, Args, Kwargs, run
 from ..record.recorder import Recorder, primitive
 from ..record.tensor import DynamicTensor, LimberTensor
+from ..replay.calls import replayed
 from ..torch_internals import autograd, operators, registration, tensors
 from ..xla.rules import products
 from .decompositions.products import can_fold
@@ -54,7 +55,7 @@ def _backward(args: Args, _kwargs: Kwargs) -> tuple[Tensor | None, ...]:
     return _record_backward((grad, weight if of_x else None, x if of_weight else None, of_bias), NO_KEYWORDS)
 
 
-def _above_autograd(keys: torch.DispatchKeySet, x: LimberTensor, weight: LimberTensor, *bias: Tensor) -> Tensor:
+def _above_autograd(x: LimberTensor, weight: LimberTensor, *bias: Tensor) -> Tensor:
     if not _is_usual(x, weight, *bias):
         return _in_parts(x, weight, *bias)
     if is_unwatched(x, weight, *bias):
@@ -64,7 +65,7 @@ def _above_autograd(keys: torch.DispatchKeySet, x: LimberTensor, weight: LimberT
     saves_x, saves_weight, form = weight.requires_grad, x.requires_grad, x._form
     if form.ndim != 2 or not saves_x:
         x = x.contiguous() if saves_x and not (form.is_contiguous or can_fold(x)) else alias(x, saves_x)  # type: ignore[assignment]
-    result = _differentiated(keys, x, weight := alias(weight, saves_weight), *bias)
+    result = _differentiated(x, weight := alias(weight, saves_weight), *bias)
     if not (saves_x and saves_weight):  # the node holds both all the same, so what it need not gives up its elements
         for tensor in [x] * (not saves_x) + [weight] * (not saves_weight):
             tensor._storage = Storage(Value(_NOTHING, sites.here()))
@@ -74,4 +75,4 @@ def _above_autograd(keys: torch.DispatchKeySet, x: LimberTensor, weight: LimberT
 HANDLERS[_LINEAR], HANDLERS[torch.ops.aten.linear_backward.default] = _below_autograd, _backward
 # An operator with a kernel of the device's own gets PyTorch's derivative formula, which calls `linear_backward`.
 registration.register_kernel(_LINEAR, "PrivateUse1", _in_parts)
-_differentiated = autograd.intercept(_LINEAR, "AutogradPrivateUse1", _above_autograd)
+_differentiated = autograd.intercept(_LINEAR, replayed(_above_autograd, is_composite=False))

@@ -7,8 +7,8 @@ import torch
 
 from ..record.dispatch import Args, Handler, Kwargs, handlers, run
 from ..record.recorder import Recorder
-from ..record.rows import record_rows
 from ..record.tensor import LimberTensor
+from ..replay.rows import record_rows
 from ..torch_internals import operators
 from ..torch_internals.operators import Op
 from .copying import copy_on_device

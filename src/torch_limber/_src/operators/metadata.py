@@ -7,9 +7,10 @@ import torch
 from .. import sites
 from ..graph import Storage, Value, dense_form, form_of
 from ..layout import Layout, views
-from ..record.dispatch import composite, handles
+from ..record.dispatch import handles
 from ..record.storages import DeviceStorage
 from ..record.tensor import LimberTensor, forms, wrap
+from ..replay.calls import composite
 from ..runtime import pending
 from ..torch_internals import tensors, torchscript
 from .resizing import change, grow, numbers_in

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ..caches import Aging
-from ..graph import Form, Tape, access, form_of
+from ..graph import Form, access, form_of
 from ..layout import Layout, views
 from ..record.dispatch import HANDLERS, Args, Handler, Kwargs
 from ..record.signature import NEVER_LATE, Signature, TensorArgument, Token, parsed, plain, scan
-from ..record.tensor import DynamicTensor, LimberTensor, wrap
+from ..record.tensor import DynamicTensor, LimberTensor, view_of
 from ..runtime import pending
 from ..sizes import Demand, collecting
 from ..torch_internals import operators, tensors
@@ -20,7 +20,6 @@ from ..torch_internals.operators import Op, Packet
 from .resizing import change
 
 aten = torch.ops.aten
-_is_inferring = torch.is_inference_mode_enabled
 
 #: Takes a view operator's arguments, with a form for the tensor.
 _OfForm: TypeAlias = Callable[..., Form | list[Form]]
@@ -79,17 +78,6 @@ def _work_out(function: _OfForm, tokens: Signature, keywords: tuple[str, ...]) -
     return _View(found, is_symbolic or bool(demands), tuple(demands))
 
 
-def alias(x: LimberTensor, form: Form, tape: Tape | None) -> LimberTensor:
-    """A view is an inference tensor only if its base is."""
-    if type(x) is LimberTensor and _is_inferring() == x.is_inference():
-        return wrap(form, x._storage, tape, x)
-    with tensors.without_subclass_function():
-        if _is_inferring() == (is_inference := x.is_inference()):
-            return wrap(form, x._storage, tape, x)
-        with tensors.inference_mode(is_inference):
-            return wrap(form, x._storage, tape, x)
-
-
 def _viewer(op: Op, function: _OfForm) -> Handler:
     in_place = operators.is_mutable(op)
 
@@ -103,8 +91,8 @@ def _viewer(op: Op, function: _OfForm) -> Handler:
             tape.check(demand)
         scope = tape if is_bound or x._scope is not None or (tape.facts and _is_dynamic(args)) else None
         if isinstance(found, list):
-            return [alias(x, form, scope) for form in found]
-        return change(x, found, x, scope) if in_place else alias(x, found, scope)
+            return [view_of(x, form, scope) for form in found]
+        return change(x, found, x, scope) if in_place else view_of(x, found, scope)
 
     return handler
 
@@ -112,7 +100,7 @@ def _viewer(op: Op, function: _OfForm) -> Handler:
 def _detach(args: Args, kwargs: Kwargs) -> LimberTensor:
     """Autograd saves tensors through this, so it must neither wait for a size nor raise an old error."""
     x = args[0]
-    result = alias(x, x._form, x._scope)
+    result = view_of(x, x._form, x._scope)
     if x._scope is not None:
         result._born = x._born
     if isinstance(x, DynamicTensor):

@@ -16,7 +16,7 @@ from .. import debug
 from ..graph.tape import Stale
 from ..runtime import pending
 from ..sizes import Undecided, symnode
-from ..torch_internals import operators, registration, tensors
+from ..torch_internals import operators, tensors
 from ..torch_internals.operators import Kernel, Op, Packet
 
 #: An operator's positional and keyword arguments. Only its schema knows their types.
@@ -98,30 +98,6 @@ def ahead_of(op: Op) -> Callable[[Function], Function]:
     return register
 
 
-def composite(*ops: Op) -> Callable[[Function], Function]:
-    """Replaces how PyTorch breaks up `ops` above autograd, which then differentiates the function's own calls.
-
-    To return NotImplemented leaves a call to PyTorch.
-    """
-
-    def kernel(op: Op, function: Kernel, default: Kernel | None) -> Kernel:
-        def above_autograd(*args: Any, **kwargs: Any) -> Any:
-            if tensors.is_faked():  # PyTorch's Python, where it has some, asks less about sizes than its C++
-                return op.decompose(*args, **kwargs)
-            result = lazily(function, args, kwargs)
-            return default(*args, **kwargs) if result is NotImplemented and default else result
-
-        return above_autograd
-
-    def register(function: Function) -> Function:
-        for op in ops:
-            registration.register_kernel(op, "AutogradPrivateUse1", kernel(op, function, operators.implicit_kernel(op)))
-            DECOMPOSITIONS[op] = function
-        return function
-
-    return register
-
-
 def lazily(function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
     """Calls a function of several operators as one, which leaves nothing on the tape if it raises.
 
@@ -165,16 +141,21 @@ def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:
         finally:
             current.depth = outer
         if not outer:
-            while current.afterwards:
-                current.afterwards.pop()()
-            tape = current.tape
-            if tape.origins:
-                symnode.doubts.recent = ()
-            if debug.mode == "eager":
-                current.cut("LIMBER_DEBUG=eager")
-            elif len(tape.calls) >= current.alarm or tape.uploaded >= current.limit.bytes:
-                current.attend()
+            after_call(current)
         return result
+
+
+def after_call(current: pending.Pending) -> None:
+    """Does what had to wait until the outermost call was over."""
+    while current.afterwards:
+        current.afterwards.pop()()
+    tape = current.tape
+    if tape.origins:
+        symnode.doubts.recent = ()
+    if debug.mode == "eager":
+        current.cut("LIMBER_DEBUG=eager")
+    elif len(tape.calls) >= current.alarm or tape.uploaded >= current.limit.bytes:
+        current.attend()
 
 
 def call(op: Op, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from ..graph.tape import Stale
 from ..layout.shapes import wrap_dim, wrap_dims
 from ..runtime import pending
 from ..sizes import Expr, Real, collecting
-from ..torch_internals import operators, precision
+from ..torch_internals import operators, settings
 from ..torch_internals.operators import Op
 from ..xla import Rule
 from ..xla.rule import Kind
@@ -37,7 +37,7 @@ class Recorder:
 
     def __init__(self, op: Op | None, rule: Rule, names: Sequence[str], in_place: Op | None = None) -> None:
         self.op, self.rule, self.names, self.in_place = op, rule, names, in_place
-        self._family = rule.precision
+        self._precision = rule.precision and settings.PRECISIONS[rule.precision]
         self.label = str(in_place or op or rule.name)
         parameters = operators.parameters(op) if op else ()
         self.defaults = rule.defaults | {name: parameter.default for name, parameter in zip(names, parameters)}
@@ -57,7 +57,7 @@ class Recorder:
         keywords: tuple[str, ...] = ()
         if self._omitted and not kwargs:
             args = (*args, *self._omitted[len(args) :])
-        if self._family and (asked := precision.of(self._family)) != precision.FULL:
+        if self._precision and (asked := self._precision()) != settings.FULL:
             kwargs = {**kwargs, "precision": asked}
         scan(args, self.is_late, tape, tokens, values, late)
         if kwargs:
@@ -160,7 +160,7 @@ class Recorder:
         if rule.constants:
             inputs |= results.call_hook(rule.constants, for_hooks | {"results": forms})
         if rule.precision and operands:
-            inputs["precision"] = precision.for_dtype(operands[0].form.dtype, for_hooks.get("precision"))
+            inputs["precision"] = settings.precision_for(operands[0].form.dtype, for_hooks.get("precision"))
         refs = builder.nodes(rule.name, [(form.dtype, form.sizes) for form in forms], inputs, rule.exact is True)
         if target:
             new = access.convert(builder, refs[0], target.form.dtype)

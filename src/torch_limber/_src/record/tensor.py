@@ -1,7 +1,7 @@
 """The tensor class: a form over a storage.
 
-Operators arrive in `__torch_dispatch__`, but for a shortcut in arithmetic. The other methods are those that PyTorch
-never dispatches. Below the class come the functions that make a tensor, change one in place and read one.
+Its methods here are those that PyTorch never dispatches. Below the class come the functions that make a tensor, change
+one in place and read one.
 """
 
 from __future__ import annotations
@@ -22,13 +22,12 @@ from ..graph import Form, Storage, Tape, access, form_of
 from ..layout.layout import Layout, preserved
 from ..runtime import pending, report
 from ..sizes import to_torch
-from ..torch_internals import autograd, tensors
-from ..torch_internals.operators import Op
+from ..torch_internals import tensors
 from ..torch_internals.storages import hide_memory, reduced
 from ..xla import backend
 from ..xla.dtypes import NOT_IN_NUMPY
 from . import attributes, sizes_as_ints, storages
-from .dispatch import NO_KEYWORDS, Args, Kernel, Kwargs, handlers, run
+from .dispatch import Args, Kernel, Kwargs, run
 from .inner_results import Hook, InnerResult
 from .naming import device
 from .scopes import base_form, known
@@ -37,28 +36,7 @@ from .transfer import form_of_host, over, snapshot, storage_bytes
 aten = torch.ops.aten
 
 _SMALL = range(1, 1 << 12)
-_STRIDED, _make_wrapper, _is_grad_enabled = torch.strided, tensors.make_wrapper, torch.is_grad_enabled
-
-
-def _arithmetic(name: str, op: Op) -> Kernel:
-    """Where nothing is to be differentiated or observed, this spares the trip through PyTorch's dispatcher."""
-    usual, key = getattr(torch.Tensor, name), id(op)
-
-    @functools.wraps(usual)
-    def method(self: LimberTensor, other: Any) -> Any:
-        is_ours = type(other) is LimberTensor
-        if (
-            type(self) is not LimberTensor
-            or not (is_ours or type(other) is float)
-            or autograd.is_observed()
-            or (_is_grad_enabled() and (self.requires_grad or (is_ours and other.requires_grad)))
-            or self._form.is_signed
-            or (is_ours and other._form.is_signed)
-        ):
-            return usual(self, other)
-        return run(handlers.get(key) or handlers.of(op), (self, other), NO_KEYWORDS)
-
-    return method
+_STRIDED, _make_wrapper, _is_inferring = torch.strided, tensors.make_wrapper, torch.is_inference_mode_enabled
 
 
 class LimberTensor(torch.Tensor):
@@ -72,16 +50,8 @@ class LimberTensor(torch.Tensor):
     __dict__ = attributes.of_the_user
     __torch_function__ = tensors.no_torch_function  # type: ignore[assignment]
 
-    @classmethod
-    def __torch_dispatch__(cls, op: Op, types: Iterable[type], args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
-        if not (_PLAIN.issuperset(types) or all(issubclass(kind, LimberTensor) for kind in types)):
-            return NotImplemented
-        return run(handlers.get(id(op)) or handlers.of(op), args, kwargs or NO_KEYWORDS)
-
-    __add__ = _arithmetic("__add__", aten.add.Tensor)
-    __sub__ = _arithmetic("__sub__", aten.sub.Tensor)
-    __mul__ = _arithmetic("__mul__", aten.mul.Tensor)
-    __truediv__ = _arithmetic("__truediv__", aten.div.Tensor)
+    #: `replay/calls.py` sets this, and the methods that stand for operators.
+    __torch_dispatch__: Any
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> LimberTensor:
         """Libraries copy a parameter with `type(parameter)(data, requires_grad)`. All else comes from `wrap`."""
@@ -219,6 +189,17 @@ def wrap(form: Form, storage: Storage, tape: Tape | None = None, alias_of: torch
     if tape is not None:
         tensor._scope, tensor._born = tape, len(tape.calls)
     return tensor
+
+
+def view_of(x: LimberTensor, form: Form, tape: Tape | None) -> LimberTensor:
+    """A new tensor over the storage of `x`. It is an inference tensor only if that is."""
+    if type(x) is LimberTensor and _is_inferring() == x.is_inference():
+        return wrap(form, x._storage, tape, x)
+    with tensors.without_subclass_function():
+        if _is_inferring() == (is_inference := x.is_inference()):
+            return wrap(form, x._storage, tape, x)
+        with tensors.inference_mode(is_inference):
+            return wrap(form, x._storage, tape, x)
 
 
 def _static_arguments(form: Form) -> Args:

@@ -83,7 +83,11 @@ class InPieces:
                 break
             else:
                 wanted = max(capacity.for_count(found.peak[0], 1), tuning.SMALL_BOUND // 4)
-                rooms.append(max(found.peak[0], 1) if is_exact else int(min(capacity.in_pieces(wanted), most)))
+                rooms.append(
+                    max(found.peak[0], 1)
+                    if is_exact
+                    else int(min(capacity.rung(wanted, 1) + (debug.mode == "poison"), most))
+                )
         return rooms
 
     def _variant(self, start: int, stop: int) -> tuple[Stretch, Variant]:

@@ -77,6 +77,7 @@ class Pending:
         """Ends the open tape. It runs at the next cut, after all that is ahead of it."""
         with lock:
             tape = self.tape
+            tape.particulars += 1
             if tape.calls:
                 tape.cut = reason, sites.here()
                 report.log.note("cut", *tape.cut)
@@ -111,6 +112,11 @@ class Pending:
             if not (is_update and ahead and self._in_turn(lambda: all(run and run.has_passed() for run in ahead))):
                 self.settle(Run.has_passed)
                 self._forget_writes()
+
+    def count_block(self, length: int) -> None:
+        """Has the block that was just recorded count as the calls that it holds."""
+        self.tape.particulars += 1
+        self.alarm = min(self.alarm, self.limit.count_trace(length))
 
     def attend(self) -> None:
         """Between two operators: starts a forecast program, or cuts a tape that has grown too long."""
@@ -185,6 +191,7 @@ class Pending:
                 self.settle()
 
     def write_from_host(self, storage: Storage, value: Value) -> None:
+        self.tape.particulars += 1
         self.tape.write(storage, value)
         self._forecaster.uploaded(value, self.tape)
         if not (self.tape.calls or self._queue) or self.tape.writes[-1][1].is_unwritten:
@@ -192,6 +199,7 @@ class Pending:
 
     def on_failure(self, undo: Callable[[], None], back_to: Storage | None = None) -> None:
         """Calls `undo` if anything that is pending now turns out to fail, unless what it goes back to is lost too."""
+        self.tape.particulars += 1
         if self.tape.calls or self._queue:
             action = undo if back_to is None else lambda: None if back_to.value.error else undo()
             self.tape.undo.append((len(self.tape.calls), action))

@@ -54,12 +54,14 @@ class Programs:
             self.orders[name] = _Order(plan, future, reason, budget.ready_at(price) if account else 0, account)
             budget.spend(0 if account else price)
 
-    def lose(self, name: Hashable, seconds: float, wanted: Callable[[], tuple[Plan | None, Reason]]) -> None:
+    def lose(
+        self, name: Hashable, seconds: float, wanted: Callable[[], tuple[Plan | None, Reason]], is_draft: bool = False
+    ) -> None:
         """Charges a loss to the program of that name, and orders it in the background once it has paid."""
         if self.orders:
             return
         if (account := self._accounts.get(name)) is None:
-            account = budget.Account(budget.price(self.graph.bulk), self._earlier)
+            account = budget.Account(budget.price(self.graph.bulk, is_draft), self._earlier)
             caches.keep_latest(self._accounts, name, account)
         if account.lose(seconds):
             plan, reason = wanted()

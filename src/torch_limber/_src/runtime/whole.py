@@ -15,7 +15,7 @@ from .. import caches, debug, sites, tuning
 from ..graph import Failure
 from ..graph.key import Graph
 from ..graph.slots import Slot
-from ..policy import capacity
+from ..policy import budget, capacity
 from ..policy.planner import Planner
 from ..policy.stretches import Route
 from ..xla import backend
@@ -98,7 +98,9 @@ class WholePrograms(Programs):
             lost = sum(program.lost_as_piece for program in attempt.programs) + tuning.ROUTING
             if work > capacity.free_work():
                 lost += max(work - planner.tight_work(job.numbers), 0) * backend.target().prices.element
-            self.lose("whole", lost, functools.partial(self._wanted, job))
+            self.lose(
+                "whole", lost, functools.partial(self._wanted, job), budget.starts_as_draft(work, self.graph.node_count)
+            )
 
     def require(self, job: Job) -> Program | None:
         """Waits for a program for this run, as the tests may ask."""

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import threading
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._device import DeviceContext
 
-from . import autograd, precision, symbolic
+from . import autograd, settings, symbolic
 
 increment_versions = torch._C._increment_version
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -25,19 +24,6 @@ def _determinism() -> tuple[bool, bool, bool]:
         torch._C._get_deterministic_algorithms_warn_only(),
         torch._C._get_deterministic_fill_uninitialized_memory(),
     )
-
-
-class _Local(threading.local):
-    #: What this thread takes for `sdpa_kernel`'s choice, which belongs to the whole process.
-    kernels: tuple[bool, bool] | None = None
-
-
-_local = _Local()
-
-
-def attention_kernels() -> tuple[bool, bool]:
-    """Whether `sdpa_kernel` allows the flash kernel, and the efficient one. It chooses for all devices."""
-    return _local.kernels or (torch._C._get_flash_sdp_enabled(), torch._C._get_mem_efficient_sdp_enabled())
 
 
 class Ambient(NamedTuple):
@@ -58,7 +44,8 @@ class Ambient(NamedTuple):
         devices = [mode.device for mode in symbolic.function_modes() if type(mode) is DeviceContext]
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         defaults = torch.get_default_dtype(), devices[-1] if devices else None
-        return cls(*modes, tuple(casts), *defaults, precision.of_all(), attention_kernels(), _determinism())
+        precisions = tuple([ask() for ask in settings.PRECISIONS.values()])
+        return cls(*modes, tuple(casts), *defaults, precisions, settings.attention_kernels(), _determinism())
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -73,13 +60,14 @@ class Ambient(NamedTuple):
             if self.dtype != before.dtype:
                 stack.callback(torch.set_default_dtype, before.dtype)
                 torch.set_default_dtype(self.dtype)
-            stack.callback(before._set, precision.local.held, _local.kernels)
+            stack.callback(before._set, settings.local.held)
+            held = (settings.local.held or {}) | dict(zip(settings.PRECISIONS.values(), self.precisions))
             # A function may choose kernels itself, so they are held only where they have to be.
-            self._set(self.precisions, _local.kernels if self.kernels == before.kernels else self.kernels)
+            self._set(held if self.kernels == before.kernels else held | {settings.attention_kernels: self.kernels})
             yield
 
-    def _set(self, precisions: tuple[str, ...], kernels: tuple[bool, bool] | None) -> None:
-        precision.local.held, _local.kernels = precisions, kernels
+    def _set(self, held: dict[settings.Reader, Any] | None) -> None:
+        settings.local.held = held
         torch._C._set_grad_enabled(self.has_grad)
         for name, dtype in zip(_DEVICE_TYPES, self.autocast):
             torch.set_autocast_enabled(name, dtype is not None)

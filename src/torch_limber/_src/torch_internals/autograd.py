@@ -24,17 +24,22 @@ MODIFIED = "one of the variables needed for gradient computation has been modifi
 _aten = torch.library.Library("aten", "IMPL")
 _are_transforms_active, _dispatch_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
 _has_function_mode, _is_jit_tracing = torch._C._is_torch_function_mode_enabled, torch._C._is_tracing
+_is_casting, _is_deterministic = torch._C._is_any_autocast_enabled, torch._C._get_deterministic_algorithms
 _saved_tensor_hooks, _as_subclass = torch._C._autograd._top_saved_tensors_default_hooks, torch.Tensor.as_subclass
 _ONLY_KEEPING = ("torch.utils.checkpoint", f"{__name__.partition('.')[0]}.")
 _PYTHON = torch._C.DispatchKeySet(torch._C.DispatchKey.Python).add(torch._C.DispatchKey.PythonTLSSnapshot)
 _PYTHON_AND_VIEWS = _PYTHON.add(torch._C.DispatchKey.ADInplaceOrView)
 
 
-def intercept(op: Op, key: str, kernel: Kernel) -> Kernel:
-    """Puts a kernel in place of the one that `op` has for `key`, and returns that one. Both take the key set first."""
-    original = torch.library.get_kernel(op, key)
-    _aten.impl(op, kernel, key, with_keyset=True)
-    return original.call_boxed
+def intercept(op: Op, kernel: Kernel) -> Kernel:
+    """Puts a kernel in place of the one that attaches `op`'s derivative, and returns that one.
+
+    What it returns is for a call on limber's own class, with no mode or transform on.
+    """
+    key = torch._C.DispatchKey.AutogradPrivateUse1
+    original, keys = torch.library.get_kernel(op, key), _PYTHON.add(key).add(torch._C.DispatchKey.PrivateUse1)
+    _aten.impl(op, kernel, key.name)
+    return functools.partial(original.call_boxed, keys.remove(torch._C.DispatchKey.PythonTLSSnapshot))
 
 
 def autograd_kernel(op: Op) -> Kernel:
@@ -73,9 +78,18 @@ def is_profiled() -> bool:
     return profiler._is_profiler_enabled
 
 
-def is_observed() -> bool:
-    """Whether a mode, a transform, a tracer or a profiler would see a call."""
-    return _has_function_mode() or _is_jit_tracing() or profiler._is_profiler_enabled or not is_plain()
+def is_watched() -> bool:
+    """Whether a mode, a transform, autocast, a tracer or a profiler has a part in a call. This runs for every call."""
+    return (
+        _has_function_mode()
+        or _dispatch_modes() > 0
+        or _are_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_casting()
+        or _is_jit_tracing()
+        or profiler._is_profiler_enabled
+        or _is_deterministic()
+    )
 
 
 def next_number() -> int:

@@ -11,6 +11,7 @@ from . import patches, patching
 from .hooks import unseen_by_dynamo
 
 make_wrapper = torch.Tensor._make_wrapper_subclass
+any_requires_grad = torch._C._any_requires_grad
 share_storage = torch._functionalize_unsafe_set
 get_data = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
@@ -34,6 +35,22 @@ def set_signs(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
 
 def is_held_by_cpp(tensor: torch.Tensor) -> bool:
     return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def counts_versions() -> bool:
+    """Whether a write counts its tensor's version up. Inside a custom operator it may not."""
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)
+
+
+def is_untouched(x: torch.Tensor) -> bool:
+    """Whether autograd knows no more of a tensor than of one that has just been made."""
+    is_inferring = torch.is_inference_mode_enabled()
+    return (
+        not x.requires_grad
+        and x._base is None
+        and x.is_inference() == is_inferring
+        and (is_inferring or not x._version)
+    )
 
 
 def swap_impl(a: torch.Tensor, b: torch.Tensor) -> None:

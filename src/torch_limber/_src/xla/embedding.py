@@ -24,7 +24,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from .. import caches, tuning
-from ..torch_internals.precision import FULL
+from ..torch_internals.settings import FULL
 from . import backend
 from .accelerators import by_way_of_float64
 from .guards import EVERYWHERE, ON_THE_CPU, Guard, extremes_with_nan, faults

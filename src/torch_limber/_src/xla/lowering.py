@@ -18,7 +18,7 @@ from ..graph import Failure, underflow
 from ..graph.node import EMPTY, Argument, Computed, Constant, Formula, Node, Operand, Spec, Term, Variable
 from ..graph.slots import slot_at
 from ..sizes import reals
-from ..torch_internals.precision import FULL
+from ..torch_internals.settings import FULL
 from . import backend, checks, float8, fusion, gradual, guards
 from .dtypes import JAX_DTYPE, cast, is_inexact, weakly_typed
 from .padded import Coordinates, Extent, Hint, Padded, refit

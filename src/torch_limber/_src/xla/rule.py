@@ -33,7 +33,7 @@ from jax.typing import ArrayLike
 from ..graph import Form, Number
 from ..torch_internals import operators
 from ..torch_internals.operators import Op, Packet
-from ..torch_internals.precision import Family
+from ..torch_internals.settings import Family
 from .padded import Integer, Padded
 
 aten = torch.ops.aten

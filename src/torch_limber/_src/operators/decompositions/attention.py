@@ -2,13 +2,14 @@
 
 import torch
 
-from ...record.dispatch import call, composite, decomposes
+from ...record.dispatch import call, decomposes
 from ...record.random_state import next_key
 from ...record.recorder import apply
 from ...record.tensor import LimberTensor
+from ...replay.calls import composite
 from ...sizes import Size, typical, unwrapped
 from ...sizes.parameters import is_formula
-from ...torch_internals import ambient, autograd
+from ...torch_internals import autograd, settings
 from ...torch_internals.symbolic import check
 from ...xla.rules import attention
 from ...xla.rules.scores import MOST_PAIRS
@@ -92,7 +93,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     check(dropout_p >= 0, RuntimeError, f"dropout probability has to be between 0 and 1, but got {dropout_p}")
-    has_flash, has_efficient = ambient.attention_kernels()
+    has_flash, has_efficient = settings.attention_kernels()
     if dropout_p == 0 and has_flash and _fits_flash(query, key, value, attn_mask, enable_gqa):
         if is_unwatched(query, key, value, attn_mask):
             return call(_FLASH, query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]

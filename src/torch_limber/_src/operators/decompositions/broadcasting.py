@@ -48,6 +48,7 @@ def _common_size(given: Collection[int], tape: Tape) -> int:
     sizes = {size for size in sizes if equal(size, 1) != 1}
     if len(sizes) <= 1:
         return to_torch(next(iter(sizes), 1), tape)
+    tape.particulars += 1
     parts = frozenset().union(*[tape.memo.get(("parts", size), [size]) for size in sizes])
     faces = [to_torch(size, tape) for size in sorted(parts, key=lambda size: (isinstance(size, Expr), repr(size)))]
     if sure := [size for size in faces if not _may_be_one(size)]:

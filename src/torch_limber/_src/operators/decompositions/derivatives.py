@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ...layout.shapes import wrap_dims
-from ...record.dispatch import Function, composite, lazily
+from ...record.dispatch import Function, lazily
 from ...record.recorder import apply
 from ...record.tensor import DynamicTensor, LimberTensor
+from ...replay.calls import composite
 from ...torch_internals import autograd, registration
 from ...torch_internals.operators import Op
 from ...xla.rules import scans

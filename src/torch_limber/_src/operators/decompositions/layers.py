@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from ...layout.layout import Layout, suggested_format
-from ...record.dispatch import Kernel, composite, decomposes
+from ...record.dispatch import Kernel, decomposes
 from ...record.recorder import apply
 from ...record.shapes import is_dynamic
 from ...record.sizes_as_ints import when_dynamic
+from ...replay.calls import composite
 from ...sizes import bounds, unwrapped
 from ...torch_internals import operators
 from ...torch_internals.operators import Op

@@ -2,9 +2,10 @@
 
 import torch
 
-from ...record.dispatch import call, composite, decomposes
+from ...record.dispatch import call, decomposes
 from ...record.recorder import apply
-from ...record.traces import standalone
+from ...replay import standalone
+from ...replay.calls import composite
 from ...runtime import pending
 from ...torch_internals import operators
 from ...torch_internals.operators import Op

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...record.dispatch import composite, decomposes
+from ...record.dispatch import decomposes
 from ...record.shapes import is_dynamic
 from ...record.sizes_as_ints import when_dynamic
+from ...replay.calls import composite
 from ...torch_internals import operators
 from ...torch_internals.operators import Op
 from ...torch_internals.symbolic import check

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from ...layout.layout import Layout, suggested_format
-from ...record.dispatch import call, composite, decomposes, run
+from ...record.dispatch import call, decomposes, run
 from ...record.recorder import Recorder, apply
 from ...record.sizes_as_ints import when_dynamic
+from ...replay.calls import composite
 from ...sizes import unwrapped
 from ...torch_internals.symbolic import check
 from ...xla import BINDINGS

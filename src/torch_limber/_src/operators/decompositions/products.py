@@ -9,19 +9,18 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ...record.dispatch import call, composite, decomposes
+from ...record.dispatch import decomposes
 from ...record.sizes_as_ints import when_dynamic
 from ...record.tensor import DynamicTensor
+from ...replay.calls import composite
 from ...sizes import bounds, unwrapped
 from ...torch_internals.symbolic import check
-from ..shortcut import is_unwatched
 from .broadcasting import common_shape, expanded, matched
 from .shapes import is_one
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 _Label: TypeAlias = str | int
-_BY_RANKS = {(1, 1): aten.dot.default, (2, 1): aten.mv.default, (2, 2): aten.mm.default}
 
 
 def can_fold(x: Tensor) -> bool:
@@ -32,8 +31,6 @@ def can_fold(x: Tensor) -> bool:
 @composite(aten.matmul.default)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     is_dynamic = isinstance(a, DynamicTensor) or isinstance(b, DynamicTensor)
-    if not is_dynamic and is_unwatched(a, b) and (op := _BY_RANKS.get((a.dim(), b.dim()))):
-        return call(op, a, b)
     if not is_dynamic or max(a.dim(), b.dim()) < 3 or min(a.dim(), b.dim()) < 1:
         return NotImplemented
     if b.dim() <= 2 and (b.requires_grad or can_fold(a)):

@@ -4,8 +4,9 @@ import functools
 
 import torch
 
-from ...record.dispatch import call, composite
+from ...record.dispatch import call
 from ...record.tensor import DynamicTensor, LimberTensor
+from ...replay.calls import composite
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...record.dispatch import composite
 from ...record.recorder import apply
 from ...record.tensor import DynamicTensor, LimberTensor
+from ...replay.calls import composite
 from ...sizes import unwrapped
 from ...torch_internals import torchscript
 from ...torch_internals.autograd import is_plain, is_reverse_only

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Generator
 
-from ...record.dispatch import call, composite, decomposes, handles
+from ...record.dispatch import call, decomposes, handles
 from ...record.random_state import next_key
 from ...record.recorder import apply
 from ...record.signature import Option
+from ...replay.calls import composite
 from ...sizes import SYM_TYPES
 from ...torch_internals import operators
 from ...torch_internals.operators import Op, Packet

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ... import sites
-from ...graph import Form, Fragment, Tape, Value
-from ...graph.block import Block, InnerCall
-from ...graph.key import Key
-from ...graph.slots import MOST_RESULTS, index_of, position_of, slot_at
-from ...graph.tape import sources
-from ...runtime import pending
-from ...sizes import Expr, Real, Size, reals, substitute, symbol
-from ...sizes.expr import lone_atom
-from ...sizes.parameters import MARK, marked
-from .. import random_state
+from .. import sites
+from ..graph import Form, Fragment, Tape, Value
+from ..graph.block import Block, InnerCall
+from ..graph.key import Key
+from ..graph.slots import MOST_RESULTS, index_of, position_of, slot_at
+from ..graph.tape import sources
+from ..record import random_state
+from ..runtime import pending
+from ..sizes import Expr, Real, Size, reals, substitute, symbol
+from ..sizes.expr import lone_atom
+from ..sizes.parameters import MARK, marked
 from .arguments import Untraceable
 from .scratch import SEED, Scratch
 
@@ -141,8 +141,7 @@ class Script:
             size = substitute(size, tape.facts)
             if index not in tape.facts and index not in getattr(size, "symbols", ()):
                 tape.learn({index: size})
-        current = pending.current()
-        current.alarm = min(current.alarm, current.limit.count_trace(len(self.block.calls)))
+        pending.current().count_block(len(self.block.calls))
         return made
 
 

@@ -10,7 +10,7 @@ from support import DEV, noise
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_limber
-from torch_limber._src.record.traces import Traced
+from torch_limber._src.replay import Traced
 from torch_limber._src.runtime import report
 
 

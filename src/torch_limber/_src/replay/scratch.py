@@ -10,18 +10,18 @@ from typing import NoReturn
 
 import torch
 
-from ... import interrupts, sites
-from ...graph import Builder, Failure, Form, Storage, Tape, Value
-from ...policy import limits
-from ...runtime import pending
-from ...sizes import Expr, Real, Size, Undecided, substitute, symbol, to_torch
-from ...sizes.expr import atoms_of, interval, lone_atom
-from ...sizes.parameters import Parameters
-from ...sizes.reals import apply, from_bits
-from ...torch_internals import ambient, draws, tensors
-from .. import random_state, sizes_as_ints
-from ..dispatch import is_handling
-from ..tensor import LimberTensor, wrap
+from .. import interrupts, sites
+from ..graph import Builder, Failure, Form, Storage, Tape, Value
+from ..policy import limits
+from ..record import random_state, sizes_as_ints
+from ..record.dispatch import is_handling
+from ..record.tensor import LimberTensor, wrap
+from ..runtime import pending
+from ..sizes import Expr, Real, Size, Undecided, substitute, symbol, to_torch
+from ..sizes.expr import atoms_of, interval, lone_atom
+from ..sizes.parameters import Parameters
+from ..sizes.reals import apply, from_bits
+from ..torch_internals import ambient, draws, tensors
 from .arguments import Argument, Guess, Outline, Untraceable
 
 #: Draws are made from this seed, so that their keys can be told and a function that sets the seed is found out.

@@ -14,19 +14,19 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import FunctionCtx
 
-from ... import sites, tuning
-from ...graph import Builder, Form, Storage, Tape, Value
-from ...layout.layout import preserved
-from ...runtime import pending, report
-from ...sizes import Size, substitute, to_torch
-from ...sizes.expr import lone_atom
-from ...torch_internals import ambient, autograd, leaves, tensors
-from ...torch_internals.ambient import Ambient
-from .. import random_state, sizes_as_ints
-from ..dispatch import run
-from ..inner_results import InnerResult
-from ..scopes import known
-from ..tensor import LimberTensor, forms, wrap
+from .. import sites, tuning
+from ..graph import Builder, Form, Storage, Tape, Value
+from ..layout.layout import preserved
+from ..record import random_state, sizes_as_ints
+from ..record.dispatch import run
+from ..record.inner_results import InnerResult
+from ..record.scopes import known
+from ..record.tensor import LimberTensor, forms, wrap
+from ..runtime import pending, report
+from ..sizes import Size, substitute, to_torch
+from ..sizes.expr import lone_atom
+from ..torch_internals import ambient, autograd, leaves, tensors
+from ..torch_internals.ambient import Ambient
 from . import scratch
 from .arguments import OURS, Argument, Arguments, Outline, Untraceable
 from .forward import Function, Guards, Recording

@@ -10,16 +10,16 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from ... import caches
-from ...graph import Form, Tape, Value
-from ...graph.paths import memory_order
-from ...layout import Layout
-from ...sizes import Expr, Size, node_of, product, substitute, symbol
-from ...sizes.expr import atoms_of
-from ...sizes.parameters import bits_of
-from ...torch_internals.ambient import Ambient
-from ..scopes import number_in
-from ..tensor import DynamicTensor, LimberTensor, forms
+from .. import caches
+from ..graph import Form, Tape, Value
+from ..graph.paths import memory_order
+from ..layout import Layout
+from ..record.scopes import number_in
+from ..record.tensor import DynamicTensor, LimberTensor, forms
+from ..sizes import Expr, Size, node_of, product, substitute, symbol
+from ..sizes.expr import atoms_of
+from ..sizes.parameters import bits_of
+from ..torch_internals.ambient import Ambient
 
 Argument: TypeAlias = torch.Tensor | torch.SymInt | torch.SymFloat | torch.dtype | torch.device | float | str | None
 

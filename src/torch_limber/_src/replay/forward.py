@@ -9,11 +9,11 @@ from typing import TypeAlias
 import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
-from ...graph import Tape, Value
-from ...sizes import Size, substitute, to_torch
-from ...torch_internals import ambient, autograd, tensors
-from ..scopes import known
-from ..tensor import LimberTensor
+from ..graph import Tape, Value
+from ..record.scopes import known
+from ..record.tensor import LimberTensor
+from ..sizes import Size, substitute, to_torch
+from ..torch_internals import ambient, autograd, tensors
 from .arguments import Argument, Guess, Outline, Untraceable, mask_count
 from .results import Results
 from .scratch import Scratch, StandIns

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from ...graph import Form, Storage, Tape, Value
-from ...sizes import Expr, Real, Size, node_of, to_torch
-from ...torch_internals import ambient
-from ..scopes import known
-from ..tensor import LimberTensor, reform, wrap
+from ..graph import Form, Storage, Tape, Value
+from ..record.scopes import known
+from ..record.tensor import LimberTensor, reform, wrap
+from ..sizes import Expr, Real, Size, node_of, to_torch
+from ..torch_internals import ambient
 from .arguments import OURS, Argument
 from .scratch import Scratch
 from .script import Known, evaluated

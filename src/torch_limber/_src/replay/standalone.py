@@ -16,22 +16,22 @@ import numpy as np
 import torch
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
-from ... import sites
-from ...graph import Form, Storage, Tape, Value, underflow
-from ...graph.key import Graph, Key
-from ...graph.listing import Listing
-from ...graph.tape import sources
-from ...runtime import pending
-from ...sites import Site
-from ...sizes import Expr, Real, Size
-from ...torch_internals import generators, tensors
-from ...torch_internals.ambient import Ambient
-from ...torch_internals.hooks import inlined_by_dynamo
-from ...xla import backend
-from .. import random_state
-from ..naming import device
-from ..scopes import known
-from ..tensor import LimberTensor
+from .. import sites
+from ..graph import Form, Storage, Tape, Value, underflow
+from ..graph.key import Graph, Key
+from ..graph.listing import Listing
+from ..graph.tape import sources
+from ..record import random_state
+from ..record.naming import device
+from ..record.scopes import known
+from ..record.tensor import LimberTensor
+from ..runtime import pending
+from ..sites import Site
+from ..sizes import Expr, Real, Size
+from ..torch_internals import generators, tensors
+from ..torch_internals.ambient import Ambient
+from ..torch_internals.hooks import inlined_by_dynamo
+from ..xla import backend
 from .arguments import Untraceable
 from .scratch import SEED, Scratch, ScratchRunner, diverted
 

@@ -14,12 +14,12 @@ from ..caches import Aging
 from ..graph import Form, Fragment, Storage, Tape, Value, access
 from ..graph.block import Block, InnerCall, Pattern
 from ..graph.slots import MOST_RESULTS, slot_at
+from ..record.dispatch import Args, Kwargs
+from ..record.recipe import Recipe, recipes
+from ..record.recorder import Recorder
+from ..record.signature import ALWAYS_LATE, NEVER_LATE, Token, scan
+from ..record.tensor import LimberTensor, forms, wrap
 from ..runtime import pending
-from .dispatch import Args, Kwargs
-from .recipe import Recipe, recipes
-from .recorder import Recorder
-from .signature import ALWAYS_LATE, NEVER_LATE, Token, scan
-from .tensor import LimberTensor, forms, wrap
 
 _chain = itertools.chain.from_iterable
 
@@ -78,7 +78,7 @@ def record_rows(
         tape.check(demand)
     read = values if inputs is None else [values[i] for i in inputs]
     made = tape.record(fragment, read, [late[i] for i in joined.late], site)
-    current.alarm = min(current.alarm, current.limit.count_trace(count))
+    current.count_block(count)
     if not targets:
         return [
             wrap(form, Storage(value), tape if form.symbolic else None) for form, value in zip(results, made) if form

@@ -6,7 +6,7 @@ from support import DEV, counting, noise, strides, to_host
 from torch.nn import functional
 
 import torch_limber
-from torch_limber._src.record.traces import Traced
+from torch_limber._src.replay import Traced
 
 
 class Counted(Traced):

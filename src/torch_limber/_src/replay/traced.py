@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable, Sequence
 
-from ... import caches, debug, sites, tuning
-from ...runtime import pending, report
-from ...sizes import Size
-from ...torch_internals import ambient, tensors
-from .. import sizes_as_ints
-from ..dispatch import run
+from .. import caches, debug, sites, tuning
+from ..record import sizes_as_ints
+from ..record.dispatch import run
+from ..runtime import pending, report
+from ..sizes import Size
+from ..torch_internals import ambient, tensors
 from . import scratch
 from .arguments import Argument, Arguments, Guess, Outline, Signature, Untraceable
 from .backward import Match, ReplayedCall, Specialization

@@ -1,0 +1,256 @@
+"""The way in for every call. The first few like it go through PyTorch, and later ones replay its effect.
+
+A call is caught where Python first sees it. For a tensor's methods and indexing that is above the dispatcher, and for
+functions it is limber's own kernel or `__torch_dispatch__`. A `__torch_function__` would catch those sooner, but would
+cost every property and method of every tensor more than it saves. A call that needs a gradient is replayed only below
+autograd, unless it is a view.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from types import EllipsisType, NoneType
+from typing import Any
+
+import torch
+
+from .. import caches, interrupts, sites, tuning
+from ..graph import Tape, Value
+from ..graph.tape import Stale
+from ..record import dispatch
+from ..record.dispatch import NO_KEYWORDS, Args, Function, Kernel, Kwargs
+from ..record.tensor import DynamicTensor, LimberTensor
+from ..runtime import pending
+from ..torch_internals import native_views, operators, registration, settings, tensors
+from ..torch_internals.autograd import is_watched
+from ..torch_internals.operators import Op
+from .effects import Effect, Listener, Source, Unkeyed, Watch, tensors_in
+
+_Key = tuple[Any, ...]
+
+#: For each key its effect, or else how often it has come.
+_effects: caches.Aging[_Key, Effect | int] = caches.Aging()
+#: The functions that have warned. A warning that has been shown may come again unheard, so none of their calls is kept.
+_noisy: set[Kernel] = set()
+
+_ITSELF = {int, NoneType, EllipsisType, str, torch.dtype, torch.device, torch.memory_format, torch.layout}
+_LISTS = {tuple, list, torch.Size}
+_PLAIN = {LimberTensor, DynamicTensor}
+_MISSING = object()
+_has_grad, _is_inferring, _default_dtype = (
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.get_default_dtype,
+)
+_is_deterministic, _any_requires_grad = settings.is_deterministic, tensors.any_requires_grad
+_lock, _local, _here = pending.lock, pending.local, sites.here
+
+
+def _scan(items: Iterable[Any], tape: Tape | None, values: list[Value]) -> _Key:
+    """A key for some arguments. It gathers their values. Their symbols have to be those of `tape`."""
+    key: _Key = ()
+    for item in items:
+        kind = type(item)
+        if kind is LimberTensor and item._scope is None and (value := item._storage.value) not in values:
+            key += item._form, value.form
+            values.append(value)
+        elif kind in _ITSELF:
+            key += (item,)
+        elif kind is float or kind is bool:
+            key += kind, item or repr(item)
+        elif kind in _LISTS and len(item) <= tuning.LONGEST_KEYED:
+            key += kind, _scan(item, tape, values)
+        elif kind is slice:
+            key += slice, _scan((item.start, item.stop, item.step), tape, values)
+        elif kind is LimberTensor or kind is DynamicTensor:
+            value = item._storage.value
+            is_static = kind is LimberTensor and item._scope is None
+            if not (
+                is_static
+                or (item._scope is tape and tape and not tape.facts and (value.tape is tape or not value.form.symbolic))
+            ):
+                raise Unkeyed
+            key += kind, is_static, values.index(value) if value in values else None, item._form, value.form
+            values.append(value)
+        elif tape and kind is torch.SymInt and getattr(item.node, "home", None) is tape and not tape.facts:
+            key += kind, item.node.expr
+        else:
+            raise Unkeyed
+    return key
+
+
+def replayed(usual: Kernel, *, is_above: bool = True, is_composite: bool = True, may_be_view: bool = False) -> Kernel:
+    """Gives a function that does what `usual` does.
+
+    `is_above` says that autograd has yet to see the call. The parts of a composite, and so its strides, may depend on
+    which tensors need gradients.
+    """
+    is_observed, stops_at_gradients = (
+        is_watched if is_above else settings.is_deterministic,
+        is_above and not may_be_view,
+    )
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        work = _local.pending
+        if (
+            (stops_at_gradients and _has_grad() and _any_requires_grad(*args))
+            or is_observed()
+            or not work
+            or (is_above and work.depth)
+        ):
+            return usual(*args, **kwargs)
+        with _lock:
+            tape, values = work.tape, []
+            try:
+                key = usual, _is_inferring(), _default_dtype(), _scan(args, None if is_above else tape, values)
+                if kwargs:
+                    key += *kwargs, _scan(kwargs.values(), None if is_above else tape, values)
+                if is_composite:
+                    key += tuple(map(_any_requires_grad, args))
+                effect: Any = _effects[key] if tape.is_real else 0
+                if type(effect) is not Effect:
+                    result = _MISSING
+                elif effect.native:
+                    with effect.native():
+                        return effect.adopt(usual(*args, **kwargs), args[0]._storage)
+                elif is_above and (kwargs or may_be_view) and _has_grad() and _any_requires_grad(*args, **kwargs):
+                    raise Unkeyed
+                else:
+                    result = effect.replay(tape, args, kwargs, values, _here(2))
+            except (Unkeyed, Stale):
+                result, effect = _MISSING, 0
+            if result is _MISSING:
+                return (
+                    usual(*args, **kwargs)
+                    if effect == 0
+                    else _learn(key, effect, values, usual, args, kwargs, is_above)
+                )
+            if (len(tape.calls) >= work.alarm or tape.origins or work.afterwards) and not work.depth:
+                dispatch.after_call(work)
+            return result
+
+    return call
+
+
+def _learn(
+    signature: _Key,
+    earlier: int | None,
+    values: list[Value],
+    usual: Kernel,
+    args: Args,
+    kwargs: Kwargs,
+    is_above: bool,
+) -> Any:
+    """Makes the call. It is watched the second time, the fourth, and so on, since a refusal may not last."""
+    sightings = (earlier or 0) + 1
+    if sightings == 1:
+        _effects.keep(signature, sightings)
+    else:
+        _effects[signature] = sightings
+    is_due = sightings > 1 and sightings.bit_count() == 1 and tuning.on.call_replay and usual not in _noisy
+    if sightings > 1 and not is_due:
+        return usual(*args, **kwargs)
+    watch = Watch(_local.pending.tape, tensors_in(args, kwargs), values) if is_due else None
+    with Listener() as listener, settings.noting() if watch else contextlib.nullcontext({}) as asked:
+        returned = usual(*args, **kwargs)
+    if listener.has_heard:
+        _noisy.add(usual)
+    elif watch and (effect := watch.effect(returned, asked, is_above)):
+        if is_above and any(result.source is Source.VIEW for result in effect.results):
+            effect = _natively(effect, lambda: usual(*args, **kwargs), returned) if len(values) == 1 else None
+        elif is_above and _has_grad() and _any_requires_grad(*args, **kwargs):
+            effect = None
+        _effects[signature] = effect or sightings
+    return returned
+
+
+def _natively(effect: Effect, make: Callable[[], Any], returned: Any) -> Effect | None:
+    """Only PyTorch can make what autograd knows of a view. The effect has it do so, if that gives the same tensors."""
+    if effect.steps or not native_views.is_available() or not tuning.on.native_views:
+        return None
+    effect.native = native_views.context()
+    try:
+        with effect.native():
+            again = make()
+    except interrupts.unless_signalled(RuntimeError):
+        return None
+    pairs = zip(again, returned) if effect.container else [(again, returned)]
+    return effect if all(native_views.are_alike(*pair) for pair in pairs) else None
+
+
+# Where calls are caught
+
+
+def _handled(op: Op) -> Kernel:
+    """An operator of another library may run any code."""
+    handler, run = dispatch.handlers.of(op), dispatch.run
+
+    def usual(*args: Any, **kwargs: Any) -> Any:
+        return run(handler, args, kwargs)
+
+    if op is torch.ops.aten.detach.default:  # autograd saves results through this, and it has nothing to look up
+        return lambda x: handler((x,), NO_KEYWORDS)
+    return (
+        replayed(usual, is_above=False, is_composite=bool(operators.implicit_kernel(op)))
+        if op.namespace == "aten"
+        else usual
+    )
+
+
+_kernels: dict[int, Kernel] = {}
+
+
+def kernel_of(op: Op) -> Kernel:
+    """What carries out an operator below autograd."""
+    return _kernels.get(id(op)) or _kernels.setdefault(id(op), _handled(op))
+
+
+def _dispatch(op: Op, types: Iterable[type], args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    if not (_PLAIN.issuperset(types) or all(issubclass(kind, LimberTensor) for kind in types)):
+        return NotImplemented
+    kernel = _kernels.get(id(op)) or kernel_of(op)
+    return kernel(*args, **kwargs) if kwargs else kernel(*args)
+
+
+def composite(*ops: Op) -> Callable[[Function], Function]:
+    """Replaces how PyTorch breaks up `ops` above autograd, which then differentiates the function's own calls.
+
+    To return NotImplemented leaves a call to PyTorch.
+    """
+
+    def kernel(op: Op, function: Kernel, default: Kernel | None) -> Kernel:
+        def above_autograd(*args: Any, **kwargs: Any) -> Any:
+            if tensors.is_faked():  # PyTorch's Python, where it has some, asks less about sizes than its C++
+                return op.decompose(*args, **kwargs)
+            result = dispatch.lazily(function, args, kwargs)
+            return default(*args, **kwargs) if result is NotImplemented and default else result
+
+        return replayed(above_autograd)
+
+    def register(function: Function) -> Function:
+        for op in ops:
+            registration.register_kernel(op, "AutogradPrivateUse1", kernel(op, function, operators.implicit_kernel(op)))
+            dispatch.DECOMPOSITIONS[op] = function
+        return function
+
+    return register
+
+
+#: Not `__getitem__`: with one in Python, C code takes a tensor for a sequence, as `torch.tensor([x, y])` does.
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
+_SPECIAL = (
+    *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i")),
+    *(f"__{name}__" for name in ("neg", "invert", "abs", "eq", "ne", "lt", "le", "gt", "ge", "setitem")),
+)
+#: These mostly return their tensor, which PyTorch does sooner than a key could be made.
+_MOSTLY_IDLE = ("to", "contiguous", "type_as", "requires_grad_", "resolve_conj", "resolve_neg", "conj")
+
+
+def install() -> None:
+    LimberTensor.__torch_dispatch__ = staticmethod(_dispatch)  # type: ignore[method-assign, assignment]
+    special = {name: {"is_composite": "matmul" in name} for name in _SPECIAL}
+    for name, options in (operators.tensor_methods() | special).items():
+        if (usual := getattr(torch.Tensor, name, None)) and name not in (*vars(LimberTensor), *_MOSTLY_IDLE):
+            setattr(LimberTensor, name, functools.wraps(usual)(replayed(usual, **options)))
