@@ -18,7 +18,6 @@ class Switches:
     forecast: bool = True
     early_update: bool = True
     call_replay: bool = True
-    native_views: bool = True
     backward_replay: bool = True
     clipping_replay: bool = True
     grouped_updates: bool = True

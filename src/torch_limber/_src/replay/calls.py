@@ -1,39 +1,36 @@
 """The way in for every call. The first few like it go through PyTorch, and later ones replay its effect.
 
-A call is caught where Python first sees it. For a tensor's methods and indexing that is above the dispatcher, and for
-functions it is limber's own kernel or `__torch_dispatch__`. A `__torch_function__` would catch those sooner, but would
-cost every property and method of every tensor more than it saves. A call that needs a gradient is replayed only below
-autograd, unless it is a view.
+A call is caught where Python first sees it. For a tensor's methods that is above the dispatcher, and for functions it
+is limber's kernel for a composite, or else `__torch_dispatch__`. A `__torch_function__` would catch those sooner, but
+would slow down every property and every view. Only PyTorch can make what autograd knows of a tensor, so a call that
+needs a gradient or gives a view is replayed below autograd.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from types import EllipsisType, NoneType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from .. import caches, interrupts, sites, tuning
+from .. import caches, tuning
 from ..graph import Tape, Value
 from ..graph.tape import Stale
 from ..record import dispatch
 from ..record.dispatch import NO_KEYWORDS, Args, Function, Kernel, Kwargs
 from ..record.tensor import DynamicTensor, LimberTensor
 from ..runtime import pending
-from ..torch_internals import native_views, operators, registration, settings, tensors
+from ..torch_internals import operators, registration, settings, tensors
 from ..torch_internals.autograd import is_watched
 from ..torch_internals.operators import Op
-from .effects import Effect, Listener, Source, Unkeyed, Watch, tensors_in
+from .effects import Effect, Listener, Unkeyed, Watch, tensors_in
 
 _Key = tuple[Any, ...]
 
 #: For each key its effect, or else how often it has come.
-_effects: caches.Aging[_Key, Effect | int] = caches.Aging()
-#: The functions that have warned. A warning that has been shown may come again unheard, so none of their calls is kept.
-_noisy: set[Kernel] = set()
+_effects: caches.Aging[_Key, Effect | int] = caches.Aging(weigh=lambda key: len(key) + len(key[4]))
 
 _ITSELF = {int, NoneType, EllipsisType, str, torch.dtype, torch.device, torch.memory_format, torch.layout}
 _LISTS = {tuple, list, torch.Size}
@@ -45,7 +42,7 @@ _has_grad, _is_inferring, _default_dtype = (
     torch.get_default_dtype,
 )
 _is_deterministic, _any_requires_grad = settings.is_deterministic, tensors.any_requires_grad
-_lock, _local, _here = pending.lock, pending.local, sites.here
+_lock, _local = pending.lock, pending.local
 
 
 def _scan(items: Iterable[Any], tape: Tape | None, values: list[Value]) -> _Key:
@@ -81,52 +78,35 @@ def _scan(items: Iterable[Any], tape: Tape | None, values: list[Value]) -> _Key:
     return key
 
 
-def replayed(usual: Kernel, *, is_above: bool = True, is_composite: bool = True, may_be_view: bool = False) -> Kernel:
+def replayed(usual: Kernel, *, is_above: bool = True, is_composite: bool = True) -> Kernel:
     """Gives a function that does what `usual` does.
 
     `is_above` says that autograd has yet to see the call. The parts of a composite, and so its strides, may depend on
     which tensors need gradients.
     """
-    is_observed, stops_at_gradients = (
-        is_watched if is_above else settings.is_deterministic,
-        is_above and not may_be_view,
-    )
 
     def call(*args: Any, **kwargs: Any) -> Any:
         work = _local.pending
-        if (
-            (stops_at_gradients and _has_grad() and _any_requires_grad(*args))
-            or is_observed()
-            or not work
-            or (is_above and work.depth)
-        ):
+        if is_above:
+            if (_has_grad() and _any_requires_grad(*args, **kwargs)) or is_watched() or not work or work.depth:
+                return usual(*args, **kwargs)
+        elif _is_deterministic() or not work:
             return usual(*args, **kwargs)
         with _lock:
             tape, values = work.tape, []
+            scope = None if is_above else tape
             try:
-                key = usual, _is_inferring(), _default_dtype(), _scan(args, None if is_above else tape, values)
+                key = usual, tape.is_real, _is_inferring(), _default_dtype(), _scan(args, scope, values)
                 if kwargs:
-                    key += *kwargs, _scan(kwargs.values(), None if is_above else tape, values)
+                    key += *kwargs, _scan(kwargs.values(), scope, values)
                 if is_composite:
                     key += tuple(map(_any_requires_grad, args))
-                effect: Any = _effects[key] if tape.is_real else 0
-                if type(effect) is not Effect:
-                    result = _MISSING
-                elif effect.native:
-                    with effect.native():
-                        return effect.adopt(usual(*args, **kwargs), args[0]._storage)
-                elif is_above and (kwargs or may_be_view) and _has_grad() and _any_requires_grad(*args, **kwargs):
-                    raise Unkeyed
-                else:
-                    result = effect.replay(tape, args, kwargs, values, _here(2))
+                effect = _effects[key]
+                result = effect.replay(tape, args, kwargs, values) if type(effect) is Effect else _MISSING
             except (Unkeyed, Stale):
-                result, effect = _MISSING, 0
+                key, result = (), _MISSING
             if result is _MISSING:
-                return (
-                    usual(*args, **kwargs)
-                    if effect == 0
-                    else _learn(key, effect, values, usual, args, kwargs, is_above)
-                )
+                return _learn(key, values, usual, args, kwargs, is_above) if key else usual(*args, **kwargs)
             if (len(tape.calls) >= work.alarm or tape.origins or work.afterwards) and not work.depth:
                 dispatch.after_call(work)
             return result
@@ -134,50 +114,22 @@ def replayed(usual: Kernel, *, is_above: bool = True, is_composite: bool = True,
     return call
 
 
-def _learn(
-    signature: _Key,
-    earlier: int | None,
-    values: list[Value],
-    usual: Kernel,
-    args: Args,
-    kwargs: Kwargs,
-    is_above: bool,
-) -> Any:
+def _learn(key: _Key, values: list[Value], usual: Kernel, args: Args, kwargs: Kwargs, is_above: bool) -> Any:
     """Makes the call. It is watched the second time, the fourth, and so on, since a refusal may not last."""
-    sightings = (earlier or 0) + 1
+    tape, sightings = _local.pending.tape, cast(int, _effects.get(key, 0)) + 1
     if sightings == 1:
-        _effects.keep(signature, sightings)
-    else:
-        _effects[signature] = sightings
-    is_due = sightings > 1 and sightings.bit_count() == 1 and tuning.on.call_replay and usual not in _noisy
-    if sightings > 1 and not is_due:
+        _effects.keep(key, sightings)
+        with Listener(usual):
+            return usual(*args, **kwargs)
+    _effects[key] = sightings
+    if not (sightings.bit_count() == 1 and tape.is_real and tuning.on.call_replay):
         return usual(*args, **kwargs)
-    watch = Watch(_local.pending.tape, tensors_in(args, kwargs), values) if is_due else None
-    with Listener() as listener, settings.noting() if watch else contextlib.nullcontext({}) as asked:
+    watch = Watch(tape, tensors_in(args, kwargs), values)
+    with Listener(usual), settings.noting() as asked:
         returned = usual(*args, **kwargs)
-    if listener.has_heard:
-        _noisy.add(usual)
-    elif watch and (effect := watch.effect(returned, asked, is_above)):
-        if is_above and any(result.source is Source.VIEW for result in effect.results):
-            effect = _natively(effect, lambda: usual(*args, **kwargs), returned) if len(values) == 1 else None
-        elif is_above and _has_grad() and _any_requires_grad(*args, **kwargs):
-            effect = None
-        _effects[signature] = effect or sightings
+    if usual not in Listener.noisy:
+        _effects[key] = watch.effect(returned, asked, is_above) or sightings
     return returned
-
-
-def _natively(effect: Effect, make: Callable[[], Any], returned: Any) -> Effect | None:
-    """Only PyTorch can make what autograd knows of a view. The effect has it do so, if that gives the same tensors."""
-    if effect.steps or not native_views.is_available() or not tuning.on.native_views:
-        return None
-    effect.native = native_views.context()
-    try:
-        with effect.native():
-            again = make()
-    except interrupts.unless_signalled(RuntimeError):
-        return None
-    pairs = zip(again, returned) if effect.container else [(again, returned)]
-    return effect if all(native_views.are_alike(*pair) for pair in pairs) else None
 
 
 # Where calls are caught
@@ -245,12 +197,11 @@ _SPECIAL = (
     *(f"__{name}__" for name in ("neg", "invert", "abs", "eq", "ne", "lt", "le", "gt", "ge", "setitem")),
 )
 #: These mostly return their tensor, which PyTorch does sooner than a key could be made.
-_MOSTLY_IDLE = ("to", "contiguous", "type_as", "requires_grad_", "resolve_conj", "resolve_neg", "conj")
+_MOSTLY_IDLE = ("type_as", "requires_grad_")
 
 
 def install() -> None:
     LimberTensor.__torch_dispatch__ = staticmethod(_dispatch)  # type: ignore[method-assign, assignment]
-    special = {name: {"is_composite": "matmul" in name} for name in _SPECIAL}
-    for name, options in (operators.tensor_methods() | special).items():
+    for name, is_composite in (operators.tensor_methods() | {name: "matmul" in name for name in _SPECIAL}).items():
         if (usual := getattr(torch.Tensor, name, None)) and name not in (*vars(LimberTensor), *_MOSTLY_IDLE):
-            setattr(LimberTensor, name, functools.wraps(usual)(replayed(usual, **options)))
+            setattr(LimberTensor, name, functools.wraps(usual)(replayed(usual, is_composite=is_composite)))

@@ -9,12 +9,11 @@ never replayed.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -22,10 +21,10 @@ from .. import sites
 from ..graph import Form, Fragment, Storage, Tape, Value
 from ..graph.slots import slot_at
 from ..record import random_state
-from ..record.dispatch import NO_KEYWORDS, Args, Kwargs
+from ..record.dispatch import NO_KEYWORDS, Args, Kernel, Kwargs
 from ..record.tensor import DynamicTensor, LimberTensor, view_of, wrap
 from ..runtime import pending
-from ..torch_internals import ambient, native_views, settings, tensors
+from ..torch_internals import ambient, settings, tensors
 
 
 class Unkeyed(Exception):
@@ -82,25 +81,26 @@ class Effect:
     asked: tuple[tuple[settings.Reader, object], ...]
     #: Whether it writes to any of the call's tensors, or returns one or a view of one.
     needs_tensors: bool
-    #: Set if it only records one fragment over the call's tensors, and returns the output in this static form.
+    #: For the two commonest kinds, the static form of the one result: what one fragment makes of all the call's
+    #: tensors, or a view of its first argument.
     plain: Form | None
-    #: Set if its results are views that PyTorch's own C++ can make, within this context.
-    native: Callable[[], contextlib.AbstractContextManager[None]] | None = None
 
-    def replay(self, tape: Tape, args: Args, kwargs: Kwargs, values: list[Value], site: sites.Site) -> Any:
+    def replay(self, tape: Tape, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
         for ask, answer in self.asked:
             if ask() != answer:
                 raise Unkeyed
         if (form := self.plain) is not None:  # as most are, so this spares itself the call to `wrap`
-            step = self.steps[0]
-            storage = Storage(tape.record(step.fragment, values, step.late, site)[0])
+            if not self.steps:
+                return view_of(args[0], form, None)
+            fragment, _, late, _ = self.steps[0]
+            storage = Storage(tape.record(fragment, values, late, sites.here(3))[0])
             result = _make_wrapper(*form.description)
             result._form, result._storage = form, storage
             return result
         given = tensors_in(args, kwargs) if self.needs_tensors else []
         if self.versioned and any(map(torch.Tensor.is_inference, map(given.__getitem__, self.versioned))):
             raise Unkeyed
-        start = len(tape.calls)
+        start, site = len(tape.calls), sites.here(3)
         try:
             for fragment, inputs, late, draws in self.steps:
                 if draws:
@@ -122,14 +122,6 @@ class Effect:
             else:
                 made.append(given[place] if source is _ARGUMENT else None)
         return self.container(made) if self.container else made[0]
-
-    def adopt(self, made: Any, storage: Storage) -> Any:
-        """Gives limber's half to the views that C++ has made."""
-        if not self.container:
-            return native_views.adopt(made, LimberTensor, self.results[0].form, storage)
-        return self.container(
-            [native_views.adopt(x, LimberTensor, r.form, storage) for x, r in zip(made, self.results)]
-        )
 
 
 _FRESH, _ARGUMENT, _VIEW, _make_wrapper = Source.FRESH, Source.ARGUMENT, Source.VIEW, tensors.make_wrapper
@@ -173,6 +165,10 @@ class Watch:
             return None
         is_plain = len(steps) == 1 and steps[0].inputs == tuple(range(len(given))) and not (writes or steps[0].draws)
         is_plain &= not is_several and results[0][:2] == (_FRESH, len(given)) and not results[0].is_bound
+        if any(result.source is _VIEW for result in results):
+            if is_above:
+                return None
+            is_plain = not (steps or is_several or results[0].is_bound) and len(given) == 1
         needs_tensors = bool(writes) or any(result.source in (_ARGUMENT, _VIEW) for result in results)
         container, plain = is_several and type(returned), results[0].form if is_plain else None
         return Effect(steps, writes, versioned, results, container, tuple(asked.items()), needs_tensors, plain)
@@ -236,15 +232,18 @@ class Listener:
     `catch_warnings` would upset other threads, and have every warning that was shown once shown again.
     """
 
-    has_heard = False
+    #: The functions that have warned. What has been shown once may come again unheard, so none of their calls is kept.
+    noisy: ClassVar[set[Kernel]] = set()
+
+    def __init__(self, function: Kernel) -> None:
+        self._function = function
 
     def match(self, _: str) -> None:
-        self.has_heard = True
+        self.noisy.add(self._function)
 
-    def __enter__(self) -> Listener:
+    def __enter__(self) -> None:
         self._filters: Any = warnings.filters
         self._filters.insert(0, ("ignore", self, Warning, None, 0))
-        return self
 
     def __exit__(self, *_: object) -> None:
         if (entry := ("ignore", self, Warning, None, 0)) in self._filters:

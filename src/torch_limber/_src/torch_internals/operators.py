@@ -78,20 +78,18 @@ def overloads(op: Op | Packet) -> list[Op]:
     return [found for name in op.overloads() if torch._C._dispatch_has_kernel((found := getattr(op, name)).name())]
 
 
-def tensor_methods() -> dict[str, dict[str, bool]]:
-    """The public methods of a tensor that stand for operators which return tensors, with what kind each is."""
+def tensor_methods() -> dict[str, bool]:
+    """The public methods that stand for operators which return tensors and no view, and whether each is a composite."""
     found = {}
     for name in dir(torch.Tensor):
         schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}") if not name.startswith("_") else ()
-        results = [result for schema in schemas for result in schema.returns if "Tensor" in str(result.type)]
-        if results and callable(getattr(torch.Tensor, name)):
-            may_be_view = any(result.alias_info and not result.alias_info.is_write for result in results)
-            names = [".".join(filter(None, (schema.name, schema.overload_name))) for schema in schemas]
-            kernels = (name for name in names if torch._C._dispatch_has_kernel(name) and "dimname" not in name.lower())
-            is_composite = any(
-                torch._C._dispatch_has_kernel_for_dispatch_key(name, _Key.CompositeImplicitAutograd) for name in kernels
-            )
-            found[name] = {"may_be_view": may_be_view, "is_composite": is_composite and not may_be_view}
+        aliases = [result.alias_info for schema in schemas for result in schema.returns if "Tensor" in str(result.type)]
+        if (
+            aliases
+            and all(alias is None or alias.is_write for alias in aliases)
+            and callable(getattr(torch.Tensor, name))
+        ):
+            found[name] = any(map(implicit_kernel, overloads(getattr(torch.ops.aten, name))))
     return found
 
 

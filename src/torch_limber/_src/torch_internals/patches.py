@@ -61,9 +61,6 @@ def _hears_of_node_hooks(register: Callable[..., Any]) -> bool:
     return len(calls) == 2
 
 
-_LEAST_TENSOR_BYTES = 176
-
-
 def type_pointer(instance: object) -> ctypes.c_void_p:
     """The field in which an object's header holds its type. It is the header's last."""
     return ctypes.c_void_p.from_address(id(instance) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p))
@@ -71,20 +68,6 @@ def type_pointer(instance: object) -> ctypes.c_void_p:
 
 def _has_a_plain_metaclass(kind: Any) -> bool:
     return isinstance(kind, type) and type_pointer(kind).value == id(type(kind))
-
-
-def key_set_offset() -> int | None:
-    """Where a tensor's C++ half keeps its dispatch keys: the one word that holds them in several kinds of tensor."""
-    samples = [torch.empty(0, dtype=torch.cfloat, device="cpu").conj(), torch.empty(0, device="meta")]
-    offsets = [
-        offset
-        for offset in range(0, _LEAST_TENSOR_BYTES, 8)
-        if all(
-            ctypes.c_uint64.from_address(x._cdata + offset).value == torch._C._dispatch_keys(x).raw_repr()
-            for x in samples
-        )
-    ]
-    return offsets[0] if len(offsets) == 1 else None
 
 
 def _lists_devices(validate: Any) -> bool:
@@ -143,11 +126,6 @@ DISPATCH_RULES = Patch(
     "PyTorch does not look in Python for a rule for limber's class before every operator",
     {"torch._library.simple_registry:find_torch_dispatch_rule": takes("op, torch_dispatch_class")},
     loss="each operator takes a little longer",
-)
-KEY_SET = Patch(
-    "a view that has come before is made by PyTorch's C++ alone, and then given the dispatch keys of limber's class",
-    {"torch:Tensor._cdata": lambda found: is_a(GetSetDescriptorType)(found) and key_set_offset() is not None},
-    loss="views take longer",
 )
 STORAGES = Patch(
     "a storage, typed or not, can be made on the device and copied from it",
