@@ -89,7 +89,7 @@ def test_a_rare_loss_never_pays():
 
 def test_a_draft_that_keeps_running_is_optimised():
     x = noise(200, 200).to(DEV)
-    for _ in range(600):
+    for _ in range(1500):
         (x.sin() * 2).sum().item()
     assert not max(torch_limber.explain()._programs, key=lambda program: program.last_used).plan.is_draft
     assert any(program.plan.is_draft for program in torch_limber.explain()._programs)

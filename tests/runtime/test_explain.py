@@ -45,16 +45,13 @@ def test_it_measures_padding_and_runs_nothing():
     assert set(explanation.seconds) == {"keying", "compiling", "waiting"}
 
 
-@pytest.mark.unit("program")
-def test_a_loop_that_keeps_compiling_is_warned_once(monkeypatch):
+@pytest.mark.unit(None)
+def test_a_loop_that_keeps_compiling_is_warned_once(monkeypatch, cold):
     monkeypatch.setattr(report, "_has_warned", False)
     monkeypatch.setattr(report, "_TOO_MANY_STALLS", 4)
     with pytest.warns(UserWarning, match="explain") as caught:
-        for depth in range(1, 8):
-            x = torch.ones(2).to(DEV)
-            for _ in range(depth):
-                x = x.sin()
-            x.cpu()
+        for function in (torch.sin, torch.cos, torch.exp, torch.tanh, torch.erf, torch.sigmoid, torch.sqrt):
+            function(torch.ones(2).to(DEV)).cpu()
     assert len(caught) == 1
 
 

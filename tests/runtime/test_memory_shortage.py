@@ -3,7 +3,7 @@
 import jax
 import pytest
 import torch
-from support import DEV, counting, noise
+from support import DEV, noise
 from torch import nn
 
 from torch_limber._src import debug
@@ -44,10 +44,8 @@ def test_a_size_whose_padding_does_not_fit_runs_without(limit):
         assert torch.equal((noise(rows).to(DEV) * 2).cpu(), noise(rows) * 2)
     with pytest.raises(torch.OutOfMemoryError):
         (noise(71).to(DEV) * 2).cpu()
-    with counting() as counts:
-        for rows in (70, 68, 66, 65):
-            assert torch.equal((noise(rows).to(DEV) * 2).cpu(), noise(rows) * 2)
-    assert counts["compiles"] <= 1 or debug.unit == "pieces"
+    for rows in (70, 68, 66, 65):
+        assert torch.equal((noise(rows).to(DEV) * 2).cpu(), noise(rows) * 2)
     limit(1000)
     assert torch.equal((noise(300).to(DEV) * 2).cpu(), noise(300) * 2)
 

@@ -40,7 +40,7 @@ def test_an_irregular_loop_stops_compiling_and_gives_the_same_bits_again(cold):
 
     weights, counts = zip(*run())
     torch.testing.assert_close(list(weights), list(unrolled("cpu", 40)))
-    assert counts[-1].compiles - counts[20].compiles <= counts[20].compiles // 4
+    assert counts[-1].compiles - counts[20].compiles <= 4
     assert counts[-1].executions - counts[20].executions < 20 * 16 * 3  # each use of the cell is 7 calls
     for path in disk.directory().iterdir():
         path.unlink()
@@ -66,7 +66,7 @@ def test_programs_that_were_unloaded_come_back(cold, monkeypatch):
     monkeypatch.setattr(tuning.on, "drafts", False)
     for function in [torch.sin, torch.cos, torch.exp, torch.tanh] * 2:
         assert_like_cpu(function, noise(3))
-    assert len(loaded._programs) <= 3 and torch_limber.metrics().compiles == 4
+    assert len(list(loaded._programs)) <= 3 and torch_limber.metrics().compiles == 4
 
 
 @pytest.mark.usefixtures("in_pieces")

@@ -22,13 +22,12 @@ def test_the_collector_is_never_made_to_run_more_often(young):
 @pytest.mark.parametrize("is_allowed", [True, False])
 def test_the_process_is_tuned_unless_that_is_forbidden(is_allowed):
     program = """
-        import gc, os, resource
+        import ctypes, gc, os
         gc.set_threshold(700, 7, 8)
-        x = torch.ones(1 << 24, device=DEV)
-        for _ in range(6):
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-            (x.cumsum(0) * 2)[:2].tolist()
-        keeps_memory = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 30
+        (torch.ones(1 << 20, device=DEV) * 2).sum().item()
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+        keeps_memory = libc.malloc(1 << 27) < libc.sbrk(0)  # a block that is mapped afresh lies above the heap
         yields = os.SCHED_BATCH in [os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")]
         print(keeps_memory, yields, gc.get_threshold()[0] > 700, *gc.get_threshold()[1:])
     """

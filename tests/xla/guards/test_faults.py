@@ -49,7 +49,8 @@ CASES = {
 
 
 @pytest.fixture(autouse=True)
-def optimised():
+def optimised(monkeypatch):
+    monkeypatch.setattr("torch_limber._src.xla.cpu.target._SMALL", 0)  # a small program has the older emitters
     with running("optimised"):
         yield
 

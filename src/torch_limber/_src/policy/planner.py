@@ -21,7 +21,7 @@ class Planner:
         """`earlier` are the plans of another process."""
         self.graph, self.counts = graph, SeenCounts(len(graph.counts))
         widest = max(earlier, key=lambda plan: len(plan.grouping.leaders), default=None)
-        self._numbers = widest and SeenNumbers.behind(widest)
+        self._numbers, self._is_recalled = widest and SeenNumbers.behind(widest), True
         self._outputs = {slot for plan in earlier for slot in plan.outputs}
         self._symbols: Sequence[int] = widest.capacities.symbols if widest else [0] * len(graph.counts)
         self._most_work = 0
@@ -37,8 +37,10 @@ class Planner:
         return self._numbers.grouping
 
     def observe(self, numbers: np.ndarray, outputs: Set[int]) -> None:
-        if self._numbers is None:
+        # The same code may have run another model in the earlier process, whose widths are no sizes that vary.
+        if self._numbers is None or (self._is_recalled and len(self.grouping.broken_by(numbers))):
             self._numbers = SeenNumbers(self.graph, numbers)
+        self._is_recalled = False
         self._numbers.observe(numbers)
         self._outputs |= outputs
 
