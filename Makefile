@@ -17,7 +17,7 @@ QUICK_TESTS := tests/sizes tests/layout tests/record tests/replay tests/operator
 INSTALL := install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint bench zoo fuzz fuzz-programs fuzz-faults opinfo opinfo-to-jax lower compat compat-oldest compat-newest package clean
+.PHONY: demo test test-long lint bench bench-calls checkup compile-cuda zoo fuzz fuzz-programs fuzz-faults opinfo opinfo-to-jax lower compat compat-oldest compat-newest package clean
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/installed
@@ -38,6 +38,12 @@ lint: $(VENV)/with-lint $(VENV)/with-test
 
 bench: $(VENV)/with-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-calls: $(VENV)/with-bench
+	$(BIN)/python -m benchmarks.calls $(ARGS)
+
+checkup: $(VENV)/with-test
+	$(BIN)/python -m benchmarks.checkup $(ARGS)
 
 zoo: $(VENV)-zoo/installed
 	$(VENV)-zoo/bin/python -m benchmarks --workloads zoo --backends limber --steps 60 --patience 600 --cold-only \

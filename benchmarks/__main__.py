@@ -10,9 +10,9 @@ import tempfile
 
 from tqdm import tqdm
 
-from . import report
+from . import distributed, mechanisms, report
 from .backends import BACKENDS
-from .measure import Failed, Job, check, launch
+from .measure import Failed, Job, Process, check
 from .workloads import FAMILIES, OWN, WORKLOADS
 
 
@@ -22,12 +22,18 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add(
         "--workloads",
         nargs="+",
-        choices=[*FAMILIES, *WORKLOADS],
-        default=OWN,
+        choices=[*FAMILIES, *WORKLOADS, "distributed"],
         metavar="NAME",
         help="of: %(choices)s",
     )
     add("--backends", nargs="+", choices=BACKENDS, metavar="NAME", help="of: %(choices)s; eager always runs")
+    add(
+        "--without",
+        nargs="+",
+        choices=["each", *mechanisms.SHOWN_BY],
+        metavar="NAME",
+        help="time limber with and without some of its mechanisms, of: %(choices)s",
+    )
     add("--hardware", choices=["cpu", "cuda"], default="cpu")
     add("--steps", type=int, default=100, help="in each run; the second half counts as steady (default %(default)s)")
     add("--rounds", type=int, default=1, help="repeat each run, and keep the one with the best steady time")
@@ -39,9 +45,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if min(options.steps, options.rounds, options.patience) <= 0:
         parser.error("--steps, --rounds and --patience must be positive")
-    options.workloads = list(
-        dict.fromkeys(name for given in options.workloads for name in FAMILIES.get(given, [given]))
-    )
+    given = options.workloads or ([] if options.without else [*OWN, "pretrained", "distributed"])
+    options.workloads = list(dict.fromkeys(name for family in given for name in FAMILIES.get(family, [family])))
     has_xla = options.xla_python or importlib.util.find_spec("torch_xla")
     chosen = options.backends or [name for name in BACKENDS if name != "torch_xla" or has_xla]
     options.backends = [name for name in BACKENDS if name in ("eager", *chosen)]
@@ -50,14 +55,20 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 def cold_and_warm(job: Job, options: argparse.Namespace, wants_warm: bool) -> report.Result:
     python = options.xla_python if job.backend == "torch_xla" and options.xla_python else sys.executable
-    with tempfile.TemporaryDirectory() as cache:
-        cold = launch(job, cache, python)
+    with tempfile.TemporaryDirectory() as name:
+        cold = Process(job, pathlib.Path(name), python).finish()
         has_warm = wants_warm and BACKENDS[job.backend].cache_variable is not None
-        return report.Result(cold, launch(job, cache, python) if has_warm else None)
+        return report.Result(cold, Process(job, pathlib.Path(name), python).finish() if has_warm else None)
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
+    if options.without:
+        print(mechanisms.table(options.without, options.workloads, options.hardware, options.steps, options.rounds))
+        return 0
+    if "distributed" in options.workloads:
+        print(distributed.table(options.steps), end="\n\n")
+        options.workloads.remove("distributed")
     jobs = [
         (Job(workload, backend, options.hardware, options.steps, options.patience), repetition)
         for workload in options.workloads
@@ -75,7 +86,7 @@ def main(arguments: list[str] | None = None) -> int:
             if job.backend != "eager" and "eager" not in row:
                 raise Failed("eager gave no results to check against")
             for run in filter(None, result):
-                check(run, row.get("eager", result).cold)
+                check(run, row.get("eager", result).cold, WORKLOADS[job.workload].tolerance)
         except Failed as error:
             failures.append(f"{job.workload} on {job.backend}")
             progress.write(f"{failures[-1]} failed: {error}", file=sys.stderr)

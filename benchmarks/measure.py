@@ -1,4 +1,4 @@
-"""One workload on one back end. `launch` runs this module as a process of its own, which prints what it measured."""
+"""One workload on one back end. `Process` runs this module by itself."""
 
 import dataclasses
 import json
@@ -8,11 +8,12 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 
 from .backends import BACKENDS
-from .workloads import WORKLOADS
+from .workloads import WORKLOADS, Workload
 
 
 class Failed(Exception):
@@ -27,6 +28,10 @@ class Job:
     steps: int
     #: A run stops after the step that takes it past this many seconds.
     patience: float
+    #: One of limber's mechanisms to switch off.
+    without: str = ""
+    #: If not 0, the run waits after its first half until it is told to go on, and then gets so many more seconds.
+    turn: float = 0
 
 
 @dataclasses.dataclass
@@ -37,10 +42,12 @@ class Run:
     peak_bytes: int
     #: Totals over the steady steps.
     split: dict[str, float]
+    #: Where the steady steps start, if not in the middle.
+    steady_from: int | None = None
 
     @property
     def steady_steps(self) -> list[float]:
-        return self.seconds[len(self.seconds) // 2 :]
+        return self.seconds[self.steady_from or len(self.seconds) // 2 :]
 
     @property
     def steady(self) -> float:
@@ -48,44 +55,74 @@ class Run:
         return statistics.mean(self.steady_steps)
 
 
-def measure(job: Job) -> Run:
+def measure(job: Job, when_warm: Callable[[], object] = lambda: None) -> Run:
     """A step's time runs from the upload of its batch to the read of its result."""
     backend = BACKENDS[job.backend](job.hardware)
     torch.manual_seed(0)
     workload = WORKLOADS[job.workload]()
     step, seconds, results = backend.stepper(workload), [], []
-    while len(seconds) < job.steps and sum(seconds) < job.patience:
-        if len(seconds) == job.steps // 2:
-            backend.start_steady_part()
-        torch.default_generator.manual_seed(len(seconds) + 1)
-        batch = workload.batch()
-        start = time.perf_counter()
-        results.append(step(*batch).item())
-        seconds.append(time.perf_counter() - start)
-    split = backend.split() if len(seconds) == job.steps else {}
-    return Run(seconds, results, backend.compiles(), backend.peak_bytes(), split)
+
+    def run_until(steps: int, patience: float) -> None:
+        while len(seconds) < steps and sum(seconds) < patience:
+            torch.default_generator.manual_seed(len(seconds) + 1)
+            batch = workload.batch()
+            start = time.perf_counter()
+            results.append(step(*batch).item())
+            seconds.append(time.perf_counter() - start)
+
+    run_until(job.steps // 2, job.patience)
+    warm = len(seconds)
+    when_warm()
+    backend.start_steady_part()
+    run_until(job.steps, sum(seconds) + job.turn if job.turn else job.patience)
+    is_whole = job.turn or len(seconds) == job.steps
+    split, steady_from = (backend.split(), warm) if is_whole else ({}, None)
+    return Run(seconds, results, backend.compiles(), backend.peak_bytes(), split, steady_from)
 
 
-def launch(job: Job, cache: str, python: str) -> Run:
-    variables = {"JAX_PLATFORMS": job.hardware, "PJRT_DEVICE": job.hardware.upper()}
-    if job.backend in ("jax", "to_jax"):  # products as exact as PyTorch's, and every program in the cache
-        variables |= {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    if (name := BACKENDS[job.backend].cache_variable) is not None:
-        variables[name] = cache
-    command = [python, "-m", __name__, json.dumps(dataclasses.asdict(job))]
-    root = pathlib.Path(__file__).parents[1]
-    done = subprocess.run(command, cwd=root, env=os.environ | variables, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        raise Failed(f"exit status {done.returncode}\n{done.stderr[-2000:]}")
-    return Run(**json.loads(done.stdout.splitlines()[-1]))
+class Process:
+    """A job in a process of its own. Its folder holds its cache and what it prints."""
+
+    def __init__(self, job: Job, folder: pathlib.Path, python: str = sys.executable) -> None:
+        platforms = ",".join(dict.fromkeys([job.hardware, "cpu"]))
+        variables = {"JAX_PLATFORMS": platforms, "PJRT_DEVICE": job.hardware.upper(), "_LIMBER_WITHOUT": job.without}
+        if job.backend in ("jax", "to_jax"):  # products as exact as PyTorch's, and every program in the cache
+            variables["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+            variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        if (name := BACKENDS[job.backend].cache_variable) is not None:
+            variables[name] = str(folder / "cache")
+        command = [python, "-m", __name__, json.dumps(dataclasses.asdict(job)), str(folder)]
+        self._folder, root = folder, pathlib.Path(__file__).parents[1]
+        with open(folder / "log", "w") as log:
+            streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+            self._child = subprocess.Popen(command, cwd=root, env=os.environ | variables, **streams)
+
+    @property
+    def is_warming_up(self) -> bool:
+        return self._child.poll() is None and not (self._folder / "warm").exists()
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def finish(self) -> Run:
+        """Gives it its turn, and waits for it."""
+        self._child.communicate()
+        if self._child.returncode != 0:
+            raise Failed(f"exit status {self._child.returncode}\n{(self._folder / 'log').read_text()[-2000:]}")
+        return Run(**json.loads((self._folder / "run").read_text()))
 
 
-def check(run: Run, eager: Run) -> None:
+def check(run: Run, eager: Run, tolerance: float = Workload.tolerance) -> None:
     """Training lets differences in rounding grow, so later steps are held less tightly than the first."""
     for number, (got, want) in enumerate(zip(run.results, eager.results)):
-        if not abs(got - want) <= (2e-3 if number < 10 else 5e-2) * max(abs(want), 0.1):
+        if not abs(got - want) <= (tolerance if number < 10 else 5e-2) * max(abs(want), 0.1):
             raise Failed(f"step {number} gives {got}, where eager gives {want}")
 
 
+def _serve(job: Job, folder: pathlib.Path) -> None:
+    run = measure(job, lambda: ((folder / "warm").touch(), sys.stdin.read()))
+    (folder / "run").write_text(json.dumps(dataclasses.asdict(run)))
+
+
 if __name__ == "__main__":
-    print(json.dumps(dataclasses.asdict(measure(Job(**json.loads(sys.argv[1]))))))
+    _serve(Job(**json.loads(sys.argv[1])), pathlib.Path(sys.argv[2]))

@@ -44,7 +44,8 @@ def _backends(results: Results) -> list[str]:
     return list(dict.fromkeys(backend for row in results.values() for backend in row))
 
 
-def tables(results: Results, steps: int) -> str:
+def tables(results: Results, steps: int | None) -> str:
+    """Without `steps`, the runs have shared the machine at their start, which is then left out."""
     backends = _backends(results)
 
     def rows(cell: Callable[[dict[str, Result], str], str]) -> list[list[str]]:
@@ -68,9 +69,11 @@ def tables(results: Results, steps: int) -> str:
     means = [[f"geometric mean, {family}", *(mean(family, b) for b in backends)] for family in families]
     parts = [
         _table("Milliseconds for a steady step, and speed as a multiple of eager's", headers, rows(steady) + means),
-        _table(f"Seconds for the first {steps} steps, from a cold cache / from a warm one", headers, rows(start)),
         _table("Compiles from a cold cache / peak memory in MiB", headers, rows(cost)),
     ]
+    if steps:
+        title = f"Seconds for the first {steps} steps, from a cold cache / from a warm one"
+        parts.insert(1, _table(title, headers, rows(start)))
     limber = {name: row["limber"].cold for name, row in results.items() if "limber" in row}
     if splits := [[name, *_split(run)] for name, run in limber.items() if run.split]:
         headers = [

@@ -1,16 +1,18 @@
 """The benchmarks run, and believe no result that is not eager's. Nothing here is timed."""
 
+import dataclasses
 import math
 
 import pytest
 from support import IS_LONG
 
 import torch_limber
-from benchmarks import report
+from benchmarks import calls, checkup, mechanisms, report
 from benchmarks.__main__ import main
 from benchmarks.backends import Converted, JaxByHand
 from benchmarks.measure import Failed, Job, Run, check, measure
 from benchmarks.workloads import FAMILIES, OWN
+from torch_limber._src import tuning
 
 #: The others take longer to compile.
 QUICK = ("filtered_mlp", "ray_march", "masked_lm", "parse_trees")
@@ -69,3 +71,21 @@ def test_the_zoo_has_a_table_of_its_own():
     lines = report.tables(dict.fromkeys(FAMILIES["zoo"], row), steps=4).splitlines()
     cells = [cell.strip() for cell in lines[-len(FAMILIES["zoo"])].strip("|").split("|")]
     assert cells == ["Faster R-CNN, training", "torchvision", "7", "1", "2.5", "1", "0", "0.25x"]
+
+
+def test_every_switch_has_a_workload():
+    assert [*mechanisms.SHOWN_BY] == [field.name for field in dataclasses.fields(tuning.Switches)]
+    assert set(mechanisms.SHOWN_BY.values()) <= OWN.keys()
+
+
+def test_the_checkup_writes_one_report(tmp_path):
+    chosen = ["--workloads", "filtered_mlp", "--backends", "limber", "--tests", "tests/test_sampling.py"]
+    assert checkup.main([*chosen, "--hardware", "cpu", "--steps", "4", "--output", str(tmp_path / "report")]) == 0
+    text = (tmp_path / "report").read_text()
+    assert "11 of 11 passed" in text and "| filtered_mlp" in text and text.endswith("## Failures\n\nNone.\n")
+
+
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_each_of_the_timed_calls_runs(is_symbolic):
+    given = calls.operands("limber", 12, True, is_symbolic)
+    assert all(call(given).device.type == "limber" for call in calls.CALLS.values())

@@ -7,6 +7,7 @@ from .irregular import Augmentation, ParseTrees, PowerIteration, StochasticDepth
 from .language import Decoding, MaskedLM, StaticGPT, VarlenBert
 from .large import LlamaDecoding, LlamaTraining, MixtralTraining
 from .narrow import DeepBert, DeepConvnet, DeepDecoding
+from .pretrained import Embedding, FineTuning, Generation, GenerationInBfloat16, Speech, Vision
 from .selection import FilteredMLP, MixtureOfExperts, TripletMining
 from .zoo import LIBRARIES
 
@@ -37,10 +38,25 @@ _LARGE: dict[str, type[Workload]] = {
     "llama_decoding": LlamaDecoding,
     "mixtral_training": MixtralTraining,
 }
+_PRETRAINED: dict[str, type[Workload]] = {
+    "generation": Generation,
+    "generation_bf16": GenerationInBfloat16,
+    "embedding": Embedding,
+    "speech": Speech,
+    "vision": Vision,
+    "fine_tuning": FineTuning,
+}
 _ZOO = {name: workload for workloads in LIBRARIES.values() for name, workload in workloads.items()}
 
 #: Each stresses another part of a back end, and so has a mean of its own.
-FAMILIES = {"regular": _REGULAR, "irregular": _IRREGULAR, "narrow": _NARROW, "large": _LARGE, "zoo": _ZOO}
-#: Those that need neither an environment of their own nor an accelerator.
+FAMILIES = {
+    "regular": _REGULAR,
+    "irregular": _IRREGULAR,
+    "narrow": _NARROW,
+    "pretrained": _PRETRAINED,
+    "large": _LARGE,
+    "zoo": _ZOO,
+}
+#: Those that need no download, no environment of their own and no accelerator.
 OWN = _REGULAR | _IRREGULAR | _NARROW
-WORKLOADS = OWN | _LARGE | _ZOO
+WORKLOADS = OWN | _PRETRAINED | _LARGE | _ZOO

@@ -15,6 +15,8 @@ class Workload(nn.Module):
     learning_rate: float
     momentum = 0.9
     most_gradient_norm: float | None = None
+    #: How far its first results may be from eager's, as a share of them.
+    tolerance = 2e-3
 
     def batch(self) -> tuple[Tensor, ...]:
         """Draws the next batch on the host, from PyTorch's global generator."""

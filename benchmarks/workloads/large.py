@@ -1,6 +1,7 @@
 """Transformers' language models at a real width, in bfloat16. These are for accelerators."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from .base import Step, Workload, between
 class LlamaTraining(Workload):
     """Four layers of the width of Llama 3.2 1B, with AdamW, on padded batches of 4 texts of up to 1,024 tokens."""
 
-    learning_rate = 1e-5
+    learning_rate, tolerance = 1e-5, 2**-7  # one step between two bfloat16 numbers
     family, layers, vocabulary = "llama", 4, 32000
     sizes = (("hidden_size", 2048), ("intermediate_size", 8192), ("num_attention_heads", 32))
 
@@ -49,15 +50,19 @@ class LlamaDecoding(LlamaTraining):
         return torch.randint(self.vocabulary, (4, between(130, 230))), torch.randint(self.vocabulary, (16, 4, 1))
 
     def stepper(self, wrap: Callable[[Step], Step]) -> Step:
-        model = wrap(self.model.eval())
+        return scoring(wrap(self.model.eval()))
 
-        @torch.no_grad()
-        def step(tokens: Tensor, following: Tensor) -> Tensor:
-            cache, total = None, 0.0
-            for wanted in following:
-                output = model(tokens, past_key_values=cache, logits_to_keep=1)
-                cache, tokens = output.past_key_values, wanted.clone()
-                total -= output.logits[:, -1].float().log_softmax(1).gather(1, wanted).mean().item()
-            return torch.tensor(total)
 
-        return step
+def scoring(model: Callable[..., Any]) -> Step:
+    """Feeds a language model a prompt, and then one token at a time. The tokens are given, so all back ends agree."""
+
+    @torch.no_grad()
+    def step(tokens: Tensor, following: Tensor) -> Tensor:
+        cache, total = None, 0.0
+        for wanted in following:
+            output = model(tokens, past_key_values=cache, logits_to_keep=1)
+            cache, tokens = output.past_key_values, wanted.clone()
+            total -= output.logits[:, -1].float().log_softmax(1).gather(1, wanted).mean().item()
+        return torch.tensor(total)
+
+    return step

@@ -11,7 +11,7 @@ from ._src import operators as _operators  # noqa: F401
 from ._src.integrations.from_jax import from_jax
 from ._src.integrations.to_jax import to_jax
 from ._src.record.shapes import is_dynamic, static_shape
-from ._src.runtime.explain import explain
+from ._src.runtime.explain import explain, time_calls
 from ._src.runtime.pending import sync
 from ._src.runtime.report import metrics, reset_metrics, strict
 from ._src.sizes import DynamicShapeError, bounds
@@ -29,5 +29,6 @@ __all__ = [
     "static_shape",
     "strict",
     "sync",
+    "time_calls",
     "to_jax",
 ]

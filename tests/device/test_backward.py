@@ -298,7 +298,7 @@ def test_a_pass_that_is_long_enough_to_be_cut_stays_with_the_engine(monkeypatch)
             y = y.tanh()
         y.sum().backward()
         torch_limber.sync()
-    assert not report.log.totals["trace"] and "too much was pending" in str(torch_limber.explain())
+    assert not report.log.totals["trace"] and "too much was pending" in torch_limber.explain().details()
 
 
 def test_a_late_error_takes_the_gradients_back_and_the_loop_goes_on():
@@ -381,7 +381,7 @@ def test_the_users_own_compiled_autograd_still_works():
 
     for _ in range(3):
         step(DEV)
-    assert "new arguments" in str(torch_limber.explain())
+    assert "new arguments" in torch_limber.explain().details()
     with compiled_autograd._enable(lambda graph: graph):
         step("cpu"), step(DEV)
     step(DEV)

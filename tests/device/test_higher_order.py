@@ -123,7 +123,9 @@ def test_flex_attention_and_its_gradients():
 @pytest.mark.long
 def test_compiled_flex_attention_is_traced_for_all_lengths():
     def traces():
-        return [line for line in str(torch_limber.explain()).splitlines() if line.startswith(("trace", "untraced"))]
+        return [
+            line for line in torch_limber.explain().details().splitlines() if line.startswith(("trace", "untraced"))
+        ]
 
     function = attend(torch.compile(flex_attention))
     for length in (7, 9, 11):

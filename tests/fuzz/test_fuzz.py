@@ -24,7 +24,7 @@ def test_random_programs_agree_with_the_cpu(seed):
 def test_random_programs_agree_when_they_are_traced(seed):
     torch_limber.reset_metrics()
     assert report(dataclasses.replace(batch(seed, 5), ways=("draft", "plain", "donated", "traced"))) is None
-    assert "sizes or floats that changed" in repr(torch_limber.explain())
+    assert "sizes or floats that changed" in torch_limber.explain().details()
 
 
 def test_random_programs_agree_when_they_run_in_pieces():
@@ -36,7 +36,7 @@ def test_random_programs_agree_when_backward_is_replayed():
     torch_limber.reset_metrics()
     programs = [p for p in batch(300, 40).programs if any("backward" in line for line in p.parts[1])][:3]
     assert report(Batch(programs, (*WAYS[0], "whole", "replayed"), False, None, CHANGING)) is None
-    assert "sizes or floats that changed" in repr(torch_limber.explain())
+    assert "sizes or floats that changed" in torch_limber.explain().details()
 
 
 def test_a_lost_rounding_is_not_excused(monkeypatch):

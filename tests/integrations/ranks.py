@@ -249,7 +249,7 @@ def ddp_around_traces():
     model = DistributedDataParallel(Net().to(DEV), find_unused_parameters=True, gradient_as_bucket_view=True)
     torch_limber.reset_metrics()
     train_like_one_process(torch.compile(model), lambda step, rank: step == rank)
-    assert re.search(r"^trace .* a backward pass", str(torch_limber.explain()), re.MULTILINE)
+    assert re.search(r"^trace .* a backward pass", torch_limber.explain().details(), re.MULTILINE)
 
 
 @scenario

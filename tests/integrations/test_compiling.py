@@ -147,7 +147,7 @@ def test_masks_break_no_graph_and_read_no_size():
 
 def test_a_selection_of_one_is_still_broadcast():
     on_both(lambda device, prepare: prepare(lambda x: x[x > 0] - x[x == x.max()])(noise(9).to(device)))
-    assert "would assume" in repr(torch_limber.explain())
+    assert "would assume" in torch_limber.explain().details()
 
 
 def test_a_float_that_changes_and_an_upload_are_traced():
@@ -194,7 +194,7 @@ def test_a_custom_operator_runs_on_every_call():
     counted.register_fake(torch.empty_like)
     call = torch.compile(lambda x: counted(x) + 1)
     assert [call(torch.ones(()).to(DEV)).item() for _ in range(3)] == [2, 3, 4]
-    assert "has to run each time" in repr(torch_limber.explain())
+    assert "has to run each time" in torch_limber.explain().details()
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -369,7 +369,7 @@ def test_explain_names_a_function_that_dynamo_gives_up_on():
         return x + 1
 
     assert torch.compile(function)(torch.ones(()).to(DEV)).item() == 2
-    assert "Dynamo captures none of it" in repr(torch_limber.explain())
+    assert "Dynamo captures none of it" in torch_limber.explain().details()
 
 
 def test_a_check_on_a_selections_size_is_traced_and_reads_nothing():

@@ -244,7 +244,7 @@ def test_an_error_names_its_line_and_keeps_the_writes_before_it():
 def test_what_cannot_be_traced_runs_as_usual_and_explain_says_why(function, reason):
     torch_limber.reset_metrics()
     assert compare(function, [[noise(5, seed=seed)] for seed in range(3)]) == 4
-    assert reason in repr(torch_limber.explain())
+    assert reason in torch_limber.explain().details()
 
 
 def test_a_tensor_that_is_not_given_is_not_frozen():

@@ -15,7 +15,7 @@ def line(offset=0):
 
 
 def row_with(text):
-    return next(row for row in str(torch_limber.explain()).splitlines()[1:] if text in row)
+    return next(row for row in torch_limber.explain().details().splitlines()[1:] if text in row)
 
 
 def test_a_size_read_names_the_line_that_asked_and_the_line_that_made_the_size():
@@ -42,7 +42,7 @@ def test_it_measures_padding_and_runs_nothing():
         explanation = torch_limber.explain()
     assert 0.5 < explanation.padding_waste < 1
     assert len(explanation.hlo()) == 2 and all("ENTRY" in text for text in explanation.hlo())
-    assert set(explanation.seconds) == {"keying", "compiling", "waiting"}
+    assert set(explanation.seconds) == {"keying", "compiling", "loading", "waiting"}
 
 
 @pytest.mark.unit(None)

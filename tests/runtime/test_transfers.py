@@ -74,7 +74,7 @@ def test_transfers_are_counted_once_and_laid_to_their_lines(cold):
     assert x.cpu().sum() == 2000 and x[5].item() == 2 and x.sum() > 0
     seen = torch_limber.metrics()
     assert seen.value_reads == 3 and 4000 <= seen.uploaded_bytes < 4200 and 4000 < seen.downloaded_bytes < 4200
-    rows = [row for row in repr(torch_limber.explain()).splitlines() if __file__ in row]
+    rows = [row for row in torch_limber.explain().details().splitlines() if __file__ in row]
     assert {row.split()[0] for row in rows} >= {"upload", "download", "value"}
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import importlib.util
 import os
+import re
 import sys
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import TypeAlias
 
@@ -26,11 +28,16 @@ def is_library(filename: str) -> bool:
 
 
 class _Verdicts(dict[str, bool]):
+    def __init__(self, judge: Callable[[str], bool]) -> None:
+        self._judge = judge
+
     def __missing__(self, filename: str) -> bool:
-        return self.setdefault(filename, is_library(filename))
+        return self.setdefault(filename, self._judge(filename))
 
 
-_is_library = _Verdicts()
+_INSTALLED = re.compile(r"\S*(site|dist)-packages/")
+_is_library = _Verdicts(is_library)
+_is_installed = _Verdicts(lambda name: is_library(name) or bool(_INSTALLED.search(name)))
 
 
 def here(skip: int = 1) -> Site:
@@ -39,6 +46,19 @@ def here(skip: int = 1) -> Site:
     while _is_library[(code := frame.f_code).co_filename] and (caller := frame.f_back):
         frame = caller
     return code, frame.f_lasti
+
+
+def own_line() -> Site:
+    """The innermost caller outside all installed packages. It may be many frames up, so few calls ask for it."""
+    frame: FrameType = sys._getframe(2)
+    while _is_installed[(code := frame.f_code).co_filename] and (caller := frame.f_back):
+        frame = caller
+    return code, frame.f_lasti
+
+
+def shortened(text: str) -> str:
+    """With each path from its package on, or from the working directory."""
+    return _INSTALLED.sub("", text).replace(f" {os.path.join(os.getcwd(), '')}", " ")
 
 
 def describe(site: Site) -> str:

@@ -80,8 +80,6 @@ FEW_RUNS = 32
 SMALL_BOUND = 128
 #: A count is remembered for between one and two times this many runs, at the least and at the most.
 SHORTEST_MEMORY, LONGEST_MEMORY = 16, 4096
-#: Arrays of so few bytes change their capacity on the host, until a program for that has paid.
-MOST_THROUGH_HOST = 1 << 15
 #: A part of an array is cut out on the device if that spares this many bytes, and three quarters of the array.
 LEAST_SPARED = 1 << 16
 #: A selection that is mostly padding is cropped once it has outlived this many cuts.
@@ -123,6 +121,8 @@ MOST_PROGRAMS, MOST_VARIANTS = 16, 256
 #: Each executable takes some of the process's mappings, of which Linux allows 65,530. An optimised one takes several.
 MOST_LOADED, WEIGHT_OF_OPTIMISED = 2048, 4
 MOST_BYTES_ON_DISK = 2 << 30
+#: After so many seconds, a wait for the compiler shows its progress.
+SILENT_WAIT = 3
 #: The seconds to wait for another process's compile. It may have been stopped.
 LONGEST_CLAIM = 20
 #: About as many objects as a tape of two thousand calls holds.

@@ -7,9 +7,15 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from ..sites import Site
 from .node import Node, Spec
 from .slots import Edge, Slot, index_of, position_of
+
+#: The rules that check values other than integers. Each adds itself.
+CHECKED_RULES: set[str] = set()
+_INTEGERS = {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
 
 
 class InnerCall(NamedTuple):
@@ -38,6 +44,8 @@ class Block:
         self.numbers: str = "".join([call.pattern.numbers for call in calls])
         #: Likewise for the scalars that come with each call.
         self.late: str = "".join([call.pattern.late for call in calls])
+        #: Whether the device may have something to check in it, such as an index.
+        self.may_fail: bool = any(call.pattern.may_fail for call in calls)
 
     def __repr__(self) -> str:
         lines = []
@@ -65,6 +73,8 @@ class Pattern(Block):
         self.outputs = range(len(places))
         #: How much there is to compile, in nodes. A rule with many scalars, as an optimizer's has, counts as several.
         self.bulk = len(nodes) + len(late) // 2
+        has_integers = any(spec.dtype in _INTEGERS for spec in inputs)
+        self.may_fail = has_integers or not places or any(node.rule in CHECKED_RULES for node in nodes)
         self.calls = (InnerCall(self, tuple([~i for i in range(len(inputs))]), tuple(range(symbols))),)
 
     @staticmethod

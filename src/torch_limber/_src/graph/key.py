@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..sites import Site
 from .block import Block, Pattern
 from .node import Computed, Term
 from .slots import Edge, Slot, position_of, slot_at
@@ -73,6 +74,8 @@ class Graph:
         self.starts = list(itertools.accumulate(map(len, parts), initial=0))
         self.first_late = self.starts[len(self.patterns)]
         self._late_format = self.kinds[self.first_late :]
+        #: Each call's operator and line in the first run. They name kernels in a profile, and are no part of any key.
+        self.sources: Sequence[tuple[str, Site]] = ()
 
     def numbers(self, calls: Sequence[Call]) -> tuple[bytes, bytes]:
         """The numbers of the fragments and of the scalars, for all the graph's calls or for the first few."""

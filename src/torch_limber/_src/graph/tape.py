@@ -143,6 +143,8 @@ class Tape(Scope):
         self.checked: dict[Size, tuple[int, dict[int, Size]]] = {}
         #: What has been found out about each mask, by its derivation.
         self.masks: dict[Hashable, Any] = {}
+        #: For each call that may fail, the user's own line. Its site may be deep in a library.
+        self.callers: dict[Position, Site] = {}
         self.uploaded = 0
         #: How often a call has depended on more than its arguments' forms: see Note [Effects].
         self.particulars = 0
@@ -164,6 +166,8 @@ class Tape(Scope):
                 edges.append(leaves.setdefault(value, ~len(leaves)))
             else:
                 edges.append(leaves.get(value) or self._edge(value))
+        if fragment.block.may_fail:
+            self.callers[len(calls)] = sites.own_line()
         slot = len(calls) * MOST_RESULTS
         for form in fragment.forms:
             outputs.append(Value(form, site, self, slot))
@@ -218,7 +222,8 @@ class Tape(Scope):
         if failure.blames_call:
             label, site = source(self.calls, failure.position)
             what = f"{message}\nIt was raised by {label}" if message else f"{label}\nIt was raised"
-            message = f"{what} at {sites.describe(site)}, and arrived late."
+            lines = map(sites.describe, (site, self.callers.get(locate(self.calls, failure.position)[0], site)))
+            message = f"{what} at {', under your call at '.join(dict.fromkeys(lines))}, and arrived late."
         return Failure(failure.position, failure.kind, message, blames_call=False)
 
     def truncate(self, position: int, failure: Failure) -> None:

@@ -9,16 +9,16 @@ import platform
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from .. import interrupts
+from tqdm import tqdm
+
+from .. import interrupts, tuning
 from ..xla.plan import Plan
 from ..xla.program import Executable, Interface
 from . import locking, report
 from .cache import executables
-
-Result = TypeVar("Result")
 
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _cores = threading.Semaphore(os.cpu_count() or 1)
@@ -54,9 +54,28 @@ def submit(plan: Plan, is_urgent: bool) -> concurrent.futures.Future[Built]:
     return future
 
 
-def wait(job: Callable[[], Result]) -> Result:
-    """Waits for a compile or a load, while other threads go on."""
-    return report.timed("compiling", "limber::compile", lambda: locking.unlocked(job))
+def wait(futures: Collection[concurrent.futures.Future[Built]]) -> float:
+    """Waits for compiles while other threads go on, and returns the seconds. On a terminal, a long wait shows."""
+
+    def have_ended(seconds: float) -> bool:
+        end = time.perf_counter() + seconds
+        try:
+            for future in futures:
+                future.exception(max(end - time.perf_counter(), 0))
+        except interrupts.unless_signalled(TimeoutError):
+            return False
+        return True
+
+    def show_progress() -> None:
+        if not have_ended(tuning.SILENT_WAIT):
+            with tqdm(desc="limber is compiling", total=len(futures), unit="program", leave=False, disable=None) as bar:
+                while not have_ended(0.25):
+                    bar.n = sum(future.done() for future in futures)
+                    bar.refresh()
+
+    start = time.perf_counter()
+    report.timed("compiling", "limber::compile", lambda: locking.unlocked(show_progress))
+    return time.perf_counter() - start
 
 
 def drain() -> None:

@@ -11,9 +11,10 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import time
 import types
 import weakref
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +29,7 @@ from ..policy.stretches import Route, Stretch
 from ..xla import backend
 from ..xla.plan import Plan
 from ..xla.program import SHAPE, Program
-from . import locking, pieces, refitting, report
+from . import compiler, locking, pieces, refitting, report
 from .attempt import Job, Outcome
 from .pieces import Variant
 from .programs import Reason
@@ -149,7 +150,8 @@ class InPieces:
                 #: The steps before this one leave the leaves alone.
                 self._consuming = len(steps) - consuming
                 return steps[::-1]
-            report.stalled(self._job.tape.cut)
+            futures = [order.future for variant in lacking for order in variant.orders.values()]
+            report.stalled(self._job.tape.cut, compiler.wait(futures))
             for variant, stretch in sorted(lacking.items(), key=lambda pair: pair[1].start):
                 self._collect(stretch, variant, everything=True)
 
@@ -198,6 +200,14 @@ class InPieces:
                 for edge in stretch.dying:
                     del values[edge]
         report.ran(*self.programs[first:end])
+
+    def timed(self) -> Iterator[tuple[Position, float]]:
+        """Runs each step of an attempt that keeps all values once more, by itself. Gives its call and its seconds."""
+        for done, (stretch, _, _) in enumerate(self._steps):
+            self.results[_DONE], start = done, time.perf_counter()
+            self._launch(done + 1)
+            jax.block_until_ready([self.results[slot] for slot in stretch.outputs])
+            yield self._route.order[stretch.start], time.perf_counter() - start
 
     def _status(self, stretch: Stretch) -> Slot:
         """A step's status is kept as the last result that its first call could have."""

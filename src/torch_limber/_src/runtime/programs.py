@@ -78,11 +78,12 @@ class Programs:
         """Takes in the programs whose time has come, and waits for any that is late."""
         for name, order in list(self.orders.items()):
             if everything or order.ready_at <= budget.clock:
-                error = compiler.wait(order.future.exception)
+                if not order.future.done():
+                    compiler.wait([order.future])
                 with interrupts.deferred():
                     if self.orders.get(name) is order:
                         del self.orders[name]
-                        self._take(order, error)
+                        self._take(order, order.future.exception())
 
     def _take(self, order: _Order, error: BaseException | None) -> None:
         if error is None:

@@ -42,12 +42,7 @@ def staged(value: Value, capacities: Shape) -> jax.Array:
 
 def refitted(array: jax.Array, capacities: Shape) -> jax.Array:
     variant = _piece("extend", array.dtype, SHAPE(array), capacities)
-    reason = Reason("a change of capacity", sites.here())
-    variant.collect()
-    if variant.ready or array.nbytes > tuning.MOST_THROUGH_HOST:
-        return _run(variant, reason, b"", array)
-    variant.lose((), backend.target().prices.round_trip, lambda: (variant.plan(()), reason))
-    return backend.put_padded(locking.unlocked(backend.get, array), capacities)
+    return _run(variant, Reason("a change of capacity", sites.here()), b"", array)
 
 
 def crop_later(selections: Iterable[Value]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import logging
 import threading
 import time
 import warnings
@@ -24,6 +25,10 @@ Result = TypeVar("Result")
 _MOST_ROWS = 512
 _MOST_PROGRAMS = 1024
 _TOO_MANY_STALLS = 48
+#: A compile of so many seconds is logged as information, and a shorter one for debugging.
+_NOTABLE = 1.0
+
+logger = logging.getLogger("torch_limber")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Metrics:
     #: All that crossed between the host and the device, whatever the cause.
     uploaded_bytes: int
     downloaded_bytes: int
+    #: How often the program had to wait for a collective to end.
+    collective_waits: int
 
 
 @dataclasses.dataclass
@@ -57,6 +64,8 @@ class Event:
     why: str
     site: Site
     times: int = 0
+    #: Where they were measured.
+    seconds: float = 0.0
 
 
 class Log:
@@ -67,19 +76,22 @@ class Log:
         self.events: dict[tuple[str, str, int, int], Event] = {}
         self.programs: dict[Program, Use] = {}
         self.runs: collections.Counter[Program] = collections.Counter()
-        self.seconds = {"keying": 0.0, "compiling": 0.0, "waiting": 0.0}
+        self.seconds = {"keying": 0.0, "compiling": 0.0, "loading": 0.0, "waiting": 0.0}
+        #: What each line's calls took on the device, under `time_calls`.
+        self.device_seconds: collections.defaultdict[Site, float] = collections.defaultdict(float)
 
     def age(self) -> None:
         for program in sorted(self.runs, key=lambda other: -other.last_used)[_MOST_PROGRAMS // 2 :]:
             del self.runs[program]
             self.programs.pop(program, None)
 
-    def note(self, what: str, why: str, site: Site) -> None:
+    def note(self, what: str, why: str, site: Site, seconds: float = 0.0) -> None:
         self.totals[what] += 1
         if event := self.events.get(key := (what, why, id(site[0]), site[1])):
             event.times += 1
+            event.seconds += seconds
         elif len(self.events) < _MOST_ROWS:
-            self.events[key] = Event(what, why, site, 1)
+            self.events[key] = Event(what, why, site, 1, seconds)
 
     def times(self, what: str, why: str, site: Site) -> int:
         event = self.events.get((what, why, id(site[0]), site[1]))
@@ -87,6 +99,7 @@ class Log:
 
 
 log = Log()
+is_timing_calls = False
 _has_warned = False
 _strict_depth = 0
 _strict_lock = threading.Lock()
@@ -110,12 +123,15 @@ def made(program: Program, why: str, site: Site, was_compiled: bool, seconds: fl
     log.runs[program] += 0
     if was_compiled:
         log.note("compile", why.partition(":")[0], site)
+    level, nodes = logging.INFO if seconds >= _NOTABLE else logging.DEBUG, program.plan.grouping.graph.node_count
+    verb = "compiled" if was_compiled else "loaded"
+    logger.log(level, "%s %d nodes in %.2f s, for %s at %s", verb, nodes, seconds, why, describe(site))
 
 
-def stalled(cut: tuple[str, Site]) -> None:
-    """Notes that a cut has to wait for the compiler, and warns once if those at its line keep doing so."""
+def stalled(cut: tuple[str, Site], seconds: float) -> None:
+    """Notes that a cut has had to wait for the compiler, and warns once if those at its line keep doing so."""
     global _has_warned
-    log.note("stall", *cut)
+    log.note("stall", *cut, seconds)
     stalls, cuts = (log.times(what, *cut) for what in ("stall", "cut"))
     if stalls >= _TOO_MANY_STALLS and 2 * stalls >= cuts and not (_has_warned or debug.mode):
         _has_warned = True
@@ -157,7 +173,7 @@ def timed(what: str, name: str, job: Callable[[*Arguments], Result], *args: *Arg
 def metrics() -> Metrics:
     """A snapshot of the counters. It runs nothing."""
     totals = log.totals
-    crossed = totals["value read"], traffic.uploads.nbytes, traffic.downloads.nbytes
+    crossed = totals["value read"], traffic.uploads.nbytes, traffic.downloads.nbytes, totals["collective wait"]
     return Metrics(totals["compile"], totals["run"], totals["size read"], dict(log.fallbacks), *crossed)
 
 

@@ -54,6 +54,7 @@ class Run(Job):
             self.wholes = _programs_for(marked.key)[0]
             self.graph = self.wholes.graph
             marked.hand_on(self.outputs)
+        self.graph.sources = self.graph.sources or self.sources
         self.early: EarlyRun | None = None
         self.is_launched = False
         self._attempt: Attempt | None = None
@@ -79,6 +80,8 @@ class Run(Job):
         if debug.mode == "check" and not self._reference:
             self._reference = self._one_by_one()
         if self._attempt is None:
+            for position, seconds in self._one_by_one().timed() if report.is_timing_calls else ():
+                report.log.device_seconds[self.sources[position][1]] += seconds
             self._attempt = self._choose()
             on_host = tuning.RECORDING * len(self.tape.calls) + tuning.HANDLING * (len(self.leaves) + len(self.outputs))
             budget.spend(on_host + sum([program.seconds for program in self._attempt.programs]))
@@ -170,7 +173,7 @@ class Run(Job):
         shapes = {v.form.sizes for v in self.leaves if type(v.data) is not np.ndarray and SHAPE(v.data) == v.form.sizes}
         return varying - {size for shape in shapes for size in shape if size != capacity.in_pieces(int(size))}
 
-    def _one_by_one(self) -> Attempt:
+    def _one_by_one(self) -> InPieces:
         while True:
             attempt = InPieces(self, self._route(), self._varying(), keeps_all=True)
             attempt.start()

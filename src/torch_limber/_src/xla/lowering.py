@@ -104,8 +104,9 @@ class Lowering:
             try:
                 inputs = zip(self.graph.edges[position], pattern.inputs)
                 held = [self._input(values[edge], spec, position) for edge, spec in inputs]
-                for node in pattern.nodes:
-                    held += self._node(node, held, position)
+                with jax.named_scope(self._name(position)):
+                    for node in pattern.nodes:
+                        held += self._node(node, held, position)
             except interrupts.unless_signalled(Exception) as error:
                 raise Failure(position, RuntimeError, f"limber could not compile this call: {error!r}") from error
             for slot, place in enumerate(pattern.places, slot_at(position)):
@@ -123,6 +124,13 @@ class Lowering:
         if self.plan.has_status(self.checks):
             results.append(jnp.stack([cast(number, np.int64) for number in (failed, *self._counts)]))
         return results
+
+    def _name(self, position: int) -> str:
+        """As in "LlamaMLP.forward/aten.silu.default". A piece serves many lines, and so has its rule's name alone."""
+        if not self.graph.sources:
+            return next((node.rule for node in reversed(self.graph.patterns[position].nodes)), "copy")
+        label, (code, _) = self.graph.sources[position]
+        return f"{code.co_qualname}/{label}"
 
     def _handed_on(self, slot: int, held: Held, is_shared: bool) -> Held:
         """A call's output, as later calls get it."""

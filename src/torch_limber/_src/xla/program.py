@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -45,6 +44,7 @@ class Program:
     def __init__(self, plan: Plan, interface: Interface, load: Callable[[Program], Executable]) -> None:
         """`load` is called whenever the executable is needed and is not in memory."""
         self.plan, self.interface, self._load = plan, interface, load
+        self.loaded: Executable | None = None
         self.outputs, self.donated = frozenset(plan.outputs), tuple(plan.replacements)
         self._leaves = [leaf for leaf, _ in interface.leaves]
         self.shapes = [shape for _, shape in interface.leaves]
@@ -69,13 +69,11 @@ class Program:
         self.awaited = scalars * (len(scalars) <= tuning.MOST_PREFETCHED) + [len(results)] * self.has_status
         self._receive = backend.receiver([*results, *status])
 
-    @functools.cached_property
+    @property
     def executable(self) -> Executable:
-        return self._load(self)
-
-    def unload(self) -> None:
-        """Frees the executable until it is next needed."""
-        vars(self).pop("executable", None)
+        """No `cached_property`, which before Python 3.12 holds a lock while the load waits: see Note [Locks]."""
+        executable = self.loaded = self.loaded or self._load(self)
+        return executable
 
     def arguments(
         self, numbers: np.ndarray, leaves: Sequence[Value], released: dict[int, int], stage: Stage
@@ -97,7 +95,7 @@ class Program:
     def start(self, arguments: list[jax.Array]) -> Iterator[list[jax.Array]]:
         """Runs when it is iterated, with no bytecode between the call and the caller's store for Ctrl-C to land on."""
         self.last_used, self.runs = next(_clock), self.runs + 1
-        return map(self._receive, map(self.executable.execute_sharded, (arguments,)))
+        return map(self._receive, map((self.loaded or self.executable).execute_sharded, (arguments,)))
 
     def accepts(self, leaves: Sequence[Value | None]) -> bool:
         """Whether values that were only guessed to be the leaves can be passed, without waiting for any."""

@@ -31,6 +31,7 @@ import torch
 from jax.typing import ArrayLike
 
 from ..graph import Form, Number
+from ..graph.block import CHECKED_RULES
 from ..torch_internals import operators
 from ..torch_internals.operators import Op, Packet
 from ..torch_internals.settings import Family
@@ -158,6 +159,8 @@ def register(new: Rule, written: Lower, ops: Collection[Op | Packet], unused: Co
             new.defaults[name] = None if parameter.default is parameter.empty else parameter.default
     assert new.name not in RULES, f"two rules are named {new.name}"
     RULES[new.name] = new
+    if "ensure" in written.__code__.co_names:
+        CHECKED_RULES.add(new.name)
     parameters = list(new.kinds)
     for overload in (overload for op in ops for overload in operators.functional_overloads(op)):
         names = operators.argument_names(overload)

@@ -52,8 +52,6 @@ class Prices(NamedTuple):
     #: One element touched by one elementwise rule, which is the unit of *work*.
     element: float
     launch: float
-    #: A download and an upload of a small array.
-    round_trip: float
     #: A compile, and each node in it.
     program: float
     node: float
@@ -65,7 +63,7 @@ class Target:
     """A subclass may change how fast a method is, and never what it gives, but for rounding."""
 
     #: As measured on an H100.
-    prices: ClassVar[Prices] = Prices(element=2e-12, launch=50e-6, round_trip=250e-6, program=0.05, node=0.008)
+    prices: ClassVar[Prices] = Prices(element=2e-12, launch=50e-6, program=0.05, node=0.008)
     #: What keeps this back end's compiler from a wrong answer.
     guards: ClassVar[Sequence[Guard]] = EVERYWHERE
     #: Whether it fuses a chain into each of its readers, whatever that costs (`fusion.py`).
@@ -98,9 +96,9 @@ class Target:
         """What to compile for a program that is made of some built-in rules."""
         return program
 
-    def times_weight(self, x: Array, weight: Array) -> Array:
-        """`x @ weight.T`"""
-        return dot(x, weight, 1, 1)
+    def times_weight(self, x: Array, weight: Array, axis: int) -> Array:
+        """The rows of `x` times a matrix, along one of its axes."""
+        return dot(x, weight, 1, axis)
 
     def outer_sums(self, a: Array, b: Array) -> Array:
         """`a.T @ b`"""

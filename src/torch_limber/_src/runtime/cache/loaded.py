@@ -5,7 +5,7 @@ import weakref
 from ... import tuning
 from ...xla.plan import Plan
 from ...xla.program import Executable, Interface, Program
-from .. import compiler, report
+from .. import compiler, locking, report
 from . import executables
 
 _programs: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -18,15 +18,18 @@ def lazily(plan: Plan, interface: Interface) -> Program:
 
 def admitted(plan: Plan, interface: Interface, executable: Executable) -> Program:
     program = lazily(plan, interface)
-    program.executable = executable
+    program.loaded = executable
     _admit(program)
     return program
 
 
 def _load(program: Program) -> Executable:
-    executable = compiler.wait(lambda: executables.load(program.interface.name))
+    name = program.interface.name
+    executable = report.timed("loading", "limber::load", lambda: locking.unlocked(executables.load, name))
+    report.logger.debug("loading %d nodes from the cache", program.plan.grouping.graph.node_count)
     if executable is None:  # it has been pruned, or damaged
-        executable = compiler.wait(compiler.submit(program.plan, is_urgent=True).result).executable
+        compiler.wait([future := compiler.submit(program.plan, is_urgent=True)])
+        executable = future.result().executable
         report.log.totals["compile"] += 1
     _admit(program)
     return executable
@@ -38,6 +41,6 @@ def _admit(program: Program) -> None:
         for other in sorted(_programs, key=lambda other: -other.last_used):
             left -= 1 if other.plan.is_draft else tuning.WEIGHT_OF_OPTIMISED
             if left < tuning.WEIGHT_OF_OPTIMISED:
-                other.unload()
+                other.loaded = None
                 _programs.discard(other)
     _programs.add(program)

@@ -38,10 +38,29 @@ _REPEATS = 12
 _LANES = 8
 #: From this many keys of 64 bits on, it pays to look whether they need them all.
 _LEAST_TO_NARROW = 1024
+_HALVES = jnp.bfloat16, jnp.float16
+#: So many elements of a weight fit in the second-level cache as float32.
+_BLOCK = 1 << 16
+
+
+def _times_half(x: Array, weight: Array, axis: int) -> Array:
+    """XLA would first copy the whole weight to float32, unless that is in bfloat16 and there are several rows."""
+    if weight.dtype == jnp.bfloat16:
+        rows = lax.optimization_barrier(jnp.concatenate([x, x])) if len(x) == 1 else x
+        return lax.optimization_barrier(dot(rows, weight, 1, axis))[: len(x)]
+    width, wide = weight.shape[1 - axis], cast(x, jnp.float32)
+    step = min(max(_BLOCK // x.shape[1], 16), width)
+
+    def with_block(index: Array, result: Array) -> Array:
+        """The last block is moved back to fit."""
+        block = cast(lax.dynamic_slice_in_dim(weight, index * step, step, 1 - axis), jnp.float32)
+        return lax.dynamic_update_slice_in_dim(result, dot(wide, block, 1, axis), index * step, 1)
+
+    return lax.fori_loop(0, math.ceil(width / step), with_block, jnp.zeros((len(x), width), jnp.float32))
 
 
 class Cpu(Target):
-    prices = Prices(element=0.1e-9, launch=40e-6, round_trip=80e-6, program=0.03, node=0.005, draft=(2, 30))
+    prices = Prices(element=0.1e-9, launch=40e-6, program=0.03, node=0.005, draft=(2, 30))
     guards = tuple(g._replace(remedy=sealed_for_free) if g.remedy is sealed else g for g in EVERYWHERE + ON_THE_CPU)
     copies_shared_chains = True
 
@@ -73,10 +92,11 @@ class Cpu(Target):
         has_images = tuning.on.transposes and "aten.convolution" in rules
         return transposes.carried_forward(program, self.column_sums) if has_images else program
 
-    def times_weight(self, x: Array, weight: Array) -> Array:
-        """The right operand is repacked on each call, so that is not a much larger weight."""
-        is_short = 1 < len(x) <= min(weight.shape) // 3
-        return lax.optimization_barrier(dot(weight, x, 1, 1)).T if is_short else dot(x, weight, 1, 1)
+    def times_weight(self, x: Array, weight: Array, axis: int) -> Array:
+        if len(x) <= min(weight.shape) // 3 and weight.dtype in _HALVES:
+            return _times_half(x, weight, axis)
+        is_short = axis == 1 and 1 < len(x) <= min(weight.shape) // 3  # the right operand is repacked on each call
+        return lax.optimization_barrier(dot(weight, x, 1, 1)).T if is_short else dot(x, weight, 1, axis)
 
     def outer_sums(self, a: Array, b: Array) -> Array:
         """A left operand is slow to read down its columns, so that is the narrower."""

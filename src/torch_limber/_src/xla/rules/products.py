@@ -22,7 +22,9 @@ CONTRACTION = 8
 
 def matmul(a: Padded, b: Padded) -> Array:
     """Both sides are masked, since zero times NaN is NaN."""
-    return jnp.matmul(a.filled(0, along=-1), b.filled(0, along=-2), preferred_element_type=widened(a.dtype))
+    x, y = a.filled(0, along=-1), b.filled(0, along=-2)
+    is_plain = x.ndim == y.ndim == 2 and x.dtype == y.dtype
+    return target().times_weight(x, y, 0) if is_plain else jnp.matmul(x, y, preferred_element_type=widened(a.dtype))
 
 
 def plus_scaled(x: Array, beta: Scalar, product: Array, alpha: Scalar) -> Array:
@@ -78,7 +80,7 @@ def _linear_form(input: Form, weight: Form, bias: Form | None) -> Form:
 
 @rule(forms=_linear_form, precision="matmul", weight=CONTRACTION)
 def linear(input: Padded, weight: Padded, bias: Array | None) -> Array:
-    y = target().times_weight(_rows(input), weight.filled(0, along=1))
+    y = target().times_weight(_rows(input), weight.filled(0, along=1), 1)
     return (y if bias is None else y + bias).reshape(*input.capacities[:-1], -1)
 
 
