@@ -7,6 +7,8 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 OLDEST := "torch==2.11.*" "jax==0.10.*"
 NEWEST := "torch==2.16.*" "jax==0.12.*"
+# The pair that has run on a GPU.
+CUDA := "torch==2.11.*" "jax[cuda13]==0.11.*"
 # From 0.11 on, jax needs this Python.
 COMPAT_PYTHON ?= 3.12
 # torchvision is built for one release of torch, so `make zoo` has an environment of its own.
@@ -66,6 +68,9 @@ opinfo-to-jax: $(VENV)/with-test
 lower: $(VENV)/with-test
 	PYTHONPATH=tests $(BIN)/python -m accelerators.run $(ARGS)
 
+compile-cuda: $(VENV)-cuda/installed
+	PYTHONPATH=tests OMP_NUM_THREADS=1 $(VENV)-cuda/bin/python -m accelerators.compile_cuda $(ARGS)
+
 compat: compat-oldest compat-newest
 
 compat-oldest: RELEASES := $(OLDEST)
@@ -93,7 +98,7 @@ package: $(VENV)/installed
 	); done
 
 clean:
-	rm -rf $(VENV) $(VENV)-compat-* $(VENV)-zoo build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(VENV)-compat-* $(VENV)-cuda $(VENV)-zoo build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -105,6 +110,11 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 $(VENV)-zoo/installed: pyproject.toml Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip $(INSTALL) $(ZOO) --editable ".[bench]"
+	touch $@
+
+$(VENV)-cuda/installed: pyproject.toml | $(VENV)/with-compat
+	PYENV_VERSION=$(COMPAT_PYTHON) $(BIN)/uv venv --quiet --clear --python $(COMPAT_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) $(CUDA) --editable ".[test]"
 	touch $@
 
 $(VENV)/with-%: $(VENV)/installed

@@ -84,8 +84,8 @@ def remarks(plans):
     return found
 
 
-def of_operator(name, is_dynamic):
-    """One sample of an entry, forward and backward. None if the CPU accepts none."""
+def of_operator(name, is_dynamic, judge=remarks):
+    """What `judge` says of the plans for one sample of an entry, forward and backward. None if the CPU accepts none."""
     op = comparing.OPERATORS[name]
     dtype = comparing.main_dtype(op)
     dim = 0 if is_dynamic and not name.startswith("as_strided") else None
@@ -105,5 +105,5 @@ def of_operator(name, is_dynamic):
             with contextlib.suppress(Exception):  # the database lists some calls that the CPU itself refuses
                 accepted = call(sample, "cpu")
             if accepted:
-                return remarks(plans_of(lambda: call(sample, DEV)))  # noqa: B023
+                return judge(plans_of(lambda: call(sample, DEV)))  # noqa: B023
     return None

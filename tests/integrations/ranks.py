@@ -60,7 +60,38 @@ def a_collective_counts_as_an_execution():
     torch_limber.sync()
     before = torch_limber.metrics().executions
     dist.all_reduce(x)
-    assert torch_limber.metrics().executions >= before + 2  # its header, and its message
+    torch_limber.sync()
+    assert torch_limber.metrics().executions >= before + 2  # what packs its message, and itself
+
+
+@scenario
+def a_collective_stops_only_what_needs_its_result():
+    store, x, y = dist.FileStore(f"{sys.argv[1]}/turns", 2), torch.ones(40, 30, device=DEV), torch.ones(3, device=DEV)
+    if rank == 1:
+        store.wait(["rank 0 has gone on"])
+    torch_limber.reset_metrics()
+    dist.all_reduce(x)
+    assert (y + 1).tolist() == [2] * 3
+    doubled = x[1] * 2
+    store.set(f"rank {rank} has gone on", "")
+    assert doubled[0].item() == 4 and torch_limber.metrics().downloaded_bytes < 200
+
+
+@scenario
+def coalesced_and_newer_forms():
+    parts, wholes = [torch.full([n], rank + 1.0, device=DEV) for n in (1, 2)], torch.empty(6, device=DEV).split([2, 4])
+    with dist._coalescing_manager(device=torch.device(DEV, 0)):
+        for whole, part in zip(wholes, parts):
+            dist.all_gather_into_tensor(whole, part)
+    assert torch.cat(wholes).tolist() == [1, 2, 1, 1, 2, 2]
+    by_rank = [[torch.empty_like(part) for part in parts] for _ in RANKS]
+    dist.all_gather_coalesced(by_rank, parts)
+    assert [torch.cat(row).tolist() for row in by_rank] == [[1] * 3, [2] * 3]
+    dist.all_reduce_coalesced(parts, Op.MAX)
+    assert torch.cat(parts).tolist() == [2] * 3
+    if hasattr(dist, "gather_single"):
+        dist.gather_single(parts[0] + rank, wholes[0] if rank == 1 else None, dst=1)
+        assert wholes[0].tolist() == [[1, 2], [2, 3]][rank]
 
 
 @scenario
@@ -186,16 +217,39 @@ def subgroups():
 
 @scenario
 def ranks_that_disagree_all_raise_and_can_go_on():
-    x = torch.ones(5 + rank, device=DEV)
-    with pytest.raises(RuntimeError, match="gives 5 elements to rank 1, which expects 6"):
-        dist.all_reduce(x)
-    with pytest.raises(RuntimeError, match="called something else"):
-        dist.all_reduce(x[:5], [Op.SUM, Op.MAX][rank])
-    if rank == 0:  # a late error comes before the other rank has heard of the collective
-        with pytest.raises(IndexError):
-            dist.all_reduce(x[torch.arange(5, 10, device=DEV)])
-    dist.all_reduce(x[:5])
-    assert x.tolist() == [2] * 5 + [1] * rank
+    for device in (DEV, "cpu"):
+        x, other = torch.ones(5 + rank, device=device), torch.ones(3, device=device)
+        with pytest.raises(RuntimeError, match="gives 5 elements to rank 1, which expects 6"):
+            dist.all_reduce(x)
+            for _ in range(rank):  # ranks hear of it at different points, and nothing after it may be sent
+                dist.all_reduce(other)
+            other += x[:3]
+            other.tolist()
+        assert (x.tolist(), other.tolist()) == ([1] * (5 + rank), [1] * 3)
+        with pytest.raises(RuntimeError, match="called something else"):
+            dist.all_reduce(x[:5], [Op.SUM, Op.MAX][rank])
+            x.tolist()
+        dist.all_reduce(x[:5])
+        assert x.tolist() == [2] * 5 + [1] * rank
+
+
+@scenario
+def a_bad_batch_on_one_rank_costs_all_one_step():
+    weight = torch.zeros(2, device=DEV, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=1)
+
+    def step(index):
+        optimizer.zero_grad()
+        weight[torch.tensor([index]).to(DEV)].backward()
+        dist.all_reduce(weight.grad)
+        optimizer.step()
+
+    step(rank)
+    with pytest.raises([RuntimeError, IndexError][rank], match=["rank 1 met an error", "late"][rank]):
+        step(7 * rank)
+    assert weight.tolist() == [-1, -1]
+    step(0)
+    assert weight.tolist() == [-3, -1]
 
 
 class Net(nn.Module):
@@ -282,6 +336,28 @@ def dtensor_and_tensor_parallelism():
     for net, device in ((model, DEV), (reference, "cpu")):
         net(x.to(device)).square().sum().backward()
     same(model.up.weight.grad, reference.up.weight.grad)
+
+
+@scenario
+def a_checkpoint_is_saved_while_training_goes_on():
+    model, folder = fully_shard(Net().to(DEV)), Path(sys.argv[1], "in the background")
+    saving = checkpoint.async_save(model.state_dict(), checkpoint_id=folder)
+    train_like_one_process(model)
+    saving.result()
+    checkpoint.load(state := model.state_dict(), checkpoint_id=folder)
+    same(state["up.weight"], Net().up.weight)
+
+
+@scenario
+def a_pipeline_of_two_stages():
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    reference, x, y = Net(), noise(8, 4, seed=0), noise(8, 3, seed=1)
+    layer = copy.deepcopy([reference.up, reference.down][rank]).to(DEV)
+    schedule = Schedule1F1B(PipelineStage(layer, rank, 2, torch.device(DEV, 0)), 4, nn.functional.mse_loss)
+    schedule.step(target=y.to(DEV)) if rank else schedule.step(x.to(DEV))
+    nn.functional.mse_loss(reference.down(reference.up(x)), y).backward()
+    same(layer.weight.grad, [reference.up, reference.down][rank].weight.grad)
 
 
 def assert_one_step_on_both_ranks_rows(layer):

@@ -61,12 +61,14 @@ def test_a_lost_rank_is_an_error_that_the_other_survives(leaver, how, message):
         dist.init_process_group("limber")
         x = torch.ones(2, device="limber")
         dist.all_reduce(x)
+        dist.barrier()
         dist.group.WORLD.set_timeout(datetime.timedelta(seconds=3))
         if dist.get_rank() == {leaver}:
             {how}
         for _ in range(2):
             try:
                 dist.all_reduce(x)
+                x.tolist()
             except dist.DistBackendError as error:
                 print(error)
         print((x + 1).tolist())
@@ -80,3 +82,26 @@ def test_a_lost_rank_is_an_error_that_the_other_survives(leaver, how, message):
         for rank in ranks:
             rank.kill()
             rank.communicate()
+
+
+@pytest.mark.long
+def test_two_hosts(tmp_path):
+    """Two network namespaces, joined by a virtual cable and to nothing else."""
+    if subprocess.run(["unshare", "--net", "--map-root-user", "true"], check=False).returncode:
+        pytest.skip("this user may not make network namespaces")
+    scenarios = "tensors_made_before_the_group_survive_it objects_barriers_and_messages ddp fsdp_and_its_checkpoint"
+    rank = f"{sys.executable} {RANKS} {tmp_path} {scenarios}"
+    script = f"""
+        unshare --net sleep 600 >/dev/null 2>&1 &
+        other=$!; trap "kill $other" EXIT; sleep 1
+        ip link add near type veth peer name far netns $other
+        ip address add 192.0.2.1/24 dev near; ip link set near up; ip link set lo up
+        nsenter --net -t $other sh -ec 'ip address add 192.0.2.2/24 dev far; ip link set far up; ip link set lo up'
+        RANK=1 nsenter --net -t $other {rank} &
+        RANK=0 {rank}; wait $!
+    """
+    group = {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500", "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": ""}
+    variables = os.environ | ON_THE_CPU | group | {"PYTHONPATH": str(RANKS.parents[1])}
+    subprocess.run(["unshare", "--net", "--map-root-user", "sh", "-ec", script], env=variables, check=True, timeout=600)
+    for outcomes in (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)):
+        assert outcomes == dict.fromkeys(scenarios.split(), "passed")

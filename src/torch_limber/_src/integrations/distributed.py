@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import socket
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -16,7 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from ..record.dispatch import handles
 from ..record.naming import NAME
-from ..runtime import pending
+from ..runtime import exchanges, locking
 from ..runtime.distributed import cluster, collectives
 from ..torch_internals import distributed, operators, pinning
 from ..xla import backend
@@ -33,7 +31,7 @@ _REDUCTIONS = {
 
 
 def _collective(method: Callable[..., _Tensors]) -> Callable[..., dist.Work]:
-    """A collective has run by the time that it returns, so `async_op` changes nothing."""
+    """A result can be used at once, as that of any other call can. So there is nothing to wait for."""
 
     @functools.wraps(method)
     def run(self: ProcessGroup, *args: Any, **kwargs: Any) -> dist.Work:
@@ -53,6 +51,10 @@ class ProcessGroup(distributed.NamedGroup):
 
     def getBackendName(self) -> str:
         return NAME
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        self.deliver()
+        return super()._end_coalescing(device)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._channel.seconds = timeout.total_seconds()
@@ -105,14 +107,22 @@ class ProcessGroup(distributed.NamedGroup):
             self._channel.exchange(self._named("all_gather"), collectives.all_gather, [tensor], self._one_each(parts))
         return [part for parts in outputs for part in parts]
 
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: c10d.AllgatherOptions | None = None
+    ) -> dist.Work:
+        """Its outputs go by rank, and then by input."""
+        return self.allgather(list(map(list, zip(*outputs, strict=True))), inputs, opts)
+
     @_collective
     def all_gather_single(
         self, outputs: _Tensors, inputs: _Tensors, opts: c10d.AllgatherOptions | None = None
     ) -> _Tensors:
         for whole, tensor in zip(_listed(outputs), _listed(inputs), strict=True):
-            dense = torch.empty_like(whole, memory_format=torch.contiguous_format)
-            self._channel.exchange(self._named("all_gather"), collectives.all_gather, [tensor], self._split(dense))
-            whole.copy_(dense)
+            dense = whole if whole.is_contiguous() else torch.empty_like(whole, memory_format=torch.contiguous_format)
+            parts = self._split(dense)
+            self._channel.exchange(self._named("all_gather"), collectives.all_gather, [tensor], parts, whole=dense)
+            if dense is not whole:
+                whole.copy_(dense)
         return outputs
 
     all_gather_single_coalesced = allgather_into_tensor_coalesced = _allgather_base = all_gather_single
@@ -144,6 +154,14 @@ class ProcessGroup(distributed.NamedGroup):
         self._shuffle(f"gather to rank {opts.rootRank}", self._only(opts.rootRank, inputs[0]), wanted)
         return [part for parts in outputs for part in parts]
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: _Rooted) -> dist.Work:
+        is_root = self._root(opts) == self.rank()
+        if is_root and not output.is_contiguous():
+            raise ValueError("the output of gather_single must be contiguous")
+        return self.gather([self._split(output.detach())] if is_root else [], [input], opts)
+
+    gather_into_tensor = gather_single
+
     @_collective
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: _Rooted) -> _Tensors:
         given = self._one_each(inputs[0]) if self._root(opts) == self.rank() else [None] * self.size()
@@ -152,9 +170,15 @@ class ProcessGroup(distributed.NamedGroup):
 
     @_collective
     def barrier(self, opts: c10d.BarrierOptions | None = None) -> _Tensors:
-        pending.sync()
-        self._channel.agree(self._named("barrier"), [0] * self.size(), [0] * self.size())
+        self._channel.barrier(self._named("barrier"))
         return []
+
+    def monitored_barrier(self, *_: object, **__: object) -> None:
+        raise NotImplementedError("limber has no monitored_barrier: use barrier, which keeps the group's timeout")
+
+    def shutdown(self) -> None:
+        """The other ranks count on what this one has started."""
+        locking.unlocked(exchanges.worker.drain)
 
     def send(self, tensors: list[Tensor], target: int, tag: int) -> dist.Work:
         self._posted += [(self.rank(), self._peer(target), tag, tensor.detach().clone()) for tensor in tensors]
@@ -171,9 +195,7 @@ class ProcessGroup(distributed.NamedGroup):
         """Runs what has been posted, in an order that all ranks share, so that a ring of them does not deadlock."""
         posted, self._posted = sorted(self._posted, key=lambda message: message[:3]), []
         for source, target, tag, tensor in posted:
-            ranks, lengths = sorted((source, target)), [length_of(tensor)] * 2
-            device_ids = tuple(self._channel.device_ids[rank] for rank in ranks)
-            pair = Channel(device_ids, ranks.index(self.rank()), self._channel.seconds)
+            pair, lengths = self._channel.pair(source + target - self.rank()), [length_of(tensor)] * 2
             given, wanted = (tensor, None) if source == self.rank() else (None, tensor)
             what = self._named(f"a send from rank {source} to rank {target} with tag {tag}")
             with distributed.unseen_by_autograd():
@@ -192,9 +214,7 @@ class ProcessGroup(distributed.NamedGroup):
         is_inexact = result.is_floating_point() or result.is_complex()
         if how is None or (how.startswith("b") and is_inexact) or (result.is_complex() and how not in ("sum", "avg")):
             raise RuntimeError(f"limber cannot reduce {result.dtype} by {getattr(op, 'op', op)}")
-        self._channel.exchange(self._named(f"{name} by {how}"), collective, given, [result], how.replace("avg", "sum"))
-        if how == "avg":
-            result.div_(self.size(), rounding_mode=None if is_inexact else "trunc")
+        self._channel.exchange(self._named(f"{name} by {how}"), collective, given, [result], how)
 
     def _shuffle(self, name: str, given: Sequence[Tensor | None], wanted: Sequence[Tensor | None]) -> None:
         self._channel.exchange(self._named(name), collectives.all_to_all, given, wanted)
@@ -249,26 +269,20 @@ def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
-def _master(store: dist.Store) -> str:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR") or socket.gethostname()
-
-
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
     """The first group of several ranks decides which processes JAX knows. Later ones may be any part of it."""
     seconds, device_ids = timeout.total_seconds(), (0,)
     pinning.serve_backward()
     if size > 1:
         if not cluster.is_joined():
-            host = cluster.own_address(toward=_master(store))
+            host = cluster.own_address(store)
             if rank == 0:
                 store.set("invitation", cluster.start_coordinator(host, size, seconds))
             cluster.join(store.get("invitation").decode(), host, rank, size, seconds)
         store.set(f"device {rank}", str(backend.device().id))
         device_ids = tuple(int(store.get(f"device {other}")) for other in range(size))  # type: ignore[assignment]
-    channel = Channel(device_ids, rank, seconds)
-    channel.agree("the creation of a group", [0] * size, [0] * size)  # rank 0 may own the store, and must not go yet
+    channel = Channel(store, device_ids, rank, seconds)
+    channel.open()
     return ProcessGroup(channel)
 
 

@@ -58,6 +58,10 @@ def _has_bf16(usual: Callable[[], bool]) -> bool:
     return NAME in os.environ.get("ACCELERATE_TORCH_DEVICE", "") or usual()
 
 
+def _set_use_kernels(usual: Callable[..., None], model: Any, use_kernels: Any, *args: Any, **kwargs: Any) -> None:
+    usual(model, model.device.type != NAME and use_kernels, *args, **kwargs)
+
+
 def _is_capturing(usual: Callable[[], bool]) -> bool:
     """A model looks at its masks for a shortcut, unless it is told that values cannot be read, as in a CUDA graph."""
     return (not is_compiling() and standalone.current() is not None) or usual()
@@ -69,4 +73,5 @@ def register() -> None:
     patching.apply(
         patches.TRAINER, __post_init__=around(_agree_on_a_device), is_torch_bf16_gpu_available=around(_has_bf16)
     )
+    patching.apply(patches.TRANSFORMERS_KERNELS, set_use_kernels=around(_set_use_kernels))
     patching.apply(patches.TRANSFORMERS_CAPTURE, is_cuda_stream_capturing=lambda usual: lambda: _is_capturing(usual))

@@ -22,6 +22,7 @@ from ..policy import limits
 from ..sizes import DynamicShapeError
 from ..xla import backend
 from . import locking, refitting, report
+from .exchanges import Exchanges
 from .forecast import Forecaster
 from .run import Run
 
@@ -63,6 +64,7 @@ class Pending:
         #: Held by the thread that is running the queue: see Note [Locks].
         self._turn = threading.RLock()
         self._forecaster = Forecaster()
+        self.exchanges = Exchanges()
         #: An error that the owning thread has yet to hear of.
         self._unreported: Failure | None = None
         #: What was taken back for it.
@@ -109,9 +111,17 @@ class Pending:
         with lock:
             ahead = [self._runs.get(tape) for tape in self._queue]
             self.close(reason)
-            if not (is_update and ahead and self._in_turn(lambda: all(run and run.has_passed() for run in ahead))):
+            may_queue = is_update and ahead and not self.exchanges.open
+            if not (may_queue and self._in_turn(lambda: all(run and run.has_passed() for run in ahead))):
                 self.settle(Run.has_passed)
                 self._forget_writes()
+
+    def launched(self, value: Value, reason: str) -> Any:
+        """The array for one of this thread's values, once no check can fail. The device may still be at work on it."""
+        with lock:
+            self.close(reason)
+            self.settle(lambda run: run.is_sure)
+            return self._runs[value.tape].result(value) if value.tape else value.data
 
     def count_block(self, length: int) -> None:
         """Has the block that was just recorded count as the calls that it holds."""
@@ -133,7 +143,7 @@ class Pending:
 
     def settle(self, may_leave: Callable[[Run], bool] = lambda _: False) -> None:
         """Runs the tapes that have been cut, and raises the first error. The last is not waited for if `may_leave`."""
-        if self._queue or self._unreported:
+        if self._queue or self._unreported or self.exchanges.open:
             self._in_turn(functools.partial(self._settle, may_leave))
 
     def _in_turn(self, job: Callable[[], Result]) -> Result:
@@ -156,6 +166,8 @@ class Pending:
             run = self._runs.get(tape)
             try:
                 if run:
+                    if self.exchanges.open:
+                        self.exchanges.supply(run)
                     run.launch()
                     self._forecaster.launched(run)
                     if len(self._queue) == 1 and tape.failure is None and may_leave(run):
@@ -175,6 +187,8 @@ class Pending:
             self._runs.pop(tape, None)
             tape.close()
             refitting.crop_later(selections)
+        if self.exchanges.open and not self.tape.calls and (lost := self.exchanges.give_up()) and not self._unreported:
+            self._unreported, self._undone, self._told = lost, collections.Counter(), False
         if (unreported := self._unreported) is not None:
             if self is local.pending:
                 self._unreported = None
@@ -185,7 +199,7 @@ class Pending:
 
     def finish(self, tape: Tape, reason: str) -> None:
         with lock:
-            if tape is self.tape:
+            if tape is self.tape or (self.exchanges.open and self.exchanges.wait(tape)):
                 self.cut(reason)
             elif not tape.is_settled:
                 self.settle()
@@ -303,6 +317,7 @@ def sync() -> None:
     """Runs all pending work, of every thread, and waits for it. No program needs this to be correct."""
     with lock:
         for work in {current(), *_everyone}:
+            work.exchanges.wait()
             work.cut("sync()")
 
 

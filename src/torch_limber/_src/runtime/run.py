@@ -28,6 +28,7 @@ from .in_pieces import InPieces
 from .whole import EarlyRun, Whole, WholePrograms
 
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory")
+_NOT_THERE = np.ndarray, type(None)
 
 #: For a tape's key, its graph's programs, and each value's slot in that graph where blocks have moved them.
 _graphs: caches.Aging[Key, tuple[WholePrograms, dict[Slot, Slot] | None]] = caches.Aging(
@@ -104,6 +105,11 @@ class Run(Job):
         """Whether what was launched has neither a check to fail nor a count to overflow."""
         return self._attempt is not None and self._attempt.is_sure
 
+    def result(self, value: Value) -> jax.Array:
+        """One output of a run that has been launched and is sure."""
+        assert self._attempt is not None
+        return self._attempt.results[self.slot(value.slot)]
+
     def has_passed(self) -> bool:
         """Whether no check can fail any more. If not, the caller will wait."""
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # `settle` raises it
@@ -170,7 +176,7 @@ class Run(Job):
         varying = capacity.steady_sizes(*self.tape.cut, self.tape.calls[0].site).varying(self.sizes)
         if debug.mode == "poison" or not varying:
             return self.sizes if debug.mode == "poison" else varying
-        shapes = {v.form.sizes for v in self.leaves if type(v.data) is not np.ndarray and SHAPE(v.data) == v.form.sizes}
+        shapes = {v.form.sizes for v in self.leaves if type(v.data) not in _NOT_THERE and SHAPE(v.data) == v.form.sizes}
         return varying - {size for shape in shapes for size in shape if size != capacity.in_pieces(int(size))}
 
     def _one_by_one(self) -> InPieces:

@@ -1,7 +1,13 @@
 """What a process group that is written in Python needs of `torch.distributed`."""
 
+import os
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from .operators import Op
@@ -25,6 +31,16 @@ class NamedGroup(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> dist.ProcessGroup:  # type: ignore[override]
         return self
 
+    @property
+    def _device_types(self) -> list[torch.device]:  # type: ignore[override]
+        return [torch.device(torch._C._get_privateuse1_backend_name()), torch.device("cpu")]
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        """Each collective is queued as it comes."""
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        return done([])
+
     def getGroupName(self) -> str:
         return self._name
 
@@ -33,6 +49,27 @@ class NamedGroup(dist.ProcessGroup):
 
     group_name = property(getGroupName)
     group_desc = property(getGroupDesc)
+
+
+class Gloo:
+    """PyTorch's own collectives among hosts, on the bytes of NumPy's matrices."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, host: str, seconds: float) -> None:
+        kind: Any = c10d.ProcessGroupGloo
+        options, interface = kind._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        options._devices = [kind.create_device(**{"interface": interface} if interface else {"hostname": host})]
+        options._timeout, options._threads = timedelta(seconds=seconds), 1
+        self._group, self._size = kind(store, rank, size, options), size
+
+    def all_gather(self, row: np.ndarray, seconds: float) -> np.ndarray:
+        return self.all_to_all(row.repeat(self._size, 0), seconds)
+
+    def all_to_all(self, rows: np.ndarray, seconds: float) -> np.ndarray:
+        result, options = np.empty(rows.shape, rows.dtype), c10d.AllToAllOptions()
+        options.timeout = timedelta(seconds=seconds)
+        sides = (torch.from_numpy(side.view(np.uint8)) for side in (result, np.ascontiguousarray(rows)))
+        self._group.alltoall_base(*sides, [], [], options).wait()
+        return result
 
 
 def done(result: torch.Tensor | list[torch.Tensor]) -> dist.Work:

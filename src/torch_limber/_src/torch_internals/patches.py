@@ -153,6 +153,7 @@ LOADING = Patch(
     "a saved file loads onto the device, with its conjugate and negative views",
     {
         "torch.serialization:_maybe_decode_ascii": takes("bytes_str"),
+        "torch._utils:_get_restore_location": takes("device"),
         "torch._utils:set_tensor_metadata": takes("tensor, metadata"),
     },
 )
@@ -321,6 +322,12 @@ TRAINER = Patch(
     },
     loss="Trainer may put its model and its batches on different devices",
     after="transformers.training_args",
+)
+TRANSFORMERS_KERNELS = Patch(
+    "a Transformers model on the device looks for no kernels from the hub, which has none for it",
+    {"transformers.modeling_utils:PreTrainedModel.set_use_kernels": optional(takes("self, use_kernels, ..."))},
+    loss="Transformers may need use_kernels=False",
+    after="transformers.modeling_utils",
 )
 TRANSFORMERS_CAPTURE = Patch(
     "a Transformers model reads no mask under `to_jax`",

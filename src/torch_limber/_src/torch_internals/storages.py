@@ -80,8 +80,16 @@ def save_as_host_data(name: str, on_signs: Callable[[torch.Tensor], None]) -> No
         set_metadata(tensor, metadata)
         on_signs(tensor)
 
-    decoding = patching.around(lambda decode, text: f"{name}:0" if text == _LOCATION else decode(text))
-    patching.apply(patches.LOADING, _maybe_decode_ascii=decoding, set_tensor_metadata=patching.around(set_signs))
+    def locate(usual: Callable[[Any], Any], device: Any) -> Any:
+        """A tensor subclass takes `map_location` for its device as it stands, and would then lack the index."""
+        return torch.device(name, 0) if str(found := usual(device)) == name else found
+
+    changes: dict[str, Callable[..., Any]] = {
+        "_maybe_decode_ascii": lambda decode, text: f"{name}:0" if text == _LOCATION else decode(text),
+        "_get_restore_location": locate,
+        "set_tensor_metadata": set_signs,
+    }
+    patching.apply(patches.LOADING, **{target: patching.around(change) for target, change in changes.items()})
 
 
 def reduced(tensor: torch.Tensor, kind: type, state: dict[str, Any]) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.extend.backend
 import numpy as np
+import torch.distributed as dist
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 
@@ -23,8 +24,11 @@ def is_joined() -> bool:
     return jax.distributed.is_initialized()
 
 
-def own_address(toward: str) -> str:
-    """This machine's address on the route to a host. Nothing is sent."""
+def own_address(store: dist.Store) -> str:
+    """This machine's address on the route to rank 0. Nothing is sent."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    toward = store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR") or socket.gethostname()
     family, kind, _, _, target = min(socket.getaddrinfo(toward, 1, type=socket.SOCK_DGRAM))
     with socket.socket(family, kind) as probe:
         probe.connect(target)

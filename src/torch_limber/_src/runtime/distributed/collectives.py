@@ -4,10 +4,7 @@ A message is a matrix whose rows all have the same capacity on every rank. Nothi
 pad, cut and run again as they please between two collectives.
 """
 
-import concurrent.futures
 import functools
-import queue
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,23 +14,18 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ... import caches, interrupts
+from ... import caches
 from ...policy import capacity
-from ...xla import backend
 from .. import report
+from ..exchanges import Worker
 
 _RANKS = "ranks"
 _LEAST_CAPACITY = 1 << 10
 
-_NATIVE: dict[str, Callable[..., jax.Array]] = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
-_COMBINE: dict[str, Callable[..., jax.Array]] = {
-    "sum": jnp.add,
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "product": jnp.multiply,
-    "band": jnp.bitwise_and,
-    "bor": jnp.bitwise_or,
-    "bxor": jnp.bitwise_xor,
+#: Each reduction's name in NumPy, and in JAX.
+_COMBINE = {
+    **{"sum": "add", "avg": "add", "max": "maximum", "min": "minimum", "product": "multiply"},
+    **{"band": "bitwise_and", "bor": "bitwise_or", "bxor": "bitwise_xor"},
 }
 
 
@@ -50,17 +42,34 @@ def all_to_all(rows: jax.Array, _: str) -> jax.Array:
     return lax.all_to_all(rows, _RANKS, 0, 0, tiled=True)
 
 
+def combined(rows: Any, how: str, numpy: Any = jnp) -> Any:
+    """Reduces a matrix to one row."""
+    total = functools.reduce(getattr(numpy, _COMBINE[how]), rows)[None]
+    return _finished(total, how, len(rows), numpy)
+
+
+def _finished(total: Any, how: str, count: int, numpy: Any = jnp) -> Any:
+    if how != "avg":
+        return total
+    is_whole = numpy.issubdtype(total.dtype, np.integer)
+    return (numpy.sign(total) * (abs(total) // count) if is_whole else total / count).astype(total.dtype)
+
+
+def _is_native(rows: jax.Array, how: str) -> bool:
+    """XLA's own maximum and minimum may drop a NaN, and a TPU may lack them for integers."""
+    return _COMBINE[how] == "add" and rows.dtype != np.bool_
+
+
 def all_reduce(rows: jax.Array, how: str) -> jax.Array:
-    # XLA's own maximum and minimum drop a NaN or keep it, depending on the order of the ranks.
-    if how in _NATIVE and rows.dtype != np.bool_ and (how == "sum" or jnp.issubdtype(rows.dtype, jnp.integer)):
-        return _NATIVE[how](rows, _RANKS)
-    return functools.reduce(_COMBINE[how], all_gather(rows, how))[None]
+    if _is_native(rows, how):
+        return _finished(lax.psum(rows, _RANKS), how, lax.axis_size(_RANKS))
+    return combined(all_gather(rows, how), how)
 
 
 def reduce_scatter(rows: jax.Array, how: str) -> jax.Array:
-    if how == "sum" and rows.dtype != np.bool_:
-        return lax.psum_scatter(rows, _RANKS, tiled=True)
-    return functools.reduce(_COMBINE[how], all_to_all(rows, how))[None]
+    if _is_native(rows, how):
+        return _finished(lax.psum_scatter(rows, _RANKS, tiled=True), how, len(rows))
+    return combined(all_to_all(rows, how), how)
 
 
 def broadcast(rows: jax.Array, _: str) -> jax.Array:
@@ -74,10 +83,6 @@ def broadcast(rows: jax.Array, _: str) -> jax.Array:
 Collective = Callable[[jax.Array, str], jax.Array]
 
 
-class Lost(RuntimeError):
-    """A collective did not finish."""
-
-
 class Clique:
     """Some devices, one in each process, in the order of their ranks."""
 
@@ -85,53 +90,16 @@ class Clique:
         by_id = {device.id: device for device in jax.devices()}
         self._sharding = NamedSharding(Mesh(np.array([by_id[i] for i in device_ids]), (_RANKS,)), PartitionSpec(_RANKS))
         self._size = len(device_ids)
-        self._lost: str | None = None
-        self._jobs: queue.SimpleQueue[Any] | None = None
+        self._worker = Worker()
 
-    def run(self, collective: Collective, how: str, rows: Any, seconds: float) -> jax.Array:
-        """Runs a collective on a NumPy or device array, and waits for it."""
-        if self._lost:
-            raise Lost(f"an earlier collective failed, and the ranks are no longer in step: {self._lost}")
-        self._lost = "it was interrupted"
+    def run(self, collective: Collective, how: str, rows: jax.Array, seconds: float) -> jax.Array:
+        """Runs a collective and waits for it. That takes another thread, since XLA's wait has no timeout."""
         shape = (self._size * rows.shape[0], rows.shape[1])
         program = _program(self._sharding, collective, how, shape, rows.dtype)
-        own = backend.put(rows) if isinstance(rows, np.ndarray) else rows
         with jax.enable_x64(True):
-            whole = jax.make_array_from_single_device_arrays(shape, self._sharding, [own])
+            whole = jax.make_array_from_single_device_arrays(shape, self._sharding, [rows])
         report.log.totals["run"] += 1
-        try:
-            result = self._in_background(functools.partial(_execute, program, whole)).result(seconds)
-        except interrupts.unless_signalled(TimeoutError):
-            self._lost = f"some rank did not take part within the timeout of {seconds:g} s"
-            raise Lost(self._lost) from None
-        except interrupts.unless_signalled(Exception) as error:
-            self._lost = f"another rank has probably died ({error})"
-            raise Lost(self._lost) from None
-        self._lost = None
-        return result
-
-    def _in_background(self, job: Callable[[], jax.Array]) -> concurrent.futures.Future[jax.Array]:
-        """XLA's wait has no timeout. An executor would not do, since Python waits for its threads on exit."""
-        if self._jobs is None:
-            self._jobs = queue.SimpleQueue()
-            threading.Thread(target=_work, args=(self._jobs,), name="limber collectives", daemon=True).start()
-        future: concurrent.futures.Future[jax.Array] = concurrent.futures.Future()
-        self._jobs.put((job, future))
-        return future
-
-
-#: Groups of the same devices share one communicator, and so one order of collectives.
-clique = functools.cache(Clique)
-
-
-def _work(jobs: queue.SimpleQueue[Any]) -> None:
-    while True:
-        job, future = jobs.get()
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)
-        del job, future
+        return self._worker.submit(functools.partial(_execute, program, whole)).result(seconds)
 
 
 def _execute(program: Any, whole: jax.Array) -> jax.Array:
