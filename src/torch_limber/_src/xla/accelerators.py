@@ -5,19 +5,21 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax import Array
+from jax import Array, lax
 
 from ..graph.key import Graph
 from .attention_kernels import Cudnn, Mosaic
 from .dtypes import cast
 from .guards import rounded
-from .target import AttentionKernel, Options, Target
+from .target import AttentionKernel, Options, Target, dot
 
 #: A scatter then takes thirty times as long.
 _REPRODUCIBLE: Options = {
     "xla_gpu_exclude_nondeterministic_ops": True,
     "xla_gpu_enable_scatter_determinism_expander": True,
 }
+#: XLA may write a smaller product as a loop of its own, which would round each term.
+_LEAST_FOR_CUBLAS = 64
 
 
 class Gpu(Target):
@@ -30,6 +32,12 @@ class Gpu(Target):
 
     def correctly_rounded(self, function: Callable[..., Array], *operands: Array) -> Array:
         return by_way_of_float64(function, *operands)
+
+    def times_weight(self, x: Array, weight: Array, axis: int, is_final: bool = False) -> Array:
+        return _by_cublas(x, weight, 1, axis, is_final)
+
+    def outer_sums(self, a: Array, b: Array, is_final: bool = False) -> Array:
+        return _by_cublas(a, b, 0, 0, is_final)
 
 
 class Cuda(Gpu):
@@ -52,3 +60,10 @@ def by_way_of_float64(function: Callable[..., Array], *operands: Array) -> Array
     if operands[0].dtype != jnp.float32:
         return function(*operands)
     return cast(function(*(rounded(cast(x, jnp.float64)) for x in operands)), jnp.float32)
+
+
+def _by_cublas(a: Array, b: Array, axis_a: int, axis_b: int, is_final: bool) -> Array:
+    """cuBLAS adds up in float32, and can round as it writes. The barrier keeps a later sum from going in before that."""
+    if not is_final or a.dtype.itemsize != 2 or min(*a.shape, *b.shape) < _LEAST_FOR_CUBLAS:
+        return dot(a, b, axis_a, axis_b)
+    return lax.optimization_barrier(lax.dot_general(a, b, (([axis_a], [axis_b]), ([], []))))

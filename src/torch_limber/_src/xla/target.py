@@ -96,11 +96,11 @@ class Target:
         """What to compile for a program that is made of some built-in rules."""
         return program
 
-    def times_weight(self, x: Array, weight: Array, axis: int) -> Array:
-        """The rows of `x` times a matrix, along one of its axes."""
+    def times_weight(self, x: Array, weight: Array, axis: int, is_final: bool = False) -> Array:
+        """The rows of `x` times a matrix, along one of its axes. A final product may be rounded to their dtype."""
         return dot(x, weight, 1, axis)
 
-    def outer_sums(self, a: Array, b: Array) -> Array:
+    def outer_sums(self, a: Array, b: Array, is_final: bool = False) -> Array:
         """`a.T @ b`"""
         return dot(a, b, 0, 0)
 

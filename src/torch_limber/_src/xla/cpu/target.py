@@ -92,13 +92,13 @@ class Cpu(Target):
         has_images = tuning.on.transposes and "aten.convolution" in rules
         return transposes.carried_forward(program, self.column_sums) if has_images else program
 
-    def times_weight(self, x: Array, weight: Array, axis: int) -> Array:
+    def times_weight(self, x: Array, weight: Array, axis: int, is_final: bool = False) -> Array:
         if len(x) <= min(weight.shape) // 3 and weight.dtype in _HALVES:
             return _times_half(x, weight, axis)
         is_short = axis == 1 and 1 < len(x) <= min(weight.shape) // 3  # the right operand is repacked on each call
         return lax.optimization_barrier(dot(weight, x, 1, 1)).T if is_short else dot(x, weight, 1, axis)
 
-    def outer_sums(self, a: Array, b: Array) -> Array:
+    def outer_sums(self, a: Array, b: Array, is_final: bool = False) -> Array:
         """A left operand is slow to read down its columns, so that is the narrower."""
         is_wide = a.shape[1] > b.shape[1] and len(a) >= 3 * b.shape[1]
         return lax.optimization_barrier(dot(b, a, 0, 0)).T if is_wide else dot(a, b, 0, 0)

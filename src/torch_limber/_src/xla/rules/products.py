@@ -13,7 +13,6 @@ from ..backend import target
 from ..dtypes import cast, widened
 from ..padded import Extent, Padded, merged
 from ..rule import Array, Scalar, aten, rule
-from ..target import dot
 from .arithmetic import scaled
 
 #: The weight of a rule that does many multiplications for each element that it touches.
@@ -80,7 +79,7 @@ def _linear_form(input: Form, weight: Form, bias: Form | None) -> Form:
 
 @rule(forms=_linear_form, precision="matmul", weight=CONTRACTION)
 def linear(input: Padded, weight: Padded, bias: Array | None) -> Array:
-    y = target().times_weight(_rows(input), weight.filled(0, along=1), 1)
+    y = target().times_weight(_rows(input), weight.filled(0, along=1), 1, is_final=bias is None)
     return (y if bias is None else y + bias).reshape(*input.capacities[:-1], -1)
 
 
@@ -100,7 +99,8 @@ def linear_backward(grad: Padded, weight: Padded | None, input: Padded | None, h
     """The input's gradient if the weight is given, the weight's if the input is, and the bias's."""
     rows, gradients = _rows(grad), []
     if weight is not None:
-        gradients.append(dot(rows, weight.filled(0, along=0), 1, 0).reshape(*grad.capacities[:-1], -1))
+        of_input = target().times_weight(rows, weight.filled(0, along=0), 0, is_final=True)
+        gradients.append(of_input.reshape(*grad.capacities[:-1], -1))
     if input is not None:
-        gradients.append(target().outer_sums(rows, _rows(input)))
+        gradients.append(target().outer_sums(rows, _rows(input), is_final=True))
     return [*gradients, target().column_sums(rows)] if has_bias else gradients
