@@ -67,6 +67,13 @@ def test_each_process_on_a_tpu_host_gets_its_chip_and_the_topology():
     assert "TPU_VISIBLE_CHIPS" not in started(TORCHRUN)[0]
 
 
+def test_a_tpu_v7_host_takes_a_process_for_each_half_of_a_chip():
+    eight = {"LOCAL_RANK": "5", "LOCAL_WORLD_SIZE": "8", "TPU_ACCELERATOR_TYPE": "tpu7x-8"}
+    found = started(eight | {"TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1"})[0]
+    wanted = {"TPU_VISIBLE_DEVICES": "5", "TPU_PROCESS_BOUNDS": "2,2,1,2", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1,1"}
+    assert found.items() >= wanted.items() and "TPU_VISIBLE_CHIPS" not in found
+
+
 def test_a_slice_of_several_hosts_and_the_users_own_settings():
     found = started(POD | {"TPU_PROCESS_PORT": "9000"}, chips=4)[0]
     assert (found["TPU_PROCESS_BOUNDS"], found["CLOUD_TPU_TASK_ID"], found["TPU_PROCESS_PORT"]) == (

@@ -63,6 +63,8 @@ FORECAST_MEMORY, MOST_REHEARSALS = 8, 1024
 MOST_PREFETCHED = 4
 #: A smaller buffer is not worth donating.
 LEAST_DONATION = 1 << 20
+#: To copy a table of so many bytes takes longer than a cut.
+LARGE_TABLE = 1 << 23
 
 # Capacities (`policy/capacity.py`)
 
@@ -74,6 +76,8 @@ HEADROOM, HEADROOM_FOR_COUNTS = (1, 2, 4), (1, 1.25, 1.5, 2, 4, 16)
 SPARE_SHARE = 0.02
 #: A capacity counts as nearly full from this share on.
 NEARLY_FULL = 0.85
+#: The factor by which a count's capacity then grows, and by which it does after an overflow.
+GROWTH_OF_COUNTS = 1.25, 1.6
 #: A program is heavy if this many runs cost what its compile does.
 FEW_RUNS = 32
 #: A count with no larger a bound gets that for its capacity, and so can never overflow.

@@ -16,7 +16,7 @@ from ..record.false_history import end_history
 from ..record.naming import NAME
 from ..record.tensor import LimberTensor
 from ..runtime import pending
-from ..torch_internals import ambient, engine, patches, patching, tensors
+from ..torch_internals import ambient, engine, patches, patching, sparse, tensors
 from ..torch_internals.hooks import Parameters, Result, inlined_by_dynamo, unseen_by_dynamo
 from .host_state import HostState
 from .training import is_ours
@@ -33,7 +33,8 @@ def _tidy_autograd(void: set[Value]) -> None:
     with tensors.without_torch_function():
         for tensor in [found for found in gc.get_referrers(*kinds) if type(found) in kinds]:
             grad = tensor.grad if _is_leaf(tensor) else None
-            if isinstance(grad, LimberTensor) and grad._storage.value.error is not None:
+            parts = sparse.parts(grad) if sparse.is_sparse(grad) else [grad]
+            if any(isinstance(part, LimberTensor) and part._storage.value.error is not None for part in parts):
                 tensor.grad = None
             if getattr(tensor, "_storage", None) in restored:
                 end_history(tensor)

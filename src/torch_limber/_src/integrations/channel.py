@@ -29,7 +29,7 @@ _device_lanes: dict[tuple[int, ...], DeviceLane] = {}
 def length_of(tensor: torch.Tensor) -> int:
     """The number of real numbers in a tensor. A size that depends on data is found by a cut."""
     if tensor.layout != torch.strided:
-        raise NotImplementedError(f"limber's collectives do not support {tensor.layout} tensors")
+        raise NotImplementedError(f"this collective takes no {tensor.layout} tensor on limber")
     numel = tensor.numel()
     if isinstance(tensor, LimberTensor) and not isinstance(numel, int):
         numel = final_form(tensor, _REASON).numel

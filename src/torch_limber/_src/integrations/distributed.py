@@ -16,7 +16,7 @@ from ..record.dispatch import handles
 from ..record.naming import NAME
 from ..runtime import exchanges, locking
 from ..runtime.distributed import cluster, collectives
-from ..torch_internals import distributed, operators, pinning
+from ..torch_internals import distributed, operators, pinning, sparse
 from ..xla import backend
 from .channel import Channel, length_of
 
@@ -62,7 +62,10 @@ class ProcessGroup(distributed.NamedGroup):
     @_collective
     def allreduce(self, tensors: _Tensors, opts: _Reducing | None = None) -> _Tensors:
         for tensor in _listed(tensors):
-            self._reduce("all_reduce", collectives.all_reduce, [tensor], tensor, opts)
+            if tensor.is_sparse:
+                self._sum_sparse(tensor, opts)
+            else:
+                self._reduce("all_reduce", collectives.all_reduce, [tensor], tensor, opts)
         return tensors
 
     allreduce_coalesced = allreduce
@@ -215,6 +218,20 @@ class ProcessGroup(distributed.NamedGroup):
         if how is None or (how.startswith("b") and is_inexact) or (result.is_complex() and how not in ("sum", "avg")):
             raise RuntimeError(f"limber cannot reduce {result.dtype} by {getattr(op, 'op', op)}")
         self._channel.exchange(self._named(f"{name} by {how}"), collective, given, [result], how)
+
+    def _sum_sparse(self, x: Tensor, opts: _Reducing | None) -> None:
+        """Each rank gets the entries of all. The hosts wait for each other, to learn how many those are."""
+        if opts is not None and getattr(opts, "reduceOp", opts) != _Op.SUM:
+            raise RuntimeError("a sparse all_reduce can only sum")
+        indices, values = sparse.parts(x)
+        counts, what = torch.empty(self.size(), dtype=torch.int64, device="cpu"), f"sparse all_reduce of {x.shape}"
+        own, gathered = torch.tensor(length_of(indices[0]), device="cpu"), []
+        self._channel.exchange(self._named(what), collectives.all_gather, [own], counts.unbind())
+        for part in (indices.T, values):
+            whole = part.new_empty(int(counts.sum()), *part.shape[1:])
+            self._channel.exchange(self._named(what), collectives.all_gather, [part], whole.split(counts.tolist()))
+            gathered.append(whole)
+        x.copy_(sparse.from_parts([gathered[0].T.contiguous(), gathered[1]], x.shape, sparse.COO, False).coalesce())
 
     def _shuffle(self, name: str, given: Sequence[Tensor | None], wanted: Sequence[Tensor | None]) -> None:
         self._channel.exchange(self._named(name), collectives.all_to_all, given, wanted)

@@ -1,6 +1,6 @@
 """Operators that make a tensor from nothing or from a tensor on another device, and those that read one."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -81,7 +81,7 @@ def with_options(op: Op, handler: Handler) -> Handler:
         if kwargs.get("device") is not None and not is_ours(kwargs["device"]):
             return _elsewhere(op, args, kwargs)
         if kwargs.get("layout") not in (None, torch.strided):
-            raise NotImplementedError(f"limber does not support {kwargs['layout']} tensors")
+            raise NotImplementedError(f"limber's {op} makes no {kwargs['layout']} tensor: convert its result")
         return handler(args, kwargs)
 
     return placed
@@ -115,15 +115,6 @@ def _unwritten(op: Op) -> Handler:
 HANDLERS.update({op: _unwritten(op) for op, (rule, _) in BINDINGS.items() if rule in creation.UNWRITTEN})
 
 
-def _refuse_compressed(*_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError("limber does not support compressed sparse tensors: make it dense, or keep it on the CPU")
-
-
-@handles(aten._nested_tensor_from_tensor_list.default, aten._nested_view_from_buffer.default)
-def _refuse_nested(*_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError("limber does not support nested tensors with a strided layout: pad, or use the CPU")
-
-
 def _register_kernel(op: Op) -> None:
     registration.register_kernel(op, "PrivateUse1", lambda *args, **kwargs: kernel_of(op)(*args, **kwargs))
 
@@ -145,5 +136,3 @@ def register_kernels() -> None:
     )
     for key in ("Conjugate", "Negative"):  # to resolve a sign PyTorch would copy, and so come back for ever
         registration.register_kernel(aten._copy_from.default, key, torch.library.fallthrough_kernel)
-    # C++ would put such a tensor together from parts on the device, and call no operator for the whole.
-    registration.register_kernel(_TO_COPY, "SparseCsrPrivateUse1", _refuse_compressed)

@@ -6,16 +6,20 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from ..layout.layout import Layout, innermost_first
 from ..record.dispatch import Args, Kernel, Kwargs
-from ..sizes import unwrapped
-from ..torch_internals import higher_order
+from ..runtime import pending
+from ..sizes import typical, unwrapped
+from ..torch_internals import autograd, higher_order
 from ..torch_internals.symbolic import check
+from ..xla.rules.scores import MOST_PAIRS
 
 Tensor = torch.Tensor
 #: A function of one score, or of none, and its batch, head, query and key.
 Modifier: TypeAlias = Callable[..., Tensor]
+_BLOCK = 256
 
 
 class _IndexByTensors(TorchFunctionMode):
@@ -57,11 +61,11 @@ class _Blocks(NamedTuple):
         return blocks.index_select(-1, keys // width).index_select(-2, queries // height)
 
 
-def _seen(block_mask: Args, grid: Sequence[Tensor], captured: Args) -> Tensor:
+def _seen(block_mask: Args, grid: Sequence[Tensor], captured: Args, is_compiled: bool) -> Tensor:
     """PyTorch's compiled kernels visit only the blocks that are listed. Uncompiled, it asks the function alone."""
     partial, full, (*sides, mask_mod) = _Blocks(*block_mask[2:4]), _Blocks(*block_mask[4:6]), block_mask[-3:]
     seen = _everywhere(mask_mod, (), grid, captured)
-    if not higher_order.is_compiled(mask_mod):
+    if not is_compiled:
         return seen
     seen = seen & partial.spread(grid[2], grid[3], *sides)
     return seen if full.counts is None else seen | full.spread(grid[2], grid[3], *sides)
@@ -71,6 +75,18 @@ def _laid_out_like(query: Tensor, result: Tensor) -> Tensor:
     layout = Layout(*[list(map(unwrapped, numbers)) for numbers in (query.shape, query.stride())])
     order = [dim for dim in reversed(innermost_first(layout)) if dim != 3] + [3]
     return result.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
+
+
+def _by_blocks(attend: Callable[[Tensor, int], Sequence[Tensor]], query: Tensor, keys: int) -> Sequence[Tensor]:
+    """A long query goes block by block. Each is a cut, and is done again in backward, so one's scores exist at a time."""
+    work, pairs = pending.current(), query.shape[2] * keys
+    if typical(unwrapped(pairs)) <= MOST_PAIRS or not (work.tape.is_real and autograd.is_reverse_only()):
+        return attend(query, 0)
+    blocks = []
+    for number, part in enumerate(query.split(_BLOCK, 2)):
+        blocks.append(checkpoint(attend, part, number * _BLOCK, use_reentrant=False))
+        work.cut("a block of flex attention", wait=False)
+    return [torch.cat(parts, 2) for parts in zip(*blocks)]
 
 
 def flex_attention(
@@ -90,16 +106,23 @@ def flex_attention(
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     wide = torch.float64 if query.dtype == torch.float64 else torch.float32
-    scores = query.to(wide) @ key.to(wide).mT * scale
-    grid = [torch.arange(size, device=query.device) for size in scores.shape]
-    seen = _seen(block_mask, grid, mask_mod_other_buffers)
-    if scores.requires_grad:  # where a score is masked, the function's derivative may be anything
-        scores = torch.where(seen, scores, scores.detach())
-    scores = torch.where(seen, _everywhere(score_mod, [scores], grid, score_mod_other_buffers).to(wide), -math.inf)
-    highest = scores.detach().amax(3, keepdim=True)
-    is_blind = highest == -math.inf
-    weights = (scores - highest.masked_fill(is_blind, 0)).exp()
-    total = weights.sum(3, keepdim=True).masked_fill(is_blind, 1)
-    result = _laid_out_like(query, (weights / total).to(query.dtype) @ value.to(query.dtype))
+    key, value = key.to(wide), value.to(query.dtype)
+
+    def attend(part: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
+        scores = part.to(wide) @ key.mT * scale
+        grid = [torch.arange(size, device=query.device) for size in scores.shape]
+        grid[2] = grid[2] + first
+        seen = _seen(block_mask, grid, mask_mod_other_buffers, is_compiled)
+        if scores.requires_grad:  # where a score is masked, the function's derivative may be anything
+            scores = torch.where(seen, scores, scores.detach())
+        scores = torch.where(seen, _everywhere(score_mod, [scores], grid, score_mod_other_buffers).to(wide), -math.inf)
+        highest = scores.detach().amax(3, keepdim=True)
+        is_blind = highest == -math.inf
+        weights = (scores - highest.masked_fill(is_blind, 0)).exp()
+        total = weights.sum(3, keepdim=True).masked_fill(is_blind, 1)
+        return (weights / total).to(query.dtype) @ value, total.log() + highest, highest
+
+    is_compiled = higher_order.is_compiled(block_mask[-1])
+    result, log_total, highest = _by_blocks(attend, query, key.shape[2])
     unit = 1.0 if kernel_options.get("BACKEND") == "FLASH" else math.log(2)
-    return result, (total.log() + highest).squeeze(3) / unit, highest.squeeze(3) / unit
+    return _laid_out_like(query, result), log_total.squeeze(3) / unit, highest.squeeze(3) / unit

@@ -52,8 +52,9 @@ def for_count(count: int, symbols: int) -> int:
 
 
 def after_count(count: int, room: int, symbols: int) -> int:
-    """The next capacity for a symbol that has had `room`. One that is nearly full grows geometrically."""
-    return max(for_count(count, symbols), rung(room * 1.25, 8) if count > tuning.NEARLY_FULL * room else room)
+    """The next capacity for a symbol that has had `room`. It grows geometrically if it is nearly full, or over."""
+    growth = tuning.GROWTH_OF_COUNTS[count > room]
+    return max(for_count(count, symbols), rung(room * growth, 8) if count > tuning.NEARLY_FULL * room else room)
 
 
 def for_sizes(

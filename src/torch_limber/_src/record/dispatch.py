@@ -36,6 +36,8 @@ class _Handlers(dict[int, Handler]):
 
     #: Finds the handler for an operator's first call. The room of operators sets it.
     resolve: Callable[[Op], Handler]
+    #: Takes an operator and its arguments, if one of those is sparse. That room sets it too.
+    sparse: Kernel
 
     def of(self, op: Op) -> Handler:
         """Python enters a bound method sooner than it calls an object."""

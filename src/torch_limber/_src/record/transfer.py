@@ -31,7 +31,7 @@ def _as_array(host: torch.Tensor) -> np.ndarray:
 def form_of_host(tensor: torch.Tensor) -> Form:
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout)
-        raise NotImplementedError(f"limber does not support {kind} tensors: make it dense, or keep it on the CPU")
+        raise NotImplementedError(f"limber cannot take a {kind} tensor here: make it dense first")
     return form_of(tensor.dtype, Layout.of(tensor))
 
 

@@ -22,7 +22,7 @@ from ..record import dispatch
 from ..record.dispatch import NO_KEYWORDS, Args, Function, Kernel, Kwargs
 from ..record.tensor import DynamicTensor, LimberTensor
 from ..runtime import pending
-from ..torch_internals import operators, registration, settings, tensors
+from ..torch_internals import operators, registration, settings, sparse, tensors
 from ..torch_internals.autograd import is_watched
 from ..torch_internals.operators import Op
 from .effects import Effect, Listener, Unkeyed, Watch, tensors_in
@@ -140,6 +140,8 @@ def _handled(op: Op) -> Kernel:
     handler, run = dispatch.handlers.of(op), dispatch.run
 
     def usual(*args: Any, **kwargs: Any) -> Any:
+        if sparse.is_among(args) or (kwargs and sparse.is_sparse(kwargs.get("out"))):
+            return dispatch.handlers.sparse(op, *args, **kwargs)
         return run(handler, args, kwargs)
 
     if op is torch.ops.aten.detach.default:  # autograd saves results through this, and it has nothing to look up

@@ -157,6 +157,20 @@ LOADING = Patch(
         "torch._utils:set_tensor_metadata": takes("tensor, metadata"),
     },
 )
+SPARSE_FILES = Patch(
+    "a sparse tensor is saved as plain PyTorch data",
+    {"torch:Tensor._reduce_ex_internal": takes("self, proto")},
+)
+JAGGED_ATTENTION = Patch(
+    "attention over jagged tensors is one call",
+    {
+        "torch.nested._internal.ops:jagged_scaled_dot_product_attention": takes("query, key, value, attn_mask, ..."),
+        "torch.nested._internal.sdpa:_autocast": takes("query, key, value, attn_mask"),
+        "torch.nested._internal.sdpa:_validate_sdpa_input": takes("query, key, value, ..."),
+    },
+    loss="attention over jagged tensors is refused",
+    after="torch.nested._internal.ops",
+)
 SIZES_AS_INTS = Patch(
     "an unread size can be hashed, formatted and pickled as an int can",
     _each(

@@ -53,6 +53,11 @@ def fall_through(key: str) -> None:
     _library("_").fallback(torch.library.fallthrough_kernel, key)
 
 
+def fall_back(key: str, kernel: Kernel) -> None:
+    """For every operator that has nothing else at a key. The kernel gets the operator first."""
+    _library("_").fallback(kernel, key)
+
+
 def operators_with_kernel(key: str) -> list[Op]:
     names = (name.removeprefix("aten::") for name in torch._C._dispatch_get_registrations_for_dispatch_key(key))
     parts = (name.partition(".") for name in names if "::" not in name)

@@ -63,7 +63,7 @@ def by_way_of_float64(function: Callable[..., Array], *operands: Array) -> Array
 
 
 def _by_cublas(a: Array, b: Array, axis_a: int, axis_b: int, is_final: bool) -> Array:
-    """cuBLAS adds up in float32, and can round as it writes. The barrier keeps a later sum from going in before that."""
+    """cuBLAS adds up in float32, and rounds as it writes. The barrier keeps a later sum from going in before that."""
     if not is_final or a.dtype.itemsize != 2 or min(*a.shape, *b.shape) < _LEAST_FOR_CUBLAS:
         return dot(a, b, axis_a, axis_b)
     return lax.optimization_barrier(lax.dot_general(a, b, (([axis_a], [axis_b]), ([], []))))

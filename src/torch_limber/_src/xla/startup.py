@@ -54,8 +54,8 @@ def _hide_other_devices() -> bool:
     if _has_tpu():
         if chosen is None and "LOCAL_RANK" not in os.environ:
             return False
-        os.environ.update(tpu_settings(os.environ, index()) | dict(os.environ))
-        return os.environ["TPU_VISIBLE_CHIPS"] == str(index())
+        os.environ.update(tpu_settings(os.environ, index(), _has_chiplets()) | dict(os.environ))
+        return os.environ["TPU_VISIBLE_DEVICES" if _has_chiplets() else "TPU_VISIBLE_CHIPS"] == str(index())
     visible = jax.config.values["jax_cuda_visible_devices"]
     if visible == "all" and "," in os.environ.get("CUDA_VISIBLE_DEVICES", ","):
         jax.config.update("jax_cuda_visible_devices", visible := str(index()))
@@ -67,20 +67,29 @@ def _has_tpu() -> bool:
     return is_named or hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
 
 
-def tpu_settings(environment: Mapping[str, str], chip: int) -> dict[str, str]:
-    """libtpu's variables for one process on each chip, from those of torchrun and of the TPU host."""
+def _has_chiplets() -> bool:
+    """A TPU v7 is two devices, which lie along a fourth axis."""
+    version = hardware_utils.num_available_tpu_chips_and_device_id()[1]
+    return "tpu7" in f"{getattr(version, 'name', '')} {os.environ.get('TPU_ACCELERATOR_TYPE')}"
+
+
+def tpu_settings(environment: Mapping[str, str], chip: int, has_chiplets: bool) -> dict[str, str]:
+    """libtpu's variables for one process on each device, from those of torchrun and of the TPU host."""
     local = int(environment.get("LOCAL_WORLD_SIZE", 1))
     hosts = int(environment.get("WORLD_SIZE", local)) // local
     names = environment.get("TPU_WORKER_HOSTNAMES", "").split(",") if hosts > 1 else ["localhost"]
     host = int(environment.get("TPU_WORKER_ID", environment.get("GROUP_RANK", 0))) if hosts > 1 else 0
     ports = range(_FIRST_TPU_PORT, _FIRST_TPU_PORT + local)
-    own = {"TPU_VISIBLE_CHIPS": str(chip), "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    one, visible = ("1,1,1,1", "TPU_VISIBLE_DEVICES") if has_chiplets else ("1,1,1", "TPU_VISIBLE_CHIPS")
+    own = {visible: str(chip), "TPU_CHIPS_PER_PROCESS_BOUNDS": one, "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     if local * hosts == 1:
-        return own | {"TPU_PROCESS_BOUNDS": "1,1,1"}
+        return own | {"TPU_PROCESS_BOUNDS": one}
     if len(names) != hosts and "TPU_PROCESS_ADDRESSES" not in environment:
         raise RuntimeError(f"limber needs the TPU's {hosts} hosts, in order, in TPU_WORKER_HOSTNAMES")
+    bounds = environment.get("TPU_PROCESS_BOUNDS")
     return own | {
-        "TPU_PROCESS_BOUNDS": environment.get("TPU_PROCESS_BOUNDS") or _process_bounds(environment, local, hosts),
+        "TPU_PROCESS_BOUNDS": bounds
+        or _process_bounds(environment, local >> has_chiplets, hosts) + ",2" * has_chiplets,
         "TPU_PROCESS_ADDRESSES": ",".join(f"{name}:{port}" for name in names for port in ports),
         "TPU_PROCESS_PORT": str(_FIRST_TPU_PORT + chip),
         "CLOUD_TPU_TASK_ID": str(host * local + chip),
@@ -92,7 +101,7 @@ def _process_bounds(environment: Mapping[str, str], local: int, hosts: int) -> s
     of_hosts = _bounds(environment.get("TPU_HOST_BOUNDS", "1,1,1") if hosts > 1 else "1,1,1")
     if (math.prod(of_chips), math.prod(of_hosts)) != (local, hosts):
         raise RuntimeError(
-            f"limber cannot lay out {local} processes on each of {hosts} TPU hosts. Start one for each chip, and set "
+            f"limber cannot use {local} chips on each of {hosts} TPU hosts. Start a process for each device, and set "
             "TPU_CHIPS_PER_HOST_BOUNDS and TPU_HOST_BOUNDS to the slice's, or set TPU_PROCESS_BOUNDS yourself."
         )
     return ",".join(str(a * b) for a, b in zip(of_chips, of_hosts, strict=True))

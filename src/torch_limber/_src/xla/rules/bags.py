@@ -75,9 +75,7 @@ def embedding_bag(
     return jnp.where(sizes[:, None] > 0, maxima, 0), bags, sizes, take(rows, first, 0)
 
 
-def _table_form(grad: Form, num_weights: Size, sparse: bool) -> Form:
-    if sparse:
-        raise NotImplementedError("limber has no sparse tensors: use sparse=False for an embedding's gradient")
+def _table_form(grad: Form, num_weights: Size) -> Form:
     return dense_form(grad.dtype, (num_weights, grad.sizes[1]))
 
 

@@ -7,7 +7,7 @@ linear in the lengths. Its loops end at the true lengths, and at the diagonal wh
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -51,7 +51,7 @@ class Dropout(NamedTuple):
     p: Scalar
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """A stretch of the queries or of the keys."""
 
     start: Array
@@ -70,20 +70,23 @@ class _Block(NamedTuple):
 
 
 class _Blocks:
-    def __init__(self, x: Extent) -> None:
+    def __init__(self, x: Extent, length: int) -> None:
         self._size, self._capacity = x.sizes[2], x.capacities[2]
-        even = math.ceil(self._capacity / math.ceil(self._capacity / _BLOCK))
+        even = math.ceil(self._capacity / math.ceil(self._capacity / length))
         self._length = min(math.ceil(even / _TILE) * _TILE, self._capacity)
 
-    def __getitem__(self, index: Array) -> _Block:
+    def __getitem__(self, index: Array) -> Block:
         start = jnp.minimum(index * self._length, self._capacity - self._length)
         positions = start + lax.iota(np.int32, self._length)
-        return _Block(start, positions, (positions >= index * self._length) & (positions < self._size))
+        return Block(start, positions, (positions >= index * self._length) & (positions < self._size))
 
     def count(self, end: Integer | None = None) -> Array:
         """How many blocks reach the true length, or `end` if that comes first."""
         size = cast(self._size if end is None else jnp.minimum(self._size, end), np.int32)
         return (size + self._length - 1) // self._length
+
+    def index_of(self, position: Array) -> Array:
+        return cast(position, np.int32) // self._length
 
 
 class _Row(NamedTuple):
@@ -119,10 +122,11 @@ class Blockwise:
     is_causal: bool
     scale: Scalar | None
     dropout: Dropout | None = None
+    block_length: ClassVar[int] = _BLOCK
 
     def __post_init__(self) -> None:
         self._q, self._k, self._v = (x.filled(0, along=(2, 3)) for x in (self.query, self.key, self.value))
-        self._queries, self._keys = _Blocks(self.query), _Blocks(self.key)
+        self._queries, self._keys = _Blocks(self.query, self.block_length), _Blocks(self.key, self.block_length)
         self._heads, self._dtype = self.key.capacities[1], widened(self.query.dtype)
         self._scale = cast(scale_for(self.query, self.scale), self._dtype)
         if self.mask is not None:
@@ -134,15 +138,15 @@ class Blockwise:
     def _by_query(self, formula: str, a: Array, b: Array) -> Array:
         return product(formula, a, b, self._heads).reshape(*a.shape[:3], -1)
 
-    def _scores(self, rows: _Block, columns: _Block) -> Array:
+    def _scores(self, rows: Block, columns: Block) -> Array:
         scores = self._by_query("bhqd,bhkd->bhqk", rows.of(self._q), columns.of(self._k)) * self._scale
         scores = masked(scores, None if self.mask is None else columns.of(rows.of(self.mask, _QUERIES), _KEYS))
-        is_seen = rows.is_own[:, None] & columns.is_own
-        if self.is_causal:
-            is_seen &= columns.positions <= rows.positions[:, None]
-        return jnp.where(is_seen, scores, -np.inf)
+        return jnp.where(rows.is_own[:, None] & columns.is_own & self._sees(rows, columns), scores, -np.inf)
 
-    def _dropped(self, rows: _Block, columns: _Block, x: Array) -> Array:
+    def _sees(self, rows: Block, columns: Block) -> Array | bool:
+        return columns.positions <= rows.positions[:, None] if self.is_causal else True
+
+    def _dropped(self, rows: Block, columns: Block, x: Array) -> Array:
         """The very elements go that `dropout` would take from all the weights at once."""
         if self.dropout is None:
             return x
@@ -151,17 +155,18 @@ class Blockwise:
         kept = is_kept(self.dropout.key, index * self.key.sizes[2] + columns.positions, keep)
         return x * jnp.where(kept, 1 / cast(keep, x.dtype), 0)
 
-    def _key_blocks(self, rows: _Block) -> Array:
-        return self._keys.count(rows.positions[-1] + 1 if self.is_causal else None)
+    def _key_blocks(self, rows: Block) -> tuple[Array, Array]:
+        """Where the blocks of keys begin and end that some queries may see."""
+        return jnp.int32(0), self._keys.count(rows.positions[-1] + 1 if self.is_causal else None)
 
-    def _empty_row(self, rows: _Block) -> _Row:
+    def _empty_row(self, rows: Block) -> _Row:
         zeros = self._zeros(len(rows.positions), 1)
         return _Row(zeros - np.inf, zeros)
 
     def result(self) -> tuple[Array, Array]:
         """And the log-sum-exp of each query's scores."""
 
-        def attend(rows: _Block, index: Array, state: tuple[_Row, Array]) -> tuple[_Row, Array]:
+        def attend(rows: Block, index: Array, state: tuple[_Row, Array]) -> tuple[_Row, Array]:
             columns = self._keys[index]
             row, weights, shrunk = state[0].extended(self._scores(rows, columns))
             mixed = self._by_query("bhqk,bhkd->bhqd", self._dropped(rows, columns, weights), columns.of(self._v))
@@ -170,7 +175,7 @@ class Blockwise:
         def for_queries(index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
             rows = self._queries[index]
             start = self._empty_row(rows), self._zeros(len(rows.positions), self._v.shape[3])
-            row, mixed = lax.fori_loop(np.int32(0), self._key_blocks(rows), functools.partial(attend, rows), start)
+            row, mixed = lax.fori_loop(*self._key_blocks(rows), functools.partial(attend, rows), start)
             highest, total = row.finished()
             return rows.added(results[0], mixed / total), rows.added(results[1], highest + jnp.log(total))
 
@@ -178,20 +183,20 @@ class Blockwise:
         mixed, log_total = lax.fori_loop(np.int32(0), self._queries.count(), for_queries, start)
         return mixed, log_total[..., 0]
 
-    def _row(self, rows: _Block) -> _Row:
+    def _row(self, rows: Block) -> _Row:
         """Found again, since a log-sum-exp loses the sum beside a large negative mask."""
 
         def extend(index: Array, row: _Row) -> _Row:
             return row.extended(self._scores(rows, self._keys[index]))[0]
 
-        return lax.fori_loop(np.int32(0), self._key_blocks(rows), extend, self._empty_row(rows)).finished()
+        return lax.fori_loop(*self._key_blocks(rows), extend, self._empty_row(rows)).finished()
 
     def gradients(self, grad: Padded, result: Array, of_mask: bool = False) -> list[Array]:
         """Of the query, the key and the value, and of the mask if that is asked for."""
         g = grad.filled(0, along=(2, 3))
         expected = jnp.sum(grad.where_real(cast(g, self._dtype) * result, 0, along=(2, 3)), 3, keepdims=True)
 
-        def visit(rows: _Block, row: _Row, index: Array, totals: list[Array]) -> list[Array]:
+        def visit(rows: Block, row: _Row, index: Array, totals: list[Array]) -> list[Array]:
             columns = self._keys[index]
             weights = jnp.exp(self._scores(rows, columns) - row.highest) * (1 / row.total)
             slopes = self._dropped(rows, columns, self._by_query("bhqd,bhkd->bhqk", rows.of(g), columns.of(self._v)))
@@ -207,13 +212,13 @@ class Blockwise:
         def for_queries(index: Array, totals: list[Array]) -> list[Array]:
             rows = self._queries[index]
             step = functools.partial(visit, rows, self._row(rows))
-            return lax.fori_loop(np.int32(0), self._key_blocks(rows), step, totals)
+            return lax.fori_loop(*self._key_blocks(rows), step, totals)
 
         arrays = [self._q, self._k, self._v, *([self.mask] if of_mask and self.mask is not None else [])]
         start = [jnp.zeros(x.shape, self._dtype) for x in arrays]
         return lax.fori_loop(np.int32(0), self._queries.count(), for_queries, start)
 
-    def _added_to_mask(self, total: Array, rows: _Block, columns: _Block, slopes: Array) -> Array:
+    def _added_to_mask(self, total: Array, rows: Block, columns: Block, slopes: Array) -> Array:
         shared = [axis for axis, length in enumerate(total.shape) if length == 1]
         part = self.query.where_real(slopes, 0, along=(0, 1)).sum(shared, keepdims=True)
         corner = [jnp.int32(0), jnp.int32(0), rows.start, columns.start]  # along a shared axis a start is clamped to 0
