@@ -45,7 +45,7 @@ bench-calls: $(VENV)/with-bench
 	$(BIN)/python -m benchmarks.calls $(ARGS)
 
 checkup: $(VENV)/with-test
-	$(BIN)/python -m benchmarks.checkup $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.checkup $(ARGS)
 
 zoo: $(VENV)-zoo/installed
 	$(VENV)-zoo/bin/python -m benchmarks --workloads zoo --backends limber --steps 60 --patience 600 --cold-only \

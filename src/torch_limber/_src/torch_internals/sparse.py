@@ -63,7 +63,7 @@ def serve(name: str, ops: Sequence[Op], kernel: Kernel) -> None:
     for key, cpu_key in _KEYS.items():
         for op in ops:
             registration.register_kernel(op, key, functools.partial(kernel, op))
-        for packet in map(aten.__getattr__, _GENERIC):
+        for packet in (getattr(aten, generic) for generic in _GENERIC):
             op = packet.memory_format if packet is aten.empty else packet.default
             if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), cpu_key):
                 registration.register_kernel(op, key, functools.partial(op._op_dk, getattr(_Key, cpu_key)))
