@@ -102,11 +102,6 @@ def test_a_typed_storage_can_be_copied():
     assert [duplicate(storage).cpu().tolist() for duplicate in (copy.deepcopy, copy.copy)] == [[0, 1, 2]] * 2
 
 
-def test_a_compressed_sparse_tensor_is_refused_at_once():
-    with pytest.raises(NotImplementedError, match="sparse"):
-        torch.eye(2).to_sparse_csr().to(DEV)
-
-
 def test_another_process_gets_a_copy_unless_sharing_was_asked_for():
     layer = nn.Linear(2, 2).to(DEV)
     received = ForkingPickler.loads(ForkingPickler.dumps(layer))

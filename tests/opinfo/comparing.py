@@ -20,10 +20,11 @@ with torch.backends.__allow_nonbracketed_mutation():
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.testing._internal.common_modules import module_db
     from torch.testing._internal.common_optimizers import optim_db
+    from torch.testing._internal.opinfo.definitions.nested import njt_op_db
 hypothesis.settings.load_profile("seeded")
 
 OTHER_DTYPES = (torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float64, torch.complex64)
-#: These take or make sparse tensors, or exist only for CUDA.
+#: These are for the sweep of sparse tensors, or exist only for CUDA.
 _FOREIGN = ("sparse.", "to_sparse", "jiterator", "torch._scaled_mm")
 #: Their values are unwritten, unless deterministic mode is on.
 UNWRITTEN = ("empty", "new_empty", "resize_")
@@ -44,6 +45,8 @@ def name_of(op):
 
 
 OPERATORS = {name_of(op): op for op in op_db if op.supported_dtypes("cpu") and not op.name.startswith(_FOREIGN)}
+WITH_SPARSE = {name_of(op): op for op in op_db if op.supports_sparse or op.supports_sparse_csr}
+WITH_JAGGED = {name_of(op): op for op in njt_op_db if op.supports_njt and op.supported_dtypes("cpu")}
 MODULES = {entry.name: entry for entry in module_db}
 OPTIMIZERS = {entry.name: entry for entry in optim_db}
 
@@ -81,7 +84,7 @@ def samples_of(op, dtype, seed, grad=False):
             yield sample
 
 
-def _with_dynamic_size(data, dim, counts):
+def with_dynamic_size(data, dim, counts):
     """A prefix of a longer tensor, as long as a mask's count. That compiles much faster than indexing with the mask."""
     size = data.size(dim)
     if size not in counts:
@@ -104,7 +107,7 @@ def moved(op, sample, device, dynamic=None):
             return leaf
         data = leaf.detach().clone()
         is_static = dynamic is None or device == "cpu" or not data.dim()
-        data = data.to(device) if is_static else _with_dynamic_size(data, dynamic, counts)
+        data = data.to(device) if is_static else with_dynamic_size(data, dynamic, counts)
         return data.requires_grad_(leaf.requires_grad)
 
     return tree_map(move, sample, is_leaf=lambda node: isinstance(node, PackedSequence))
@@ -143,6 +146,11 @@ def _accumulated(result, sample):
     return [t.grad for t in tensors(sample) if t.requires_grad]
 
 
+def has_open_values(op):
+    is_open = op.name.startswith(_OPEN_VALUES) and not op.name.endswith(("svdvals", "eigvalsh"))
+    return is_open or (op.name.startswith(UNWRITTEN) and not torch.are_deterministic_algorithms_enabled())
+
+
 def assert_same(op, got, want, tolerance, with_strides):
     got, want = tree_leaves(got), tree_leaves(want)
     assert len(got) == len(want)
@@ -153,9 +161,7 @@ def assert_same(op, got, want, tolerance, with_strides):
         host = ours.detach().cpu()
         assert (host.shape, host.dtype) == (theirs.shape, theirs.dtype)
         assert not with_strides or strides(ours) == strides(theirs)
-        is_open = op.name.startswith(_OPEN_VALUES) and not op.name.endswith(("svdvals", "eigvalsh"))
-        is_open |= op.name.startswith(UNWRITTEN) and not torch.are_deterministic_algorithms_enabled()
-        if not (is_open or (position and op.name in _OPEN_INDICES and want[0].dtype != torch.float32)):
+        if not (has_open_values(op) or (position and op.name in _OPEN_INDICES and want[0].dtype != torch.float32)):
             torch.testing.assert_close(host, theirs.detach(), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 

@@ -26,7 +26,7 @@ IN_KEY = {
 
 #: The same as `GAPS`, for `test_modules.py`, `test_optimizers.py`, `test_deterministic.py` and `test_overlap.py`.
 MODULE_GAPS = {}
-OPTIMIZER_GAPS = {"SparseAdam": dict.fromkeys(["default", "errors"], "sparse tensors are refused")}
+OPTIMIZER_GAPS = {}
 DETERMINISTIC_GAPS = {"chalf": {"deterministic": GAPS["chalf"]["static"]}}
 OVERLAP_GAPS = {
     name: {"out": "the device gives the right result where a copy inside the CPU's kernel refuses"}

@@ -5,6 +5,7 @@ failure, and goes on from there the next time. OPINFO_SEED draws other samples a
 sweeps with the default seed writes the page.
 """
 
+import collections
 import itertools
 import os
 import pathlib
@@ -49,10 +50,12 @@ finds a read in your own program.
 
 class Observations:
     def __init__(self):
-        self.rows = {}
+        self.rows, self.verdicts = {}, collections.Counter()
 
     def pytest_runtest_logreport(self, report):
         self.rows.update({row[0]: row[1:] for key, row in report.user_properties if key == "operator"})
+        for key, verdicts in report.user_properties:
+            self.verdicts.update(map(" and ".join, verdicts) if key == "verdicts" and report.when == "call" else ())
 
 
 def _table(heading, rows):
@@ -92,6 +95,8 @@ def main(arguments):
     paths, options = [sweeps[name] for name in chosen or sweeps], arguments[len(chosen) :]
     seen = Observations()
     status = pytest.main([*paths, "-q", "--tb=line", *options], plugins=[seen])
+    for verdict, count in sorted(seen.verdicts.items()):
+        print(f"{count} samples are {verdict}")
     is_narrowed = chosen or any(
         option.startswith(("-k", "-x", "--lf", "--sw", "--maxf", "--des")) for option in options
     )

@@ -115,12 +115,8 @@ def test_autocast_picks_the_cpus_dtypes():
         (lambda: torch.zeros(2, dtype=torch.complex32, device=DEV), "complex32"),
         (lambda: torch.ones(4, dtype=torch.uint8, device=DEV).view(torch.bits8), "bits8"),
         (lambda: torch.empty(2, dtype=torch.qint8, device=DEV), "(?i)qint8|quantized"),
-        (lambda: torch.eye(2).to_sparse().to(DEV), "(?i)sparse"),
-        (lambda: torch.eye(2).to_sparse_csr().to(DEV) * 2, "(?i)sparse"),
-        (lambda: torch.ones(2, device=DEV).to_sparse(), "(?i)sparse"),
         (lambda: torch.ones(2, 2, device=DEV).copy_(torch.eye(2).to_sparse()), "(?i)sparse"),
-        (lambda: torch.zeros(2, layout=torch.sparse_coo, device=DEV), "(?i)sparse"),
-        (lambda: nn.Embedding(3, 2, sparse=True).to(DEV)(torch.tensor([0]).to(DEV)).sum().backward(), "(?i)sparse"),
+        (lambda: torch.zeros_like(torch.ones(2, device=DEV), layout=torch.sparse_coo), "(?i)sparse"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,7 +10,8 @@ from support import DEV, assert_like_cpu, counting, noise, to_host
 
 import torch_limber
 from torch_limber._src import caches, tuning
-from torch_limber._src.runtime.cache import disk, loaded
+from torch_limber._src.runtime import loaded
+from torch_limber._src.runtime.cache import disk
 
 pytestmark = pytest.mark.unit(None)
 

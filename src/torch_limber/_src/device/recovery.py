@@ -33,7 +33,7 @@ def _tidy_autograd(void: set[Value]) -> None:
     with tensors.without_torch_function():
         for tensor in [found for found in gc.get_referrers(*kinds) if type(found) in kinds]:
             grad = tensor.grad if _is_leaf(tensor) else None
-            parts = sparse.parts(grad) if sparse.is_sparse(grad) else [grad]
+            parts = sparse.parts(grad) if grad is not None and sparse.is_sparse(grad) else [grad]
             if any(isinstance(part, LimberTensor) and part._storage.value.error is not None for part in parts):
                 tensor.grad = None
             if getattr(tensor, "_storage", None) in restored:

@@ -78,7 +78,7 @@ def _laid_out_like(query: Tensor, result: Tensor) -> Tensor:
 
 
 def _by_blocks(attend: Callable[[Tensor, int], Sequence[Tensor]], query: Tensor, keys: int) -> Sequence[Tensor]:
-    """A long query goes block by block. Each is a cut, and is done again in backward, so one's scores exist at a time."""
+    """A long query goes block by block, each a cut that backward repeats, so that one's scores exist at a time."""
     work, pairs = pending.current(), query.shape[2] * keys
     if typical(unwrapped(pairs)) <= MOST_PAIRS or not (work.tape.is_real and autograd.is_reverse_only()):
         return attend(query, 0)

@@ -22,7 +22,8 @@ def resolve(op: Op) -> Handler:
     rest = deterministic.with_refusal(op, _without_our_decomposition(op))
     handler = _first(DECOMPOSITIONS[op], rest) if op in DECOMPOSITIONS else rest
     has_options = any(p.name == "device" and p.is_keyword for p in operators.parameters(op))
-    return with_options(op, handler) if has_options and not operators.implicit_kernel(op) else handler
+    is_made_of_parts = operators.implicit_kernel(op) or "sparse" in operators.base_name(op)
+    return with_options(op, handler) if has_options and not is_made_of_parts else handler
 
 
 def is_supported(op: Op) -> bool:

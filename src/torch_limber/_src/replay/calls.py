@@ -64,10 +64,8 @@ def _scan(items: Iterable[Any], tape: Tape | None, values: list[Value]) -> _Key:
         elif kind is LimberTensor or kind is DynamicTensor:
             value = item._storage.value
             is_static = kind is LimberTensor and item._scope is None
-            if not (
-                is_static
-                or (item._scope is tape and tape and not tape.facts and (value.tape is tape or not value.form.symbolic))
-            ):
+            is_ours = tape is not None and item._scope is tape and not tape.facts
+            if not (is_static or (is_ours and (value.tape is tape or not value.form.symbolic))):
                 raise Unkeyed
             key += kind, is_static, values.index(value) if value in values else None, item._form, value.form
             values.append(value)
@@ -93,12 +91,13 @@ def replayed(usual: Kernel, *, is_above: bool = True, is_composite: bool = True)
         elif _is_deterministic() or not work:
             return usual(*args, **kwargs)
         with _lock:
-            tape, values = work.tape, []
+            tape = work.tape
+            values: list[Value] = []
             scope = None if is_above else tape
             try:
-                key = usual, tape.is_real, _is_inferring(), _default_dtype(), _scan(args, scope, values)
+                key: _Key = usual, tape.is_real, _is_inferring(), _default_dtype(), _scan(args, scope, values)
                 if kwargs:
-                    key += *kwargs, _scan(kwargs.values(), scope, values)
+                    key += *kwargs.keys(), _scan(kwargs.values(), scope, values)
                 if is_composite:
                     key += tuple(map(_any_requires_grad, args))
                 effect = _effects[key]
@@ -203,7 +202,7 @@ _MOSTLY_IDLE = ("type_as", "requires_grad_")
 
 
 def install() -> None:
-    LimberTensor.__torch_dispatch__ = staticmethod(_dispatch)  # type: ignore[method-assign, assignment]
+    LimberTensor.__torch_dispatch__ = staticmethod(_dispatch)
     for name, is_composite in (operators.tensor_methods() | {name: "matmul" in name for name in _SPECIAL}).items():
         if (usual := getattr(torch.Tensor, name, None)) and name not in (*vars(LimberTensor), *_MOSTLY_IDLE):
             setattr(LimberTensor, name, functools.wraps(usual)(replayed(usual, is_composite=is_composite)))

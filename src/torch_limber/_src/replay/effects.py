@@ -13,7 +13,7 @@ import dataclasses
 import enum
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 
@@ -242,7 +242,7 @@ class Listener:
         self.noisy.add(self._function)
 
     def __enter__(self) -> None:
-        self._filters: Any = warnings.filters
+        self._filters = cast(list[object], warnings.filters)
         self._filters.insert(0, ("ignore", self, Warning, None, 0))
 
     def __exit__(self, *_: object) -> None:

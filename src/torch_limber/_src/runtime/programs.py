@@ -13,8 +13,7 @@ from ..policy import budget
 from ..sites import Site
 from ..xla.plan import Plan
 from ..xla.program import Program
-from . import compiler, report
-from .cache import loaded
+from . import compiler, loaded, report
 from .cache.archive import Archive
 
 

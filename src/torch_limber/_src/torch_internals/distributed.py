@@ -32,7 +32,7 @@ class NamedGroup(dist.ProcessGroup):
         return self
 
     @property
-    def _device_types(self) -> list[torch.device]:  # type: ignore[override]
+    def _device_types(self) -> list[torch.device]:
         return [torch.device(torch._C._get_privateuse1_backend_name()), torch.device("cpu")]
 
     def _start_coalescing(self, device: torch.device) -> None:

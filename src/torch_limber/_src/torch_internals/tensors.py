@@ -10,7 +10,7 @@ import torch.utils._pytree
 from . import patches, patching
 from .hooks import unseen_by_dynamo
 
-make_wrapper = torch.Tensor._make_wrapper_subclass
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 any_requires_grad = torch._C._any_requires_grad
 share_storage = torch._functionalize_unsafe_set
 get_data = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]

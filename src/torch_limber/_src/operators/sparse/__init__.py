@@ -1,4 +1,4 @@
-"""Sparse tensors, as PyTorch's own, over this device's dense tensors. The number of entries is a size like any other."""
+"""PyTorch's sparse tensors, over this device's dense ones. The number of entries is a size like any other."""
 
 from . import arithmetic, conversion, embeddings, products, reductions, table
 

@@ -48,7 +48,7 @@ def _sum(x: Tensor, dim: Sequence[int] | None, keepdim: bool = False, dtype: tor
 
 @for_sparse(aten._sparse_sum_backward.default)
 def _sum_backward(grad: Tensor, x: Tensor, dim: Sequence[int]) -> Tensor:
-    own, axes = Entries.of(x), wrap_dims(dim, x.dim()) if dim else []
+    own, axes = Entries.of(x := x.coalesce()), wrap_dims(dim, x.dim()) if dim else []
     rest = _without(own, axes)
     values = rest.found_in(Entries.of(grad))[1] if sparse.is_sparse(grad) else read_at(grad, rest.indices)
     for axis in sorted(axis for axis in axes if axis >= own.rank):

@@ -2,11 +2,11 @@
 
 import weakref
 
-from ... import tuning
-from ...xla.plan import Plan
-from ...xla.program import Executable, Interface, Program
-from .. import compiler, locking, report
-from . import executables
+from .. import tuning
+from ..xla.plan import Plan
+from ..xla.program import Executable, Interface, Program
+from . import compiler, locking, report
+from .cache import executables
 
 _programs: weakref.WeakSet[Program] = weakref.WeakSet()
 
