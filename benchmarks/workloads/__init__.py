@@ -9,6 +9,7 @@ from .large import LlamaDecoding, LlamaTraining, MixtralTraining
 from .narrow import DeepBert, DeepConvnet, DeepDecoding
 from .pretrained import Embedding, FineTuning, Generation, GenerationInBfloat16, Speech, Vision
 from .selection import FilteredMLP, MixtureOfExperts, TripletMining
+from .sparse import ClickModel, JaggedEncoder, SparseAttention
 from .zoo import LIBRARIES
 
 _REGULAR: dict[str, type[Workload]] = {
@@ -33,6 +34,11 @@ _IRREGULAR: dict[str, type[Workload]] = {
     "power_iteration": PowerIteration,
 }
 _NARROW: dict[str, type[Workload]] = {"deep_bert": DeepBert, "deep_decoding": DeepDecoding, "deep_convnet": DeepConvnet}
+_SPARSE: dict[str, type[Workload]] = {
+    "jagged_encoder": JaggedEncoder,
+    "click_model": ClickModel,
+    "sparse_attention": SparseAttention,
+}
 _LARGE: dict[str, type[Workload]] = {
     "llama_training": LlamaTraining,
     "llama_decoding": LlamaDecoding,
@@ -53,10 +59,11 @@ FAMILIES = {
     "regular": _REGULAR,
     "irregular": _IRREGULAR,
     "narrow": _NARROW,
+    "sparse": _SPARSE,
     "pretrained": _PRETRAINED,
     "large": _LARGE,
     "zoo": _ZOO,
 }
 #: Those that need no download, no environment of their own and no accelerator.
-OWN = _REGULAR | _IRREGULAR | _NARROW
+OWN = _REGULAR | _IRREGULAR | _NARROW | _SPARSE
 WORKLOADS = OWN | _PRETRAINED | _LARGE | _ZOO

@@ -299,6 +299,13 @@ def ddp_with_unused_parameters():
 
 
 @scenario
+def ddp_with_sparse_gradients():
+    model = DistributedDataParallel(nn.Embedding(9, 1, sparse=True).to(DEV))
+    model(torch.tensor([[1, 4], [4, 7, 7]][rank], device=DEV)).sum().backward()
+    same(model.module.weight.grad.to_dense(), torch.tensor([0, 0.5, 0, 0, 1, 0, 0, 1, 0])[:, None])
+
+
+@scenario
 def ddp_around_traces():
     model = DistributedDataParallel(Net().to(DEV), find_unused_parameters=True, gradient_as_bucket_view=True)
     torch_limber.reset_metrics()

@@ -122,3 +122,73 @@ def test_a_peft_adapter_trains_saves_and_merges(tmp_path):
     torch.testing.assert_close(to_host(dict(merged.state_dict())), reference.merge_and_unload().state_dict())
     on_the_cpu = peft.PeftModel.from_pretrained(tiny_model(), tmp_path)  # its weights still go by way of the device
     torch.testing.assert_close(on_the_cpu.merge_and_unload().state_dict(), to_host(dict(merged.state_dict())))
+
+
+def test_a_loaded_model_trains_with_the_kernels_package_installed(tmp_path):
+    pytest.importorskip("kernels")
+    tiny_model().save_pretrained(tmp_path)
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEV).train(), ROWS[0]["input_ids"][None]
+    torch.testing.assert_close(model(ids.to(DEV), labels=ids.to(DEV)).loss.cpu(), tiny_model()(ids, labels=ids).loss)
+
+
+def test_a_static_cache_streams_from_another_thread():
+    prompt, tokenizer = torch.tensor([[0, 1, 5]]), tiny_tokenizer()
+    done = follow("Streaming and static caches", model=tiny_model().eval().to(DEV), prompt=prompt, tokenizer=tokenizer)
+    assert done.text == tokenizer.decode(tiny_model().eval().generate(prompt, max_new_tokens=4)[0, 3:])
+
+
+def test_sentence_transformers_embeds_as_on_the_cpu(tmp_path):
+    library, tokenizer = pytest.importorskip("sentence_transformers"), tiny_tokenizer()
+    tokenizer.pad_token, tokenizer.model_input_names = "h", ["input_ids", "attention_mask"]
+    config = transformers.BertConfig(vocab_size=8, hidden_size=12, num_hidden_layers=1, intermediate_size=8)
+    for part in (transformers.BertModel(config), tokenizer):
+        part.save_pretrained(tmp_path)
+    sentences = ["a b c", "d", "e f"]
+    got = follow("sentence-transformers", checkpoint=str(tmp_path), sentences=sentences).vectors
+    assert torch_limber.metrics().executions
+    torch.testing.assert_close(got, library.SentenceTransformer(str(tmp_path), device="cpu").encode(sentences))
+
+
+def test_a_quantized_checkpoint_comes_back_on_the_device(tmp_path):
+    pytest.importorskip("torchao")
+    model, other = (torch.nn.Sequential(torch.nn.Linear(32, 8)) for _ in range(2))
+    want = model(x := torch.randn(3, 32))
+    other.load_state_dict(follow("torchao", model=model, path=tmp_path / "file").weights, assign=True)
+    assert torch.equal(other(x.to(DEV)), model(x.to(DEV)))
+    torch.testing.assert_close(other(x.to(DEV)).cpu(), want, rtol=0, atol=0.02)
+
+
+def test_trl_fine_tunes_as_on_the_cpu(tmp_path):
+    trl, datasets, tokenizer = pytest.importorskip("trl"), pytest.importorskip("datasets"), tiny_tokenizer()
+    from accelerate.state import AcceleratorState
+
+    tokenizer.pad_token, tokenizer.eos_token = "h", "g"
+    dataset = datasets.Dataset.from_dict({"text": ["a b c", "d e", "f a b c d", "b b"]})
+    steps = {"max_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 0.1, "optim": "sgd", "bf16": False}
+    options = {"output_dir": str(tmp_path), "save_strategy": "no", "report_to": [], **steps}
+    reference = trl.SFTTrainer(
+        tiny_model(), trl.SFTConfig(**options), train_dataset=dataset, processing_class=tokenizer
+    )
+    reference.train()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    model = follow("TRL", model=tiny_model(), options=options, dataset=dataset, tokenizer=tokenizer).trainer.model
+    assert model.device.type == DEV and not torch.equal(reference.model.lm_head.weight, tiny_model().lm_head.weight)
+    torch.testing.assert_close(model.lm_head.weight.cpu(), reference.model.lm_head.weight)
+
+
+def test_a_late_error_in_a_model_names_the_line_that_called_it():
+    model = tiny_model().to(DEV)
+    with pytest.raises(IndexError, match=r"(?s)modeling_llama\.py.*test_hugging_face\.py"):
+        model(torch.tensor([[1, 777]]).to(DEV)).logits.cpu()
+
+
+def test_a_cache_stays_on_the_device_whatever_requests_came_before():
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=128, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = transformers.LlamaForCausalLM(config).eval().to(DEV)
+    for length in (127, 47, 255):
+        model.generate(torch.full((1, length), 5).to(DEV), min_new_tokens=3, max_new_tokens=3)
+    report = str(torch_limber.explain())
+    assert torch_limber.metrics().downloaded_bytes < 20_000
+    assert len(report.splitlines()) <= 40 and "site-packages" not in report

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -59,3 +60,34 @@ def test_compiles_and_runs_show_in_the_profiler():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         torch.ones(2).to(DEV).cos().cpu()
     assert {"limber::compile", "limber::run", "limber::wait"} <= {event.name for event in profile.events()}
+
+
+def test_the_short_report_ranks_what_cost_the_most_and_says_what_to_do():
+    x = torch.arange(6).to(DEV)
+    for warm in (False, True):
+        torch_limber.reset_metrics()
+        for _ in range(3 if warm else 1):
+            len(x[x > 2])
+    text = str(torch_limber.explain())
+    assert "Use x.shape[0] as it is" in text and "3x" in text and line(-2) in text
+
+
+def test_a_compile_is_logged_with_its_line(caplog):
+    with caplog.at_level("DEBUG", "torch_limber"):
+        torch.ones(3).to(DEV).erfc().cpu()
+    assert any("compiled" in message and line(-1) in message for message in caplog.messages)
+
+
+def test_timed_calls_are_laid_to_their_lines():
+    x = torch.ones(4, 4).to(DEV)
+    with torch_limber.time_calls():
+        y = x @ x
+    assert y.tolist() == [[4] * 4] * 4
+    assert re.search(rf"100% .*{line(-2)}", str(torch_limber.explain()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_one_row_times_a_16_bit_weight_needs_no_copy_of_it(dtype):
+    weight, row = (torch.ones(rows, 512, dtype=dtype).to(DEV) for rows in (4096, 1))
+    assert torch.nn.functional.linear(row, weight)[0, 0].item() == 512
+    assert max(program.interface.footprint for program in report.log.runs) < 1.5 * weight.nbytes

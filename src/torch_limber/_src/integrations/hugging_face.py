@@ -1,5 +1,6 @@
 """Hugging Face's libraries take this device for the accelerator, even in code that never asked for it."""
 
+import importlib
 import os
 from collections.abc import Callable
 from types import TracebackType
@@ -58,8 +59,12 @@ def _has_bf16(usual: Callable[[], bool]) -> bool:
     return NAME in os.environ.get("ACCELERATE_TORCH_DEVICE", "") or usual()
 
 
-def _set_use_kernels(usual: Callable[..., None], model: Any, use_kernels: Any, *args: Any, **kwargs: Any) -> None:
-    usual(model, model.device.type != NAME and use_kernels, *args, **kwargs)
+def _without_kernels(kernelize: Callable[..., Any], model: Any, *, device: Any = None, **options: Any) -> Any:
+    """`kernels` refuses a device that it does not know. With no mapping, it gives each layer its own code back."""
+    if device != NAME:
+        return kernelize(model, device=device, **options)
+    with importlib.import_module("kernels").use_kernel_mapping({}, inherit_mapping=False):
+        return kernelize(model, device="cpu", **options)
 
 
 def _is_capturing(usual: Callable[[], bool]) -> bool:
@@ -73,5 +78,5 @@ def register() -> None:
     patching.apply(
         patches.TRAINER, __post_init__=around(_agree_on_a_device), is_torch_bf16_gpu_available=around(_has_bf16)
     )
-    patching.apply(patches.TRANSFORMERS_KERNELS, set_use_kernels=around(_set_use_kernels))
+    patching.apply(patches.TRANSFORMERS_KERNELS, _kernels_kernelize=around(_without_kernels))
     patching.apply(patches.TRANSFORMERS_CAPTURE, is_cuda_stream_capturing=lambda usual: lambda: _is_capturing(usual))

@@ -40,7 +40,7 @@ def _unpadded(dense: Tensor, offsets: Sequence[Tensor], total_L: int | None = No
     """Without a total, the number of rows is one that only the device knows."""
     check(len(offsets) == 1, RuntimeError, "only one jagged dimension is supported")
     starts, longest = offsets[0].long(), dense.shape[1]
-    torch._assert_async((starts.diff() <= longest).all(), "a sequence is longer than the padded tensor")
+    aten._assert_async.msg((starts.diff() <= longest).all(), "a sequence is longer than the padded tensor")
     if total_L is None:
         return dense[torch.arange(longest, device=dense.device) < starts.diff()[:, None]]
     positions = torch.arange(total_L, device=dense.device)
@@ -78,6 +78,7 @@ def _refuse_strided(*_: Any, **__: Any) -> NoReturn:
 
 torch.library.register_autograd(_ATTENTION, _backward, setup_context=_save)
 jagged.serve_attention(NAME, _attend)
+jagged.refuse_strided_from_lists(NAME, _refuse_strided)
 for _op in (aten._nested_tensor_from_tensor_list.default, aten._nested_view_from_buffer.default):
     handles(_op)(_refuse_strided)
     registration.register_kernel(_op, "AutogradPrivateUse1", _refuse_strided)  # below it, an error aborts the process

@@ -123,6 +123,8 @@ def scan(
                     f"limber:0 and {item.device}! Move it with .to('limber')."
                 )
             scan([upload(item)], [False], tape, tokens, values, late)
+        elif kind is torch.SymInt and item.node.is_nested_int():
+            raise RuntimeError(f"the size of a jagged axis, {item}, cannot be used as a number")
         else:
             tokens.append(item)
 

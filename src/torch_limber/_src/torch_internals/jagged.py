@@ -1,12 +1,12 @@
 """What limber needs of PyTorch's jagged subclass, which does most of the work by itself."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from . import patches, patching
+from . import patches, patching, registration
 
 
 def serve_attention(name: str, attend: Callable[..., Tensor]) -> None:
@@ -43,3 +43,16 @@ def serve_attention(name: str, attend: Callable[..., Tensor]) -> None:
 def _spans(x: Any) -> Tensor:
     starts = x.offsets()[:-1]
     return torch.stack([starts, x.offsets()[1:] if x.lengths() is None else starts + x.lengths()]).long()
+
+
+def refuse_strided_from_lists(name: str, refuse: Callable[[], NoReturn]) -> None:
+    """A list of CPU tensors reaches no kernel of the device that the call asks for."""
+    op, key = torch.ops.aten._nested_tensor_from_tensor_list.default, torch._C.DispatchKey.BackendSelect
+    below = torch._C._dispatch_keyset_full_after(key)
+
+    def select(keys: torch.DispatchKeySet, tensors: Any, dtype: Any = None, layout: Any = None, *rest: Any) -> Tensor:
+        if rest and rest[0] is not None and rest[0].type == name:
+            refuse()
+        return op.redispatch(keys & below, tensors, dtype, layout, *rest)
+
+    registration.register_kernel(op, key.name, select, with_keyset=True)

@@ -339,9 +339,9 @@ TRAINER = Patch(
 )
 TRANSFORMERS_KERNELS = Patch(
     "a Transformers model on the device looks for no kernels from the hub, which has none for it",
-    {"transformers.modeling_utils:PreTrainedModel.set_use_kernels": optional(takes("self, use_kernels, ..."))},
+    {"transformers.integrations.hub_kernels:_kernels_kernelize": optional(callable)},
     loss="Transformers may need use_kernels=False",
-    after="transformers.modeling_utils",
+    after="transformers.integrations.hub_kernels",
 )
 TRANSFORMERS_CAPTURE = Patch(
     "a Transformers model reads no mask under `to_jax`",

@@ -45,8 +45,8 @@ def _serve_accelerator_api(module: ModuleType, generator: torch.Generator) -> No
     patching.apply(patches.ACCELERATOR, **changes)
 
 
-def register_kernel(op: Op, key: str, kernel: Kernel) -> None:
-    _library(op.namespace).impl(op, kernel, key)
+def register_kernel(op: Op, key: str, kernel: Kernel, with_keyset: bool = False) -> None:
+    _library(op.namespace).impl(op, kernel, key, with_keyset=with_keyset)
 
 
 def fall_through(key: str) -> None:
