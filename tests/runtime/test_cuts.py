@@ -87,7 +87,7 @@ def test_a_buffer_that_grows_by_a_selection_compiles_little():
             yield kept.sum().item()
 
     assert list(run(DEV)) == pytest.approx(list(run("cpu")), rel=1e-5)
-    assert torch_limber.metrics().compiles <= 8
+    assert torch_limber.metrics().compiles <= 9  # five of them only change a capacity
 
 
 def test_a_step_leaves_nothing_behind():

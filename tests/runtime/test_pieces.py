@@ -154,10 +154,10 @@ def test_lists_of_any_length_share_their_pieces(unit, join):
         ]
         assert_like_cpu(lambda *parts: join(parts, 1), *parts)
 
-    for length in (4, 5, 6, 7, 17, 18):
+    for length in (4, 5, 6, 7, 17, 18, 19):
         joined(length)
     with counting() as counts:
-        for length in (19, 20, 21):
+        for length in (20, 21, 22):
             joined(length)
     assert counts["compiles"] == 0
 

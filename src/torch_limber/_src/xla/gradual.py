@@ -173,11 +173,17 @@ def _evaluate(closed: core.ClosedJaxpr, arguments: Sequence[Array]) -> list[Arra
     return list(map(read, closed.jaxpr.outvars))
 
 
+def _keeping_branch(branch: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    return jax.make_jaxpr(lambda *operands: _evaluate(branch, operands))(*branch.in_avals)
+
+
 def _applied(equation: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
     primitive = equation.primitive
     if primitive.name in CALLS:
         return _evaluate(equation.params[CALLS[primitive.name]], operands)
     plain = functools.partial(primitive.bind, **equation.params)
+    if primitive.name == "cond":  # such as the choice of a platform
+        return plain(*operands, branches=tuple(map(_keeping_branch, equation.params["branches"])))
     if primitive.name == "convert_element_type" and operands[0].dtype == jnp.bfloat16:
         operands = [operands[0].astype(jnp.float32)]
     if primitive.name in _KEEPING and operands[0].dtype == jnp.bfloat16:

@@ -89,7 +89,14 @@ def _mul(a: Tensor, b: Any) -> Tensor:
         return with_values(a, own.values * read_at(b.expand(a.shape), own.indices))
     if (a.shape, a.layout, a.sparse_dim()) != (b.shape, b.layout, b.sparse_dim()):
         return NotImplemented
-    is_found, values = (own := own.coalesced()).found_in(Entries.of(b))
+    other = Entries.of(b)
+    if not (own.is_coalesced and other.is_coalesced):  # the CPU keeps all entries of one, and a gradient shows which
+        is_fewer = (own.values.shape[0] < other.values.shape[0]) is True  # and no size is read
+        own, other = (own, other) if other.is_coalesced or (is_fewer and not own.is_coalesced) else (other, own)
+        is_found, values = own.found_in(other)
+        products = torch.where(is_found.view(-1, *[1] * (values.dim() - 1)), own.values * values, False)
+        return own._replace(values=products).like(a)
+    is_found, values = own.found_in(other)
     return own._replace(indices=own.indices[:, is_found], values=(own.values * values)[is_found]).like(a)
 
 
