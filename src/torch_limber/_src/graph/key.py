@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..sites import Site
-from .block import Block, Pattern
+from .block import Block, InnerCall, Pattern
 from .node import Computed, Term
 from .slots import Edge, Slot, position_of, slot_at
 from .tape import Call
@@ -76,6 +76,9 @@ class Graph:
         self._late_format = self.kinds[self.first_late :]
         #: Each call's operator and line in the first run. They name kernels in a profile, and are no part of any key.
         self.sources: Sequence[tuple[str, Site]] = ()
+
+    def __repr__(self) -> str:
+        return repr(Block(list(map(InnerCall, self.patterns, self.edges, self.symbols)), ())).rpartition("\n")[0]
 
     def numbers(self, calls: Sequence[Call]) -> tuple[bytes, bytes]:
         """The numbers of the fragments and of the scalars, for all the graph's calls or for the first few."""
