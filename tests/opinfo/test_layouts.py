@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import random
+import re
 import unittest
 import warnings
 
@@ -20,6 +21,8 @@ import torch_limber
 LAYOUTS = {"coo": torch.sparse_coo, "csr": torch.sparse_csr, "csc": torch.sparse_csc}
 QUICK = {*itertools.product(["sum", "mul", "tanh"], ["coo", "csr", "jagged"]), ("nn.functional.linear", "jagged")}
 SAMPLES = 4
+#: PyTorch's derivative takes a jagged tensor for a strided one, on the CPU too.
+CRASH_IN_BACKWARD = {"split_with_sizes"}
 
 
 def samples_of(name, aspect):
@@ -29,6 +32,11 @@ def samples_of(name, aspect):
     found = []
     with contextlib.suppress(NotImplementedError, unittest.SkipTest):
         found += [(sample.input, sample.args, sample.kwargs) for sample in draw("cpu", comparing.main_dtype(op))]
+    if not found and aspect != "jagged":  # PyTorch's own tests then make the first argument of a dense sample sparse
+        for sample in op.sample_inputs("cpu", comparing.main_dtype(op)):
+            with contextlib.suppress(RuntimeError, IndexError, AttributeError):
+                x = sample.input.masked_fill(torch.rand(sample.input.shape) < 0.3, 0)
+                found.append((x.to_sparse(layout=LAYOUTS[aspect]), sample.args, sample.kwargs))
     random.Random(SEED).shuffle(found)
     return op, found
 
@@ -73,14 +81,14 @@ def outcome(op, sample, grad):
     result = comparing.plain(op, sample)
     if not grad:
         return tree_map(seen, result)
-    loss = sum((x.values() if x.is_nested else x.to_dense()).sin().sum() for x in tree_leaves(result))
+    loss = sum((x.values() if x.is_nested else x.to_dense()).atan().sum() for x in tree_leaves(result))
     leaves = [x for x in comparing.tensors(sample) if x.requires_grad]
     return tree_map(seen, (result, torch.autograd.grad(loss, leaves, allow_unused=True)))
 
 
 def verdict(op, sample, is_padded):
     """With gradients, where the CPU has them. None if the CPU refuses the call."""
-    for grad in (True, False):
+    for grad in (True, False)[op.name in CRASH_IN_BACKWARD :]:
         with contextlib.suppress(Exception):
             want = outcome(op, moved(sample, "cpu", is_padded, grad), grad)
             break
@@ -88,8 +96,8 @@ def verdict(op, sample, is_padded):
         return None
     try:
         got = outcome(op, moved(sample, DEV, is_padded, grad), grad)
-    except NotImplementedError as error:
-        assert "limber" in str(error)
+    except (NotImplementedError, TypeError) as error:
+        assert re.match("limber (has no|computes with no|does not support) ", str(error))
         return "refused"
     if not comparing.has_open_values(op):
         torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)
