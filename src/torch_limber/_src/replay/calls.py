@@ -64,12 +64,12 @@ def _scan(items: Iterable[Any], tape: Tape | None, values: list[Value]) -> _Key:
         elif kind is LimberTensor or kind is DynamicTensor:
             value = item._storage.value
             is_static = kind is LimberTensor and item._scope is None
-            is_ours = tape is not None and item._scope is tape and not tape.facts
+            is_ours = tape is not None and not tape.facts and item._scope is tape
             if not (is_static or (is_ours and (value.tape is tape or not value.form.symbolic))):
                 raise Unkeyed
             key += kind, is_static, values.index(value) if value in values else None, item._form, value.form
             values.append(value)
-        elif tape and kind is torch.SymInt and getattr(item.node, "home", None) is tape and not tape.facts:
+        elif tape and kind is torch.SymInt and not tape.facts and getattr(item.node, "home", None) is tape:
             key += kind, item.node.expr
         else:
             raise Unkeyed
