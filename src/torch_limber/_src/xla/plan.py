@@ -85,10 +85,18 @@ class Grouping:
     @functools.cached_property
     def work(self) -> dict[tuple[Term, ...], int]:
         """A polynomial in the varying sizes: about how many elements a run touches."""
+        return self._polynomial(is_weighed=True)
+
+    @functools.cached_property
+    def elements(self) -> dict[tuple[Term, ...], int]:
+        """Likewise for the elements of its nodes' results, whatever each costs."""
+        return self._polynomial(is_weighed=False)
+
+    def _polynomial(self, is_weighed: bool) -> dict[tuple[Term, ...], int]:
         total: dict[tuple[Term, ...], int] = collections.defaultdict(int)
         for position, pattern in enumerate(self.graph.patterns):
             for node in pattern.nodes:
-                weight = RULES[node.rule].weight
+                weight = RULES[node.rule].weight * is_weighed
                 for shape in [spec.sizes for spec in node.results] + [x.sizes for x in node.operands if weight]:
                     sizes = [self.resolve(size, position) for size in shape]
                     fixed = math.prod(size for size in sizes if isinstance(size, int))
@@ -113,7 +121,10 @@ class Capacities(NamedTuple):
         return term, term
 
     def work(self, grouping: Grouping) -> int:
-        return sum(factor * math.prod(map(self.of, sizes)) for sizes, factor in grouping.work.items())
+        return self.evaluate(grouping.work)
+
+    def evaluate(self, polynomial: dict[tuple[Term, ...], int]) -> int:
+        return sum(factor * math.prod(map(self.of, sizes)) for sizes, factor in polynomial.items())
 
 
 class Plan(NamedTuple):

@@ -51,8 +51,10 @@ class Program:
         self._donated = {leaf: place for place, leaf in enumerate(self._leaves) if leaf in interface.donations}
         self.work, prices = plan.capacities.work(plan.grouping), backend.target().prices
         results = list(map(plan.output, plan.outputs))
+        # A draft's own loops are slow, but not the libraries that it calls for heavy work.
+        elements = plan.capacities.evaluate(plan.grouping.elements) if plan.is_draft else 0
+        slower = elements * prices.element * (prices.draft[1] - 1) if prices.draft else 0
         #: What the budget takes a run to cost; and how much of that goes on being a program apart, and a draft.
-        slower = self.work * prices.element * (prices.draft[1] - 1) if plan.is_draft and prices.draft else 0
         self.lost_as_draft = slower if slower > prices.launch else 0
         self.lost_as_piece = prices.launch + prices.element * tuning.WORK_OF_A_RESULT * sum(x.size for x in results)
         self.seconds = prices.launch + self.work * prices.element
