@@ -191,3 +191,19 @@ def test_a_thread_that_has_ended_keeps_no_buffer():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         value = pool.submit(work).result()
     assert value() is None
+
+
+def test_a_count_near_a_bound_that_changes_shares_its_pieces(cold, unit):
+    unit("pieces")
+
+    def mean_of_nearly_all(length):
+        x = noise(length, seed=length)
+        on_device = x.to(DEV)
+        assert on_device[on_device > -2].mean().item() == pytest.approx(x[x > -2].mean().item(), abs=1e-5)
+
+    for length in (800, 810, 820):
+        mean_of_nearly_all(length)
+    with counting() as counts:
+        for length in (830, 805, 900):
+            mean_of_nearly_all(length)
+    assert counts["compiles"] == 0

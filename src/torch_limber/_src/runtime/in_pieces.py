@@ -52,7 +52,7 @@ class InPieces:
         self._job: Job = weakref.proxy(job)  # which holds this
         self._route, self._keeps_all, self._is_exact = route, keeps_all, varying is None
         self._seen = [seen.counts_at(job.sources[count.position][1]) for count in route.graph.counts]
-        self.rooms: Sequence[int] = self._rooms_for_counts()
+        self.rooms: Sequence[int] = self._rooms_for_counts(varying or set())
         spans = route.spans() if tuning.on.stretches and not keeps_all and debug.unit != "calls" else route.singles()
         if len(self.rooms) < len(self._seen):  # this attempt only finds that count, and the next will know its room
             last = route.order.index(route.graph.counts[len(self.rooms)].position)
@@ -70,7 +70,7 @@ class InPieces:
         }
         self.results[_DONE] = 0
 
-    def _rooms_for_counts(self) -> list[int]:
+    def _rooms_for_counts(self, varying: Set[int]) -> list[int]:
         """They end before the first count that has never been seen, and whose bound is too dear to allocate."""
         graph, is_exact, rooms = self._route.graph, self._is_exact, []
         for count, found in zip(graph.counts, self._seen):
@@ -84,11 +84,9 @@ class InPieces:
                 break
             else:
                 wanted = max(capacity.for_count(found.peak[0], 1), tuning.SMALL_BOUND // 4)
-                rooms.append(
-                    max(found.peak[0], 1)
-                    if is_exact
-                    else int(min(capacity.rung(wanted, 1) + (debug.mode == "poison"), most))
-                )
+                room = capacity.rung(wanted, 1) + (debug.mode == "poison")
+                most = capacity.in_pieces(most) if most in varying else most  # or each bound would be a capacity
+                rooms.append(max(found.peak[0], 1) if is_exact else int(min(room, most)))
         return rooms
 
     def _variant(self, start: int, stop: int) -> tuple[Stretch, Variant]:
