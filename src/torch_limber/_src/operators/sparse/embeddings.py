@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from ...record.dispatch import decomposes
-from .entries import Entries, read_at
+from ...record.recorder import apply
+from ...xla.rules import bags
+from .entries import Entries
 
 aten = torch.ops.aten
-_MEAN, _MAX = 1, 2
+_MAX = 2
 
 
 @decomposes(aten._embedding_bag_backward.default)
@@ -29,9 +31,7 @@ def _bag_backward(
         return NotImplemented
     if scale_grad_by_freq or mode == _MAX:
         raise RuntimeError("embedding_bag: a sparse gradient supports neither scale_grad_by_freq nor the mode 'max'")
-    values = read_at(grad / bag_size[:, None] if mode == _MEAN else grad, offset2bag[None])
-    values = values if per_sample_weights is None else values * per_sample_weights[:, None]
-    values = values.masked_fill(offset2bag[:, None] < 0, 0)
-    is_kept = slice(None) if padding_idx < 0 else indices != padding_idx
-    rows = indices[is_kept].to(torch.int64, copy=True)[None]  # which the forward pass has checked
-    return Entries(rows, values[is_kept], (int(num_weights), grad.shape[1]), False).tensor()
+    rows, values = apply(bags.bag_entries, grad, indices, offset2bag, bag_size, mode, per_sample_weights)
+    if padding_idx >= 0:
+        rows, values = rows[:, indices != padding_idx], values[indices != padding_idx]
+    return Entries(rows, values, (int(num_weights), grad.shape[1]), False).tensor()  # the forward pass has checked them

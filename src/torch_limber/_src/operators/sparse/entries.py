@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from ...runtime import pending
 from ...torch_internals import sparse
 from ...torch_internals.sparse import COO, CSC, CSR
 from ...xla.rules import entries as rules
+from ..counting import size_of
 
 #: The values that hold indices which are checked, and the sizes that they are checked against.
 _checked: weakref.WeakKeyDictionary[Value, tuple[int, ...]] = weakref.WeakKeyDictionary()
@@ -93,27 +93,28 @@ class Entries(NamedTuple):
             keys = keys * self.sizes[axis] + self.indices[axis]
         return keys
 
-    def groups(self) -> tuple[Tensor, Tensor]:
-        """The keys that occur, in order, and each entry's place among them as a row of indices."""
-        keys, places = torch.unique(self.keys(), return_inverse=True)
-        return keys, places[None]
+    def groups(self) -> tuple[Tensor, int]:
+        """Each entry's place among those that differ, in order, as a row of indices; and how many differ."""
+        indices = self.indices if self.rank else self.indices.sum(0, keepdim=True)
+        places, count = apply(rules.entry_groups, indices, self.sizes[: self.rank] or (1,))
+        return places, size_of(count, indices.shape[1], "coalesce")
 
     def coalesced(self) -> Entries:
         if self.is_coalesced:
             return self
-        (keys, places), sizes = self.groups(), self.sizes[: self.rank]
-        rows = [keys // max(math.prod(sizes[axis + 1 :]), 1) % max(size, 1) for axis, size in enumerate(sizes)]
-        indices = torch.stack(rows) if rows else keys.new_empty(0, keys.shape[0])
-        return Entries(indices, summed(places, self.values, (keys.shape[0], *self.values.shape[1:])), self.sizes, True)
+        places, count = self.groups()
+        indices, values = apply(rules.merged_entries, self.indices if self.rank else places, self.values, places, count)
+        return Entries(indices if self.rank else indices[:0], values, self.sizes, True)
 
     def permuted(self, axes: Sequence[int]) -> Entries:
         """The sparse axes come first in `axes`, and any that it leaves out stay."""
         axes = [*axes, *range(len(axes), len(self.sizes))]
         front, back = axes[: self.rank], [axis - self.rank + 1 for axis in axes[self.rank :]]
         is_same = front == sorted(front)
-        indices = self.indices if is_same else torch.stack([self.indices[axis] for axis in front])
-        sizes = tuple([self.sizes[axis] for axis in axes])
-        return Entries(indices, self.values.permute(0, *back), sizes, self.is_coalesced and is_same)
+        indices, values = self.indices, self.values if back == sorted(back) else self.values.permute(0, *back)
+        if not is_same:
+            indices = indices.flip(0) if self.rank == 2 else torch.stack([indices[axis] for axis in front])
+        return Entries(indices, values, tuple([self.sizes[axis] for axis in axes]), self.is_coalesced and is_same)
 
     def dense(self) -> Tensor:
         return summed(self.indices, self.values, self.sizes)
@@ -154,5 +155,4 @@ def summed(indices: Tensor, values: Tensor, sizes: Sequence[int]) -> Tensor:
     """A dense tensor in which each element is the sum of its entries. One of 16 bits is rounded once."""
     if not len(indices):
         return values.sum(0).to(values.dtype)
-    wide = values.float() if values.dtype in (torch.bfloat16, torch.float16) else values
-    return apply(rules.added_at, wide.new_zeros(sizes), indices, wide).to(values.dtype)
+    return apply(rules.summed_at, indices, values, tuple(sizes))

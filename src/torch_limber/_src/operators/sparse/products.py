@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from ...record.recorder import apply
 from ...torch_internals import sparse
 from ...torch_internals.symbolic import check
-from .entries import Entries, read_at, summed, with_values
+from ...xla.rules import entries as rules
+from .entries import Entries, read_at, with_values
 from .table import for_sparse
 
 aten = torch.ops.aten
@@ -29,10 +31,9 @@ def _mm(a: Tensor, b: Tensor) -> Tensor:
     _require_factors(a, b)
     if sparse.is_sparse(a) == sparse.is_sparse(b):
         return NotImplemented
-    entries, dense = (Entries.of(a), b) if sparse.is_sparse(a) else (Entries.of(b).permuted([1, 0]), a.T)
+    entries, dense, inner = (Entries.of(a), b, 1) if sparse.is_sparse(a) else (Entries.of(b), a.T, 0)
     check(entries.rank == 2, RuntimeError, "a product needs a matrix whose dimensions are both sparse")
-    terms = _wide(entries.values)[:, None] * read_at(dense, entries.indices[1:])
-    product = summed(entries.indices[:1], terms, (entries.sizes[0], dense.shape[1])).to(a.dtype)
+    product = apply(rules.entries_times, entries.indices, entries.values, dense, entries.sizes[1 - inner], inner)
     return product if sparse.is_sparse(a) else product.T.contiguous()
 
 

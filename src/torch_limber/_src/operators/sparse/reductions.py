@@ -62,8 +62,8 @@ class _Pools:
     def __init__(self, entries: Entries, dim: int) -> None:
         self._axis = wrap_dim(dim, len(entries.sizes)) - entries.rank + 1
         if self._axis <= 0:
-            keys, self._places = _without(entries, [self._axis + entries.rank - 1]).groups()
-            self._sizes = keys.shape[0], *entries.values.shape[1:]
+            self._places, count = _without(entries, [self._axis + entries.rank - 1]).groups()
+            self._sizes = count, *entries.values.shape[1:]
 
     def sums(self, x: Tensor) -> Tensor:
         if self._axis > 0:

@@ -75,6 +75,25 @@ def embedding_bag(
     return jnp.where(sizes[:, None] > 0, maxima, 0), bags, sizes, take(rows, first, 0)
 
 
+def _shares(g: Array, bags: Array, bag_size: Array, mode: int, weights: Array | None) -> Array:
+    """What each index gets of its bag's gradient."""
+    shares = take(g / cast(bag_size, g.dtype)[:, None] if mode == _MEAN else g, bags, 0)
+    return shares if weights is None else shares * weights[:, None]
+
+
+def _entry_forms(grad: Form, indices: Form) -> list[Form]:
+    return [dense_form(torch.int64, (1, *indices.sizes)), dense_form(grad.dtype, (*indices.sizes, grad.sizes[1]))]
+
+
+@rule(forms=_entry_forms, weight=2)
+def bag_entries(
+    grad: Array, indices: Array, offset2bag: Array, bag_size: Array, mode: int, weights: Array | None
+) -> tuple[Array, Array]:
+    """The indices and the values of a sparse gradient."""
+    shares = _shares(cast(grad, widened(grad.dtype)), offset2bag, bag_size, mode, weights)
+    return indices[None], jnp.where(offset2bag[:, None] < 0, 0, shares)
+
+
 def _table_form(grad: Form, num_weights: Size) -> Form:
     return dense_form(grad.dtype, (num_weights, grad.sizes[1]))
 
@@ -97,8 +116,7 @@ def embedding_bag_backward(
     if mode == _MAX:
         rows = grad.where_real(jnp.where(bag_size[:, None] > 0, maximum_indices, count), count)
         return jnp.zeros(out.capacities, g.dtype).at[rows, grad.positions(1)].add(g, mode="drop")
-    shares = take(g / cast(bag_size, g.dtype)[:, None] if mode == _MEAN else g, bags, 0)
-    shares = shares if per_sample_weights is None else shares * per_sample_weights[:, None]
+    shares = _shares(g, bags, bag_size, mode, per_sample_weights)
     table = _totals(jnp.where(bags < 0, -1, indices.array), shares, count)
     if not scale_grad_by_freq:
         return table
