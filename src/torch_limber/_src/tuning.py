@@ -76,8 +76,8 @@ HEADROOM, HEADROOM_FOR_COUNTS = (1, 2, 4), (1, 1.25, 1.5, 2, 4, 16)
 SPARE_SHARE = 0.02
 #: A capacity counts as nearly full from this share on.
 NEARLY_FULL = 0.85
-#: The factor by which a count's capacity then grows, and by which it does after an overflow.
-GROWTH_OF_COUNTS = 1.25, 1.6
+#: The factor by which a count's capacity then grows.
+GROWTH_OF_COUNTS = 1.6
 #: A program is heavy if this many runs cost what its compile does.
 FEW_RUNS = 32
 #: A count with no larger a bound gets that for its capacity, and so can never overflow.

@@ -53,8 +53,8 @@ def for_count(count: int, symbols: int) -> int:
 
 def after_count(count: int, room: int, symbols: int) -> int:
     """The next capacity for a symbol that has had `room`. It grows geometrically if it is nearly full, or over."""
-    growth = tuning.GROWTH_OF_COUNTS[count > room]
-    return max(for_count(count, symbols), rung(room * growth, 8) if count > tuning.NEARLY_FULL * room else room)
+    grown = rung(room * tuning.GROWTH_OF_COUNTS, 8) if count > tuning.NEARLY_FULL * room else room
+    return max(for_count(count, symbols), grown)
 
 
 def for_sizes(

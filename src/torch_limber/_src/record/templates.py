@@ -27,6 +27,7 @@ from .signature import Token
 NewBuilder: TypeAlias = Callable[[Sequence[Form], Sequence[type]], Builder]
 #: Takes a call's tokens, its results' forms and a kind of builder. Gives the fragment, and which tensors it reads.
 Build: TypeAlias = Callable[[Sequence[Token], Sequence[Form], NewBuilder], Recipe]
+_ANYWHERE = -1
 
 
 class _General(Builder):
@@ -100,6 +101,10 @@ def recipe_for(
                 _verify(recipe.fragment, build(tokens, results, Builder).fragment)
             return recipe
     recipe = build(tokens, results, Builder)
+    # A loop that is unrolled on one tape never comes back to a position, so each new one also counts as `_ANYWHERE`.
+    if position not in earlier:
+        caches.keep_latest(earlier, position, (ints, tuning.TEMPLATE_ATTEMPTS), tuning.TEMPLATE_POSITIONS)
+        position = _ANYWHERE
     before, attempts = earlier.pop(position, (None, tuning.TEMPLATE_ATTEMPTS))
     if before is not None and attempts and tuning.on.templates:
         attempts -= 1
