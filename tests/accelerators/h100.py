@@ -78,7 +78,7 @@ def _kernels(text):
 
 def cost_of(lowered):
     start = time.perf_counter()
-    compiled = lowered.compile(Cuda().compile_options(False))
+    compiled = lowered.compile(Cuda().compile_options())
     seconds, text = time.perf_counter() - start, compiled.as_text()
     loops = [line for line in text.splitlines() if " while(" in line and "known_trip_count" not in line]
     names = [name[1] if (name := re.search(r'op_name="(?:jit\(\w+\)/)?([^"]*)', line)) else "a loop" for line in loops]

@@ -70,7 +70,7 @@ class Variant(Programs):
         grouping = Grouping(piece.graph, np.maximum(-wanted, 0), wanted >= 0, np.arange(len(wanted)))
         capacities = Capacities(dict(zip(grouping.sized, grouping.sizes(wanted))), self._symbols)
         is_draft = budget.starts_as_draft(capacities.work(grouping), piece.graph.node_count)
-        return Plan(grouping, capacities, piece.returns, {}, is_draft)
+        return Plan(grouping, capacities, piece.returns, {}, is_draft, is_piece=True)
 
     @functools.cached_property
     def reusable(self) -> dict[int, Slot]:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from ..graph.key import Graph
 from .attention_kernels import Cudnn, Mosaic
 from .dtypes import cast
 from .guards import rounded
+from .plan import Plan
 from .target import AttentionKernel, Options, Target, dot
 
 #: A scatter then takes thirty times as long.
@@ -25,9 +25,9 @@ _LEAST_FOR_CUBLAS = 64
 class Gpu(Target):
     has_races, has_cheap_loops = True, False
 
-    def compile_options(self, is_draft: bool, graph: Graph | None = None) -> Options:
+    def compile_options(self, plan: Plan | None = None) -> Options:
         """Tuning Triton's kernels takes seconds for each product, and gains a tenth on cuBLAS at best."""
-        options = super().compile_options(is_draft) | {"xla_gpu_enable_triton_gemm": False}
+        options = super().compile_options() | {"xla_gpu_enable_triton_gemm": False}
         return options | _REPRODUCIBLE if torch.are_deterministic_algorithms_enabled() else options
 
     def correctly_rounded(self, function: Callable[..., Array], *operands: Array) -> Array:

@@ -136,6 +136,8 @@ class Plan(NamedTuple):
     replacements: dict[int, int]
     #: A draft is not optimised: it compiles much sooner, to slower code.
     is_draft: bool = False
+    #: A cut may be waiting for a piece, so its compile has to be quick.
+    is_piece: bool = False
 
     def has_status(self, checks: Sequence[Failure]) -> bool:
         """A program that has nothing to tell returns no status, unless there is nothing else to wait for."""

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..graph.key import Graph
 from .dtypes import cast, widened
 from .guards import EVERYWHERE, Guard
 from .padded import index_dtype
+from .plan import Plan
 
 Function: TypeAlias = Callable[..., list[Array]]
 Options: TypeAlias = dict[str, bool | int | str]
@@ -73,7 +73,7 @@ class Target:
     #: If not, the host waits on each turn of a loop whose length only the device knows.
     has_cheap_loops: ClassVar[bool] = True
 
-    def compile_options(self, is_draft: bool, graph: Graph | None = None) -> Options:
+    def compile_options(self, plan: Plan | None = None) -> Options:
         """With excess precision XLA drops a cast to 16 bits and back, and with it the rounding and the overflow."""
         return {"xla_allow_excess_precision": False}
 

@@ -46,7 +46,7 @@ def _digest(pattern: Pattern) -> str:
 class Archive:
     def __init__(self, graph: Graph, label: Hashable) -> None:
         self._graph, digests = graph, list(map(_digest, graph.patterns))
-        options = backend.target().compile_options(is_draft=False)
+        options = backend.target().compile_options()
         setting = repr((torch.__version__, debug.mode, debug.unit, tuning.on, options, graph.key[1:], label))
         self._name = all(digests) and disk.digest(_source(), executables.environment(), setting, "".join(digests))
 
@@ -57,7 +57,7 @@ class Archive:
             capacities = Capacities(dict(entry["arguments"]), tuple(entry["symbols"]))
             checks = [Failure(position, _ERRORS[kind], message) for position, kind, message in entry["checks"]]
             leaves = [(leaf, tuple(shape)) for leaf, shape in entry["leaves"]]
-            plan = Plan(grouping, capacities, tuple(entry["outputs"]), dict(entry["replacements"]), entry["is_draft"])
+            plan = Plan(grouping, capacities, tuple(entry["outputs"]), dict(entry["replacements"]), *entry["kind"])
             if disk.has(entry["name"]):
                 yield plan, Interface(entry["name"], leaves, dict(entry["donations"]), checks, entry["footprint"])
 
@@ -78,7 +78,7 @@ def _entry(plan: Plan, interface: Interface) -> dict[str, Any]:
         "symbols": plan.capacities.symbols,
         "outputs": plan.outputs,
         "replacements": list(plan.replacements.items()),
-        "is_draft": plan.is_draft,
+        "kind": (plan.is_draft, plan.is_piece),
         "leaves": interface.leaves,
         "donations": list(interface.donations.items()),
         "checks": [(check.position, check.kind.__name__, check.message) for check in interface.checks],

@@ -52,7 +52,7 @@ def load(name: str) -> Executable | None:
 def build(plan: Plan, has_barriers_apart: bool = False) -> tuple[Executable, Interface, bool]:
     """Also tells whether it had to be compiled."""
     lowering, target = Lowering(plan), backend.target()
-    options = target.compile_options(plan.is_draft, plan.grouping.graph)
+    options = target.compile_options(plan)
     with backend.tracing():
         lowered = lowering.lower(has_barriers_apart=has_barriers_apart)
         name = disk.digest(environment(), repr(options), text := lowered.as_text())

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from ... import tuning
-from ...graph.key import Graph
 from ..dtypes import cast, highest, widened
 from ..guards import EVERYWHERE, ON_THE_CPU, barriers, extremes_with_nan
 from ..guards.faults import sealed, sealed_for_free
 from ..padded import index_dtype
+from ..plan import Plan
 from ..target import Function, Options, Prices, Target, dot
 from . import process, transposes
 
@@ -28,7 +28,7 @@ _DRAFT_OPTIONS: Options = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
-#: A program of fewer nodes is most often a piece, for whose compile a cut is waiting.
+#: The compile of a program with fewer nodes leaves little memory behind.
 _SMALL = 128
 #: Each part of a program is compiled in a thread, and takes mappings of its own.
 _NODES_FOR_A_THREAD = 40
@@ -64,13 +64,13 @@ class Cpu(Target):
     guards = tuple(g._replace(remedy=sealed_for_free) if g.remedy is sealed else g for g in EVERYWHERE + ON_THE_CPU)
     copies_shared_chains = True
 
-    def compile_options(self, is_draft: bool, graph: Graph | None = None) -> Options:
-        options = super().compile_options(is_draft) | _OPTIONS
-        nodes, patterns = (graph.node_count, graph.patterns) if graph else (0, ())
-        if is_draft or 0 < nodes < _SMALL:
+    def compile_options(self, plan: Plan | None = None) -> Options:
+        options = super().compile_options() | _OPTIONS
+        if plan and (plan.is_draft or plan.is_piece):
+            nodes, patterns = plan.grouping.graph.node_count, plan.grouping.graph.patterns
             options["xla_cpu_parallel_codegen_split_count"] = min(1 + nodes // _NODES_FOR_A_THREAD, 32)
             options["xla_cpu_use_fusion_emitters"] = len(patterns) > _REPEATS * len(set(patterns))
-        return options | _DRAFT_OPTIONS if is_draft else options
+        return options | _DRAFT_OPTIONS if plan and plan.is_draft else options
 
     def needs_barriers_apart(self, hlo: Callable[[], str]) -> bool:
         return barriers.may_overwrite_an_operand(hlo())
