@@ -64,7 +64,7 @@ def cold_and_warm(job: Job, options: argparse.Namespace, wants_warm: bool) -> re
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     if options.without:
-        print(mechanisms.table(options.without, options.workloads, options.hardware, options.steps, options.rounds))
+        print(mechanisms.table(options.without, options.workloads, options.hardware, options.steps))
         return 0
     if "distributed" in options.workloads:
         print(distributed.table(options.steps), end="\n\n")

@@ -7,6 +7,7 @@ import pathlib
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 
@@ -32,6 +33,8 @@ class Job:
     without: str = ""
     #: If not 0, the run waits after its first half until it is told to go on, and then gets so many more seconds.
     turn: float = 0
+    #: If not 0, it waits in that way before each so many steps of its second half.
+    lap: int = 0
 
 
 @dataclasses.dataclass
@@ -55,7 +58,7 @@ class Run:
         return statistics.mean(self.steady_steps)
 
 
-def measure(job: Job, when_warm: Callable[[], object] = lambda: None) -> Run:
+def measure(job: Job, pause: Callable[[], object] = lambda: None) -> Run:
     """A step's time runs from the upload of its batch to the read of its result."""
     backend = BACKENDS[job.backend](job.hardware)
     torch.manual_seed(0)
@@ -72,8 +75,11 @@ def measure(job: Job, when_warm: Callable[[], object] = lambda: None) -> Run:
 
     run_until(job.steps // 2, job.patience)
     warm = len(seconds)
-    when_warm()
+    pause()
     backend.start_steady_part()
+    for end in range(warm + job.lap, job.steps, job.lap) if job.lap else ():
+        run_until(end, job.patience)
+        pause()
     run_until(job.steps, sum(seconds) + job.turn if job.turn else job.patience)
     is_whole = job.turn or len(seconds) == job.steps
     split, steady_from = (backend.split(), warm) if is_whole else ({}, None)
@@ -101,6 +107,14 @@ class Process:
     def is_warming_up(self) -> bool:
         return self._child.poll() is None and not (self._folder / "warm").exists()
 
+    def run_a_lap(self) -> None:
+        """The first is the warm-up, which needs no telling."""
+        if (marker := self._folder / "warm").exists():
+            marker.unlink()
+            os.write(self._child.stdin.fileno(), b"\n")
+        while self.is_warming_up:
+            time.sleep(0.02)
+
     def kill(self) -> None:
         self._child.kill()
 
@@ -120,7 +134,14 @@ def check(run: Run, eager: Run, tolerance: float = Workload.tolerance) -> None:
 
 
 def _serve(job: Job, folder: pathlib.Path) -> None:
-    run = measure(job, lambda: ((folder / "warm").touch(), sys.stdin.read()))
+    def pause() -> None:
+        for thread in threading.enumerate() if job.lap else ():  # a compile would slow down the others' laps
+            if thread.name == "limber compiler":
+                thread.join()
+        (folder / "warm").touch()
+        sys.stdin.readline()
+
+    run = measure(job, pause)
     (folder / "run").write_text(json.dumps(dataclasses.asdict(run)))
 
 
