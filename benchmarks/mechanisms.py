@@ -17,7 +17,6 @@ SHOWN_BY = {
     "drafts": "teacher_forcing",
     "tightening": "varlen_bert",
     "forecast": "static_gpt",
-    "early_update": "static_gpt",
     "call_replay": "deep_decoding",
     "backward_replay": "deep_bert",
     "clipping_replay": "deep_bert",
@@ -26,7 +25,7 @@ SHOWN_BY = {
     "transposes": "static_convnet",
     "kept_memory": "moe",
     "yielding_threads": "static_gpt",
-    "rare_collections": "deep_bert",
+    "rare_collections": "moe",
 }
 
 _LAP = 5

@@ -82,7 +82,7 @@ def test_a_loop_that_starts_again_is_forecast_at_once():
 
 
 @pytest.mark.parametrize("upset", [None, "overflow", "error"])
-def test_an_update_that_starts_behind_the_gradients_counts_only_if_they_do(upset, cold):
+def test_an_update_behind_the_gradients_counts_only_if_they_do(upset, cold):
     def run(device):
         torch.manual_seed(0)
         model, losses = torch.nn.Linear(256, 128).to(device), []
@@ -98,7 +98,7 @@ def test_an_update_that_starts_behind_the_gradients_counts_only_if_they_do(upset
                 optimizer.step()
                 losses.append(loss.item())
             if device == DEV and step == 6:
-                assert counts["executions"] == 2 if upset is None else counts["executions"] > 2
+                assert counts["executions"] == 2 if upset is None else counts["executions"] >= 2
         return losses, model.weight.detach().cpu()
 
     torch.testing.assert_close(run(DEV), run("cpu"), rtol=1e-4, atol=1e-5)

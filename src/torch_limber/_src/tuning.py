@@ -16,7 +16,6 @@ class Switches:
     drafts: bool = True
     tightening: bool = True
     forecast: bool = True
-    early_update: bool = True
     call_replay: bool = True
     backward_replay: bool = True
     clipping_replay: bool = True

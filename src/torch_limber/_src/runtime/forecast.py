@@ -26,7 +26,7 @@ from .attempt import Job
 from .whole import EarlyRun, WholePrograms
 
 
-def start_early(
+def _start_early(
     wholes: WholePrograms, numbers: np.ndarray, outputs: Set[Slot], leaves: Sequence[Value | None]
 ) -> EarlyRun | None:
     """Starts the program for a run that may never be asked for, unless there is none or it would use up a leaf."""
@@ -158,5 +158,5 @@ class Forecaster:
             reference = forecast.leaves[leaf] if age is None else self._arrivals[age].get(name)
             leaves.append(reference() if reference else None)
         numbers = wholes.planner.grouping.completed(forecast.numbers, tape.calls)
-        self._early = start_early(wholes, numbers, forecast.outputs, leaves)
+        self._early = _start_early(wholes, numbers, forecast.outputs, leaves)
         self._acted = self._early and (forecast, wholes, id(wholes.ready))

@@ -172,8 +172,6 @@ class Pending:
                     self._forecaster.launched(run)
                     if len(self._queue) == 1 and tape.failure is None and may_leave(run):
                         return
-                    if len(self._queue) > 1 and (behind := self._runs.get(self._queue[1])):
-                        behind.follow(run)
                     counts = run.settle()
             except Failure as failure:
                 self._roll_back(tape, failure.with_traceback(None))  # whose frames would keep the batch alive

@@ -22,7 +22,7 @@ from ..policy.stretches import Route
 from ..sizes import substitute, typical
 from ..xla import backend
 from ..xla.program import SHAPE
-from . import compare, forecast, locking, report
+from . import compare, locking, report
 from .attempt import Attempt, Job
 from .in_pieces import InPieces
 from .whole import EarlyRun, Whole, WholePrograms
@@ -87,18 +87,6 @@ class Run(Job):
             on_host = tuning.RECORDING * len(self.tape.calls) + tuning.HANDLING * (len(self.leaves) + len(self.outputs))
             budget.spend(on_host + sum([program.seconds for program in self._attempt.programs]))
         self._attempt.start()
-
-    def follow(self, ahead: Run) -> None:
-        """Starts behind a run that has been launched, on the results that it has unless it overflows or fails."""
-        first, may_start = ahead._attempt, tuning.on.early_update and self.early is None and not debug.mode
-        if may_start and isinstance(first, Whole) and first.program.is_long:
-            results = first.results
-            leaves = [
-                Value(v.form, v.site, v.tape, data=results.get(ahead.slot(v.slot))) if v.tape is ahead.tape else v
-                for v in self.leaves
-            ]
-            run = self.wholes, self.numbers, set(self.outputs), leaves
-            self.early = report.timed("keying", "limber::forecast", forecast.start_early, *run)
 
     @property
     def is_sure(self) -> bool:
