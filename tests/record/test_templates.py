@@ -82,3 +82,12 @@ def test_a_guess_gives_both_series():
         for ints in series:
             values = templates._Values([ints[place] for place in parameters])
             assert [values[formula] for formula in formulas] == ints
+
+
+def test_a_loop_that_is_unrolled_on_one_tape_gets_a_template(monkeypatch):
+    built, x = [], torch.zeros(301).to(DEV)
+    monkeypatch.setattr(debug, "verify", False)
+    monkeypatch.setattr(templates, "Builder", lambda *args: built.append(1) or Builder(*args))
+    for i in range(301):
+        x[i] = i
+    assert x.tolist() == list(range(301)) and 0 < len(built) < 20

@@ -21,6 +21,7 @@ from ..graph.fragment import pack
 from ..graph.node import Term
 from ..layout import Layout
 from ..sizes import Expr, Real, Size, collecting, expr, product, substitute
+from ..sizes.parameters import are_open
 from .recipe import Recipe
 from .signature import Token
 
@@ -91,6 +92,8 @@ def recipe_for(
     name: Hashable, tokens: tuple[Token, ...], results: tuple[Form, ...], position: int, build: Build
 ) -> Recipe:
     """What `build` gives, or a recipe that does the same. `name` tells apart all else that `build` depends on."""
+    if are_open():  # a trace's parameters would be taken for a template's
+        return build(tokens, results, Builder)
     found: list[int] = []
     forms: list[Form] = []
     templates, earlier = _known((name, _outline(tokens, found, forms), _outline(results, found, forms)))

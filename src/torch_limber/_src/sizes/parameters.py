@@ -96,6 +96,10 @@ class Parameters:
 _open: Parameters | None = None
 
 
+def are_open() -> bool:
+    return _open is not None
+
+
 def is_formula(number: Number) -> TypeGuard[Expr | Real]:
     """Whether a number is one that each replay works out on the host."""
     return _open is not None and _open.determine(number)
