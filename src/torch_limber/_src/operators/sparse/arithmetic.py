@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import tuning
 from ...record.dispatch import Kernel
 from ...record.recorder import apply
 from ...runtime import pending
@@ -15,7 +14,7 @@ from ...torch_internals.sparse import COO
 from ...torch_internals.symbolic import check
 from ...xla.rules import entries as rules
 from ..writes import hand_over
-from .entries import Entries, read_at, with_values
+from .entries import Entries, is_table, read_at, with_values
 from .table import for_sparse
 
 aten = torch.ops.aten
@@ -141,8 +140,8 @@ def _add_to(a: Any, b: Tensor, alpha: Number = 1) -> Tensor:
     if sparse.is_sparse(a):
         return a.copy_(_add(a, b, alpha))
     work = pending.current()
-    if work.tape.origins and work.tape.is_real and not a._form.symbolic and a._form.nbytes >= tuning.LARGE_TABLE:
-        work.await_sizes(work.tape)  # a program that may overflow would need a copy of the table to go back to
+    if work.tape.origins and work.tape.is_real and is_table(a._form):
+        work.await_sizes(work.tape)
     terms = _terms(a, b, alpha)
     if not terms.rank or a.dtype != dtype:
         return a.add_(terms.dense())

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...graph import Value
+from ... import tuning
+from ...graph import Form, Value
 from ...graph.access import covers
 from ...record.naming import is_ours
 from ...record.recorder import apply
@@ -22,6 +23,11 @@ from ..counting import size_of
 
 #: The values that hold indices which are checked, and the sizes that they are checked against.
 _checked: weakref.WeakKeyDictionary[Value, tuple[int, ...]] = weakref.WeakKeyDictionary()
+
+
+def is_table(form: Form) -> bool:
+    """A write to such a tensor shares no graph with a count. An overflow would need a copy of it to go back to."""
+    return not form.symbolic and int(form.nbytes) >= tuning.LARGE_TABLE
 
 
 def _whole_value(indices: Any) -> Value | None:
@@ -95,6 +101,11 @@ class Entries(NamedTuple):
 
     def groups(self) -> tuple[Tensor, int]:
         """Each entry's place among those that differ, in order, as a row of indices; and how many differ."""
+        work = pending.current()
+        if work.tape.is_real and any(
+            old.tape is not work.tape and is_table(old.form) for _, old, _ in work.tape.writes
+        ):
+            work.cut("a large table was written before a count", wait=False)
         indices = self.indices if self.rank else self.indices.sum(0, keepdim=True)
         places, count = apply(rules.entry_groups, indices, self.sizes[: self.rank] or (1,))
         return places, size_of(count, indices.shape[1], "coalesce")
