@@ -36,7 +36,7 @@ def main(arguments: list[str] | None = None) -> None:
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     # Transformers looks for hand-written kernels in `train()`, and refuses a device that it has none for.
-    model = AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=2, use_kernels=False)
+    model = AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=2)
     model.to(options.device)
 
     def collate(pairs: list[tuple[str, int]]) -> dict[str, torch.Tensor]:
