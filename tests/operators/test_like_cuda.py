@@ -37,6 +37,7 @@ def test_a_dtype_that_only_cuda_has_for_an_operator(name, dtype):
     with torch_limber.strict():
         got, want = comparing.plain(op, ours), comparing.plain(op, theirs)
         assert got.dtype == dtype or name.startswith(("fft", "stft", "trace")) or name.endswith("softsign")
+        got = got.float() if dtype.is_floating_point and dtype.itemsize == 1 else got  # which has no arithmetic
         got, want = (got, comparing.gradients(got, ours)), (want, comparing.gradients(want, theirs))
     want = converted(want, torch.float32, dtype, "cpu") if dtype.is_floating_point else want
     torch.testing.assert_close(to_host(got), want, check_dtype=False, equal_nan=True, rtol=3e-2, atol=3e-2)

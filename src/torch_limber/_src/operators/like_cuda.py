@@ -42,7 +42,8 @@ _WITHOUT_HALVES_ON_THE_CPU: list[Op | Packet] = [
 for _ops in _WITHOUT_HALVES_ON_THE_CPU:
     for _op in operators.functional_overloads(_ops):
         _in_float32(_op)
-_in_float32(aten.scatter.src, FLOAT8)
+for _op in (aten.scatter.src, aten.scatter.value, aten.gather.default):
+    _in_float32(_op, FLOAT8)
 
 
 @ahead_of(aten.abs.default)

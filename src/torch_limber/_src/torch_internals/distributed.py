@@ -33,7 +33,9 @@ class NamedGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(torch._C._get_privateuse1_backend_name()), torch.device("cpu")]
+        """None while the group is being made, or PyTorch would attach a flight recorder to a C++ back end."""
+        names = torch._C._get_privateuse1_backend_name(), "cpu"
+        return list(map(torch.device, names)) if self in dist.distributed_c10d._world.pg_map else []
 
     def _start_coalescing(self, device: torch.device) -> None:
         """Each collective is queued as it comes."""
