@@ -26,7 +26,7 @@ def test_a_dtype_that_only_cuda_has_for_an_operator(name, dtype):
 
         return tree_map_only(torch.Tensor, convert, tree)
 
-    op = comparing.OPERATORS[name]
+    op, is_float8 = comparing.OPERATORS[name], dtype.is_floating_point and dtype.itemsize == 1
     samples = comparing.samples_of(op, torch.float32, 0, grad=dtype.is_floating_point and op.supports_autograd)
     sample = converted(next(s for s in samples if s[0].numel() > 1), torch.float32, dtype, "cpu")
     if name == "__rmod__":  # an integer divisor must not be zero
@@ -37,9 +37,11 @@ def test_a_dtype_that_only_cuda_has_for_an_operator(name, dtype):
     with torch_limber.strict():
         got, want = comparing.plain(op, ours), comparing.plain(op, theirs)
         assert got.dtype == dtype or name.startswith(("fft", "stft", "trace")) or name.endswith("softsign")
-        got = got.float() if dtype.is_floating_point and dtype.itemsize == 1 else got  # which has no arithmetic
+        got = got.float() if is_float8 else got
         got, want = (got, comparing.gradients(got, ours)), (want, comparing.gradients(want, theirs))
     want = converted(want, torch.float32, dtype, "cpu") if dtype.is_floating_point else want
+    if is_float8:  # which has no arithmetic
+        got, want = (converted(side, dtype, torch.float32, "cpu") for side in (got, want))
     torch.testing.assert_close(to_host(got), want, check_dtype=False, equal_nan=True, rtol=3e-2, atol=3e-2)
 
 
