@@ -82,6 +82,8 @@ def eigh(a: Tensor, UPLO: str = "L", compute_v: bool = True) -> tuple[Tensor, ..
 
 @decomposes(aten.linalg_eig.default, aten._linalg_eigvals.default)
 def eig(a: Tensor) -> tuple[Tensor, ...]:
+    if a.dtype == torch.float16:  # which gets as far as the CPU's kernel
+        raise NotImplementedError("linalg.eig is not implemented for torch.float16")
     _check_matrices("linalg.eig", a)
     _raise_if(~a.isfinite(), "torch.linalg.eig: input tensor should not contain infs or NaNs.", RuntimeError)
     return NotImplemented
