@@ -98,7 +98,7 @@ def test_an_update_behind_the_gradients_counts_only_if_they_do(upset, cold):
                 optimizer.step()
                 losses.append(loss.item())
             if device == DEV and step == 6:
-                assert counts["executions"] == 2 if upset is None else counts["executions"] >= 2
+                assert counts["executions"] == 2 if upset is None else counts["executions"] > 2
         return losses, model.weight.detach().cpu()
 
     torch.testing.assert_close(run(DEV), run("cpu"), rtol=1e-4, atol=1e-5)

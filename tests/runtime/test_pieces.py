@@ -157,7 +157,7 @@ def test_lists_of_any_length_share_their_pieces(unit, join):
     for length in (4, 5, 6, 7, 17, 18, 19):
         joined(length)
     with counting() as counts:
-        for length in (20, 21):
+        for length in (20, 21, 22) if join is torch.stack else (20, 21):  # 33 columns need a new capacity
             joined(length)
     assert counts["compiles"] == 0
 

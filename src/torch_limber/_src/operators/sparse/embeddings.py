@@ -33,5 +33,6 @@ def _bag_backward(
         raise RuntimeError("embedding_bag: a sparse gradient supports neither scale_grad_by_freq nor the mode 'max'")
     rows, values = apply(bags.bag_entries, grad, indices, offset2bag, bag_size, mode, per_sample_weights)
     if padding_idx >= 0:
-        rows, values = rows[:, indices != padding_idx], values[indices != padding_idx]
+        is_kept = indices != padding_idx
+        rows, values = rows[:, is_kept], values[is_kept]
     return Entries(rows, values, (int(num_weights), grad.shape[1]), False).tensor()  # the forward pass has checked them
