@@ -62,6 +62,19 @@ def test_a_layer_is_compiled_once_however_deep_the_model(cold):
     assert compiles(400) <= compiles(40) + 2
 
 
+def test_a_loop_that_is_longer_than_a_stretch_needs_one(cold):
+    def run(device):
+        x = noise(4).to(device)
+        for _ in range(6000):
+            x = (x.sin().tanh().exp().neg().cos().abs() + 1).sqrt().log1p().sigmoid().atan()
+        return x.cpu()
+
+    with counting() as counts:
+        torch.testing.assert_close(run(DEV), run("cpu"))
+    assert counts["executions"] < 6000 * 11 / 10
+    assert counts["compiles"] <= 11 + 3  # a piece for each call, the stretch, and what is left at a cut
+
+
 def test_programs_that_were_unloaded_come_back(cold, monkeypatch):
     monkeypatch.setattr(tuning, "MOST_LOADED", 2 * tuning.WEIGHT_OF_OPTIMISED)
     monkeypatch.setattr(tuning.on, "drafts", False)

@@ -133,13 +133,16 @@ class Route:
 
 
 def _within_limit(patterns: Sequence[Pattern], start: int, stop: int) -> Iterator[tuple[int, int]]:
-    bulk = 0
-    for index in range(start, stop):
-        bulk += patterns[index].bulk
-        if bulk > tuning.LARGEST_STRETCH and index > start:
-            yield start, index
-            start, bulk = index, patterns[index].bulk
-    yield start, stop
+    """A stretch that is too long ends where its first calls come again, if they do, so that a loop needs only one."""
+    while start < stop:
+        end, bulk = start + 1, patterns[start].bulk
+        while end < stop and (bulk := bulk + patterns[end].bulk) <= tuning.LARGEST_STRETCH:
+            end += 1
+        if end < stop:
+            first, late = patterns[start : start + tuning.BRANCH_CONTEXT], range(end, (start + end) // 2, -1)
+            end = next((i for i in late if patterns[i : i + tuning.BRANCH_CONTEXT] == first), end)
+        yield start, end
+        start = end
 
 
 @caches.lru(tuning.FEW_ENTRIES)
