@@ -73,7 +73,9 @@ def batch(seed, size):
         lines = writer.extend(2, ["write_"]) if mistake and type(writer) is not Calculator else writer.lines
         parts = [lines[:first], lines[first:second], lines[second:]]
         programs.append(Program(number, writer.exact, type(writer) is Calculator, parts))
-    return Batch(programs, ways.chosen(choice), choice.random() < 0.3, mistake, lengths)
+    chosen = ways.chosen(choice)
+    lengths = CHANGING * 2 if "tight pieces" in chosen else lengths  # these serve from the second time on
+    return Batch(programs, chosen, choice.random() < 0.3, mistake, lengths)
 
 
 def same_error(line, ours, theirs):

@@ -6,6 +6,7 @@ import pytest
 from fuzz.checking import CHANGING, Batch, Program, batch, report
 
 import torch_limber
+from torch_limber._src import runtime
 from torch_limber._src.xla import backend
 
 WAYS = [
@@ -30,6 +31,13 @@ def test_random_programs_agree_when_they_are_traced(seed):
 def test_random_programs_agree_when_they_run_in_pieces():
     ways = ("draft", "plain", "donated", "recorded", "pieces")
     assert report(dataclasses.replace(batch(200, 3), ways=ways)) is None
+
+
+def test_random_programs_agree_when_their_pieces_are_tightened():
+    torch_limber.reset_metrics()
+    ways = ("draft", "plain", "donated", "recorded", "tight pieces")
+    assert report(dataclasses.replace(batch(210, 3), ways=ways, lengths=CHANGING * 2)) is None
+    assert any(program.plan.outer and runs for program, runs in runtime.report.log.runs.items())
 
 
 def test_random_programs_agree_when_backward_is_replayed():

@@ -8,6 +8,15 @@ from fuzz import tracing
 from torch_limber._src import debug, tuning
 from torch_limber._src.device import backward
 from torch_limber._src.policy import budget
+from torch_limber._src.policy.tightening import Proposals
+from torch_limber._src.runtime import pieces
+
+_EAGER_TO_TIGHTEN = [
+    (tuning, "FREE_SECONDS", 1e-12),
+    (tuning, "FREE_SHARE", 0),
+    (tuning, "FIRST_STAKE", 0),
+    (pieces.Variant, "_proposals", property(lambda variant: Proposals(variant._plan.grouping))),
+]
 
 #: For each way, how often it is taken, and the settings that it changes. The rare ones are several times dearer.
 GROUPS = [
@@ -23,6 +32,7 @@ GROUPS = [
         "pieces": (5, (debug, "unit", "pieces")),
         "calls": (1, (debug, "unit", "calls")),
         "haste": (2, (debug, "unit", "haste")),
+        "tight pieces": (1, (debug, "unit", "pieces"), *_EAGER_TO_TIGHTEN),
     },
     {"engine": (1,), "replayed": (1, (backward._ReplayBudget, "is_due", lambda *_: True))},
 ]

@@ -3,6 +3,7 @@
 import concurrent.futures
 import threading
 import time
+import types
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from torch import nn
 
 import torch_limber
 from torch_limber._src import caches, debug
+from torch_limber._src.graph.node import Variable
 from torch_limber._src.policy import budget
+from torch_limber._src.policy.tightening import Proposals
 from torch_limber._src.runtime import report
 from torch_limber._src.runtime.cache import disk, executables
 
@@ -102,6 +105,45 @@ def test_wasted_padding_gets_a_tighter_program():
             torch_limber.reset_metrics()
         (torch.ones(2000 - step % 2 if step < 150 else 1050 + step % 9, 256).to(DEV) @ weight).sum().item()
     assert torch_limber.explain().padding_waste < 0.25
+
+
+def test_a_run_counts_for_each_earlier_proposal_that_holds_it():
+    area = {(Variable("argument", 0), Variable("argument", 1)): 10**6}
+    proposals = Proposals(types.SimpleNamespace(sized=[0, 1], work=area))
+
+    def savings(*sizes):
+        return {
+            rooms: saved // 10**6 for rooms, _, saved in proposals.savings(1000 * 10**6, sizes, sizes, lambda _: ())
+        }
+
+    assert savings(10, 60) == {(10, 60): 400}
+    assert savings(12, 40) == {(12, 40): 520}
+    assert savings(12, 80) == {}  # too little to be thought of
+    assert savings(8, 40) == {(8, 40): 680, (10, 60): 400, (12, 40): 520}
+    assert savings(8, 50) == {(8, 50): 600, (10, 60): 400}
+
+
+def test_a_heavy_piece_gets_a_tighter_program_that_fits_the_others():
+    def run(device, step):
+        x, weight = noise(16, 73 + step % 8 + 40 * (step == 55), 256, seed=step).to(device), weights[device]
+        for _ in range(2 + step):  # no graph comes twice
+            x = nn.functional.linear(x, weight).tanh()
+        return x.softmax(0).cpu()
+
+    weights = {device: (noise(256, 256) / 16).to(device) for device in (DEV, "cpu")}
+    for step in range(60):
+        if step == 1:
+            assert torch_limber.explain().padding_waste == 0
+        elif step == 3:
+            assert torch_limber.explain().padding_waste > 0.15
+        elif step == 56:
+            torch_limber.reset_metrics()
+        torch.testing.assert_close(run(DEV, step), run("cpu", step))
+    assert 0 < torch_limber.explain().padding_waste < 0.15
+    caches.clear()  # as in a new process
+    for step in (0, 1, 40, 55, 41):
+        torch.testing.assert_close(run(DEV, step), run("cpu", step))
+    assert any(program.plan.outer for program in torch_limber.explain()._programs)
 
 
 def test_a_long_program_starts_before_its_step_has_been_recorded():

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import collections
 import math
-from collections.abc import Hashable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
 
-from .. import debug, tuning
+from .. import caches, debug, tuning
 from ..graph.key import Graph
 from ..xla import backend
 from ..xla.plan import Capacities, Grouping, Plan
 from . import budget, capacity
 from .seen import SeenCounts, SeenNumbers
+from .tightening import Proposals, Saving
 
 
 class Planner:
@@ -27,8 +27,7 @@ class Planner:
         self._most_work = 0
         #: The least work that did not fit in memory.
         self.ceiling = math.inf
-        #: The tight capacities for the sizes of the last few runs.
-        self._lately: collections.deque[tuple[int, ...]] = collections.deque(maxlen=tuning.SHORTEST_MEMORY)
+        self._proposals: dict[Grouping, Proposals] = {}
 
     @property
     def grouping(self) -> Grouping:
@@ -78,26 +77,18 @@ class Planner:
         self._symbols, is_draft = capacities.symbols, budget.starts_as_draft(work, self.graph.node_count)
         return Plan(grouping, capacities, tuple(sorted(self._outputs)), replacements, is_draft)
 
-    def tighter(
-        self, plan: Plan, work: int, sizes: list[int], counts: list[int]
-    ) -> Iterator[tuple[Hashable, Plan, int]]:
-        """The plans that would have served a run with much less work. Each has a name, and the work that it saves."""
-        grouping = plan.grouping
-        tight = self._tight(grouping, sizes, counts)
-        self._lately.append(tuple(tight.arguments.values()))
-        # A size that keeps falling is never the same for long, so one candidate holds all the sizes of late.
-        envelope = dict(zip(tight.arguments, map(max, zip(*self._lately))))
-        candidates = {self._lately[-1]: tight}
-        if sizes and all(len(rooms) == len(sizes) for rooms in self._lately):
-            candidates[()] = tight if envelope == tight.arguments else self._around(grouping, envelope, counts)
-        for name, candidate in candidates.items():
-            if (saving := work - candidate.work(grouping)) >= max(capacity.free_work(), 2 * tuning.FREE_SHARE * work):
-                yield name, plan._replace(capacities=candidate, is_draft=False), saving
+    def tighter(self, grouping: Grouping, work: int, sizes: list[int], counts: list[int]) -> Iterator[Saving]:
+        """The capacities that would have served a run with much less than its `work`."""
+        proposals = self._proposals.get(grouping) or caches.keep_latest(self._proposals, grouping, Proposals(grouping))
+        own = self._tight_rooms(grouping, sizes)
+        return proposals.savings(work, sizes, own, lambda arguments: self._around(grouping, arguments, counts).symbols)
+
+    def _tight_rooms(self, grouping: Grouping, sizes: list[int]) -> tuple[int, ...]:
+        assert self._numbers is not None
+        return tuple(capacity.for_sizes(sizes, sizes, grouping.sizes(self._numbers.first), capacity.fine))
 
     def _tight(self, grouping: Grouping, sizes: list[int], counts: Sequence[int]) -> Capacities:
-        assert self._numbers is not None
-        rooms = capacity.for_sizes(sizes, sizes, grouping.sizes(self._numbers.first), capacity.fine)
-        return self._around(grouping, dict(zip(grouping.sized, rooms)), counts)
+        return self._around(grouping, dict(zip(grouping.sized, self._tight_rooms(grouping, sizes))), counts)
 
     @staticmethod
     def _around(grouping: Grouping, arguments: dict[int, int], counts: Sequence[int]) -> Capacities:

@@ -8,6 +8,7 @@ launched only once those before it have passed. A whole program that may fail ha
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
@@ -130,11 +131,14 @@ class InPieces:
             steps: list[_Step] = []
             lacking: dict[Variant, Stretch] = {}
             consuming = 0
+            #: The steps whose padding may matter, each with its numbers and its symbols.
+            self._padded: list[tuple[Variant, Program, bytes, tuple[int, ...]]] = []
             for stretch, variant in reversed(chosen):
-                if variant.ready and variant.ready[0].interface.checks:
+                if variant.has_checks:
                     sure_from = len(route.order)
                 donated = self._donated(stretch, variant, stretch.start >= sure_from) if variant.reusable else ()
-                if (program := variant.program(donated)) is None:
+                numbers = self._numbers[8 * offsets[stretch.start] : 8 * offsets[stretch.stop]]
+                if (program := variant.program(donated, numbers)) is None:
                     variant.require(donated, self._reason("a new piece", stretch))
                     lacking[variant] = stretch
                     continue
@@ -142,8 +146,9 @@ class InPieces:
                     consuming = len(steps) + 1
                 if program.lost_as_draft:
                     variant.ran_as_draft(program, self._job.tape.cut[1])
-                numbers = variant.arguments(self._numbers[8 * offsets[stretch.start] : 8 * offsets[stretch.stop]])
-                steps.append(tuple.__new__(_Step, (stretch, program, numbers)))
+                if variant.may_waste:
+                    self._padded.append((variant, program, numbers, stretch.symbols))
+                steps.append(tuple.__new__(_Step, (stretch, program, variant.arguments(numbers))))
             if not lacking:
                 #: The steps before this one leave the leaves alone.
                 self._consuming = len(steps) - consuming
@@ -241,3 +246,6 @@ class InPieces:
         largest = {self._seen[index]: index for index in sorted(counts, key=counts.__getitem__)}
         for found, index in largest.items():
             found.observe({0: counts[index]}, [self.rooms[index]])
+        if is_kept and self._padded:
+            for (variant, program, numbers, symbols), times in collections.Counter(self._padded).items():
+                variant.ran_padded(program, numbers, [counts[s] for s in symbols], times, self._job.tape.cut[1])

@@ -2,12 +2,14 @@
 
 A piece is one call, or a stretch of calls. A steady size is a constant of it. Any other size is an argument, and so is
 every number that is not a size. So a piece is compiled once for each rung of a coarse ladder of capacities.
+
+A heavy piece earns tighter programs. These crop their operands and pad their results, and so fit any other piece.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import jax
 import numpy as np
@@ -16,6 +18,8 @@ from .. import caches, debug, tuning
 from ..graph.key import Graph, Key
 from ..graph.slots import Slot
 from ..policy import budget, capacity
+from ..policy.tightening import Proposals
+from ..sites import Site
 from ..xla.plan import Capacities, Grouping, Plan
 from ..xla.program import Program
 from .programs import Programs, Reason
@@ -73,6 +77,12 @@ class Variant(Programs):
         return Plan(grouping, capacities, piece.returns, {}, is_draft, is_piece=True)
 
     @functools.cached_property
+    def may_waste(self) -> bool:
+        """Whether it has padding, and enough work for that to matter."""
+        capacities = self._plan.capacities
+        return any(capacities) and capacities.work(self._plan.grouping) > capacity.free_work()
+
+    @functools.cached_property
     def reusable(self) -> dict[int, Slot]:
         """The large leaves, each with an output that could take over its buffer."""
         plan, graph = self._plan, self.graph
@@ -89,11 +99,31 @@ class Variant(Programs):
     def plan(self, donated: tuple[int, ...]) -> Plan:
         return self._plan._replace(replacements={leaf: self.reusable[leaf] for leaf in donated})
 
-    def program(self, donated: tuple[int, ...]) -> Program | None:
+    def program(self, donated: tuple[int, ...], numbers: bytes) -> Program | None:
+        """The cheapest that holds these numbers, which come call by call."""
         for program in self.ready:
-            if program.donated == donated:
+            plan = program.plan
+            if program.donated == donated and (
+                not plan.outer or plan.holds(plan.grouping.sizes(self._in_order(numbers)), ())
+            ):
                 return program
         return None
+
+    def ran_padded(self, program: Program, numbers: bytes, counts: Sequence[int], times: int, site: Site) -> None:
+        """Learns from some equal runs."""
+        grouping, outer = self._plan.grouping, self._plan.capacities
+        program.recent.append((values := self._in_order(numbers), counts))
+        if tuning.on.tightening and (sizes := grouping.sizes(values)):
+            own = tuple(map(min, map(capacity.fine, sizes), outer.arguments.values()))
+            savings = self._proposals.savings(program.work, sizes, own, lambda _: outer.symbols)
+            self.charge_padding(program.plan._replace(outer=outer), savings, site, times)
+
+    @functools.cached_property
+    def _proposals(self) -> Proposals:
+        return Proposals(self._plan.grouping, sum(self._plan.output(slot).size for slot in self._plan.outputs))
+
+    def _in_order(self, numbers: bytes) -> np.ndarray:
+        return np.frombuffer(numbers, np.int64)[self._piece.order]
 
     def require(self, donated: tuple[int, ...], reason: Reason) -> None:
         """Orders a program that a cut cannot do without."""
@@ -115,6 +145,6 @@ class Variant(Programs):
     def arguments(self, numbers: bytes) -> list[jax.Array]:
         """The arrays that pass its numbers, which come call by call."""
         if (staged := self._arguments.get(numbers)) is None:
-            values = np.frombuffer(numbers, np.int64)[self._piece.order[self._plan.grouping.leaders]]
+            values = self._in_order(numbers)[self._plan.grouping.leaders]
             staged = caches.keep_latest(self._arguments, numbers, self.ready[0].staged_numbers(values))
         return staged

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from .. import caches, debug, interrupts, tuning
 from ..graph.key import Graph
 from ..policy import budget
+from ..policy.tightening import Saving
 from ..sites import Site
-from ..xla.plan import Plan
+from ..xla import backend
+from ..xla.plan import Capacities, Plan
 from ..xla.program import Program
 from . import compiler, loaded, report
 from .cache.archive import Archive
@@ -45,6 +47,7 @@ class Programs:
         self.orders: dict[Hashable, _Order] = {}
         self._accounts: dict[Hashable, budget.Account] = {}
         self._earlier = len(self.ready)
+        self.has_checks = any(program.interface.checks for program in self.ready)
 
     def order(self, name: Hashable, plan: Plan, reason: Reason, account: budget.Account | None = None) -> None:
         if name not in self.orders:
@@ -72,6 +75,12 @@ class Programs:
     def ran_as_draft(self, program: Program, site: Site) -> None:
         wanted = functools.partial(_optimised, program.plan, site)
         self.lose(program.interface.name, program.lost_as_draft, wanted)
+
+    def charge_padding(self, plan: Plan, savings: Iterable[Saving], site: Site, times: int = 1) -> None:
+        """Charges what some equal runs of a plan have lost against tighter ones."""
+        price = times * backend.target().prices.element
+        for rooms, tight, saving in savings:
+            self.lose(("tight", rooms), saving * price, functools.partial(_tightened, plan, tight, site))
 
     def collect(self, everything: bool = False) -> None:
         """Takes in the programs whose time has come, and waits for any that is late."""
@@ -102,7 +111,12 @@ class Programs:
         self.ready = sorted([program, *recent], key=lambda other: other.work)
         self._accounts = {name: account for name, account in self._accounts.items() if account.is_closed}
         self._earlier += 1
+        self.has_checks |= bool(program.interface.checks)
         self._archive.store(self.ready)
+
+
+def _tightened(plan: Plan, tight: Capacities, site: Site) -> tuple[Plan, Reason]:
+    return plan._replace(capacities=tight, is_draft=False), Reason("padding that had been wasted", site)
 
 
 def _optimised(draft: Plan, site: Site) -> tuple[Plan, Reason]:

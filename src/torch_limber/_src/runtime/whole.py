@@ -70,17 +70,13 @@ class WholePrograms(Programs):
                 return None
             program, may_tighten = fit.program, tuning.on.tightening and fit.program.work > capacity.free_work()
             if may_tighten and (fit.sizes or fit.counts):
-                self._charge_padding(fit, job)
+                savings = self.planner.tighter(program.plan.grouping, program.work, fit.sizes, fit.counts)
+                self.charge_padding(program.plan, savings, job.tape.cut[1])
             elif not fit.counts and len(job.packed) < tuning.MOST_HASHED:
                 caches.keep_latest(self._settled, job.packed, program)
         if program.lost_as_draft:
             self.ran_as_draft(program, job.tape.cut[1])
         return program
-
-    def _charge_padding(self, fit: Fit, job: Job) -> None:
-        reason = Reason("padding that had been wasted", job.tape.cut[1])
-        for name, plan, saving in self.planner.tighter(fit.program.plan, fit.program.work, fit.sizes, fit.counts):
-            self.lose(name, saving * backend.target().prices.element, lambda: (plan, reason))  # noqa: B023
 
     def ran_in_pieces(self, job: Job, attempt: Attempt, counts: dict[int, int]) -> None:
         """Learns from a run, and charges what one program would have saved."""

@@ -112,6 +112,8 @@ class Lowering:
             for slot, place in enumerate(pattern.places, slot_at(position)):
                 values[slot] = self._handed_on(slot, held[place], slot in shared)
         arrays = {slot: values[slot].array for slot in self.plan.outputs}
+        if self.plan.outer:
+            arrays = {slot: refit(array, self.plan.output(slot).shape) for slot, array in arrays.items()}
         failed: Any = -1
         for number, holds in reversed(list(enumerate(self._passed))):
             failed = jnp.where(holds, failed, number)
@@ -199,7 +201,8 @@ class Lowering:
             if source.terms == tuple(self.grouping.resolve(size, position) for size in spec.sizes):
                 return source
             return self._input(source.array, spec, position)._replace(weight=source.weight)
-        return self._hold(refit(source, self.plan.allocated(spec, position).shape), spec, position)
+        capacities = [self.plan.capacities.of(self.grouping.resolve(size, position)) for size in spec.sizes]
+        return self._hold(refit(source, capacities), spec, position)
 
     def _size(self, term: Term) -> Any:
         if isinstance(term, int) or term == EMPTY:

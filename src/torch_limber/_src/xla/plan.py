@@ -138,15 +138,17 @@ class Plan(NamedTuple):
     is_draft: bool = False
     #: A cut may be waiting for a piece, so its compile has to be quick.
     is_piece: bool = False
+    #: The capacities of the arrays that it takes and returns, where those are larger than the ones that it works on.
+    outer: Capacities | None = None
 
     def has_status(self, checks: Sequence[Failure]) -> bool:
         """A program that has nothing to tell returns no status, unless there is nothing else to wait for."""
         return bool(checks or self.capacities.symbols or not self.outputs)
 
     def allocated(self, spec: Spec, position: int) -> jax.ShapeDtypeStruct:
-        """The array that holds one of a call's values."""
+        """The array that holds one of a call's values outside the program."""
         terms = (self.grouping.resolve(size, position) for size in spec.sizes)
-        return jax.ShapeDtypeStruct(tuple(map(self.capacities.of, terms)), JAX_DTYPE[spec.dtype])
+        return jax.ShapeDtypeStruct(tuple(map((self.outer or self.capacities).of, terms)), JAX_DTYPE[spec.dtype])
 
     def output(self, slot: int) -> jax.ShapeDtypeStruct:
         position = position_of(slot)

@@ -58,6 +58,7 @@ class Archive:
             checks = [Failure(position, _ERRORS[kind], message) for position, kind, message in entry["checks"]]
             leaves = [(leaf, tuple(shape)) for leaf, shape in entry["leaves"]]
             plan = Plan(grouping, capacities, tuple(entry["outputs"]), dict(entry["replacements"]), *entry["kind"])
+            plan = plan._replace(outer=entry["outer"] and capacities._replace(arguments=dict(entry["outer"])))
             if disk.has(entry["name"]):
                 yield plan, Interface(entry["name"], leaves, dict(entry["donations"]), checks, entry["footprint"])
 
@@ -75,6 +76,7 @@ def _entry(plan: Plan, interface: Interface) -> dict[str, Any]:
         "varies": plan.grouping.varies.astype(int).tolist(),
         "labels": plan.grouping.labels.tolist(),
         "arguments": list(plan.capacities.arguments.items()),
+        "outer": plan.outer and list(plan.outer.arguments.items()),
         "symbols": plan.capacities.symbols,
         "outputs": plan.outputs,
         "replacements": list(plan.replacements.items()),
