@@ -80,6 +80,8 @@ def with_options(op: Op, handler: Handler) -> Handler:
     def placed(args: Args, kwargs: Kwargs) -> Any:
         if kwargs.get("device") is not None and not is_ours(kwargs["device"]):
             return _elsewhere(op, args, kwargs)
+        if op is aten.scalar_tensor.default and kwargs.get("layout") is torch.jagged:
+            kwargs = kwargs | {"layout": torch.strided}  # as PyTorch does, whose derivatives ask for one
         if kwargs.get("layout") not in (None, torch.strided):
             raise NotImplementedError(f"limber's {op} makes no {kwargs['layout']} tensor: convert its result")
         return handler(args, kwargs)
