@@ -35,7 +35,6 @@ def main(arguments: list[str] | None = None) -> None:
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    # Transformers looks for hand-written kernels in `train()`, and refuses a device that it has none for.
     model = AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=2)
     model.to(options.device)
 
