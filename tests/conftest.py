@@ -18,6 +18,7 @@ from torch_limber._src import caches, debug
 from torch_limber._src.device import backward
 from torch_limber._src.policy import capacity, seen, stretches
 from torch_limber._src.record import sizes_as_ints
+from torch_limber._src.runtime import compiler
 from torch_limber._src.torch_internals import leaves
 
 debug.verify = True
@@ -68,6 +69,7 @@ def seeded():
 @pytest.fixture
 def cold(tmp_path, monkeypatch):
     """No program in memory or on disk, and counters at zero, so that a test can count compiles."""
+    compiler.drain()  # or an earlier test's compile would write to the new folder
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
     caches.clear()
     torch_limber.reset_metrics()

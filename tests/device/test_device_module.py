@@ -129,8 +129,7 @@ def test_code_that_stays_on_the_cpu_starts_nothing():
     assert in_new_process(program).split() == ["0", "cpu", "False"]
 
 
-def test_the_module_describes_the_installation(capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
+def test_the_module_describes_the_installation(capsys, monkeypatch, tmp_path, cold):
     monkeypatch.setattr("sys.argv", ["torch_limber"])
     runpy.run_module("torch_limber", run_name="__main__")
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())

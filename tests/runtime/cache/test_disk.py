@@ -9,11 +9,13 @@ from support import DEV, counting, in_new_process
 
 import torch_limber
 from torch_limber._src import caches, tuning
+from torch_limber._src.runtime import compiler
 from torch_limber._src.runtime.cache import disk
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
+    compiler.drain()  # or an earlier test's compile would write here
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(disk, "_has_warned", False)
     caches.clear()
@@ -72,7 +74,8 @@ def test_an_entry_under_another_name_is_not_believed(cache):
 
 def test_only_the_owner_can_read_it_and_what_others_could_write_is_ignored(cache):
     disk.store("name", b"contents")
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (cache, *cache.iterdir())] == [0o700, 0o600]
+    with disk.claim("name"):
+        assert [stat.S_IMODE(path.stat().st_mode) for path in (cache, *cache.iterdir())] == [0o700, 0o600, 0o600]
     assert disk.load("name") == b"contents"
     (cache / "name.limber").chmod(0o666)
     assert disk.load("name") is None

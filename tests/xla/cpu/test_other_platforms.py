@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from support import assert_like_cpu, noise
 
-from torch_limber._src import caches
 from torch_limber._src.xla import backend
 from torch_limber._src.xla.accelerators import Gpu
 
@@ -13,10 +12,8 @@ pytestmark = pytest.mark.one_in(2)
 
 
 @pytest.fixture(autouse=True)
-def elsewhere(monkeypatch, tmp_path, plain_and_poison):
+def elsewhere(monkeypatch, plain_and_poison, cold):
     monkeypatch.setattr(backend, "_TARGETS", {"cpu": Gpu()})
-    monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    caches.clear()
 
 
 @pytest.mark.parametrize("threshold", [0, -9, 9])

@@ -9,10 +9,8 @@ from torch_limber._src.xla import backend
 
 
 @pytest.fixture(autouse=True)
-def compiled_anew(monkeypatch, tmp_path):
+def compiled_anew(cold):
     """A program's key does not say which guards it was made with."""
-    monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    caches.clear()
     yield
     caches.clear()
 

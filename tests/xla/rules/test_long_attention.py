@@ -7,7 +7,6 @@ from support import DEV, assert_like_cpu, noise
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_limber
-from torch_limber._src import caches
 from torch_limber._src.operators.decompositions import attention as choice
 from torch_limber._src.xla.rules import attention, scores
 
@@ -15,13 +14,11 @@ attend = F.scaled_dot_product_attention
 
 
 @pytest.fixture
-def tiny_blocks(monkeypatch, tmp_path, poison):
+def tiny_blocks(monkeypatch, poison, cold):
     for module in (attention, choice):
         monkeypatch.setattr(module, "MOST_PAIRS", 4)
     monkeypatch.setattr(scores, "_BLOCK", 4)
     monkeypatch.setattr(scores, "_TILE", 1)
-    monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
-    caches.clear()
 
 
 def tensors(queries=11, keys=14, heads=4, key_heads=4, width=3):

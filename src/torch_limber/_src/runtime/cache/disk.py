@@ -88,7 +88,7 @@ def claim(name: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # without a lock, the worst is a second compile
             directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path, timeout=tuning.LONGEST_CLAIM, poll_interval=0.01))
+            stack.enter_context(filelock.FileLock(path, timeout=tuning.LONGEST_CLAIM, mode=0o600, poll_interval=0.01))
             stack.callback(path.unlink, missing_ok=True)
         yield
 
