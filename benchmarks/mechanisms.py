@@ -19,7 +19,7 @@ SHOWN_BY = {
     "forecast": "static_gpt",
     "call_replay": "deep_decoding",
     "backward_replay": "deep_bert",
-    "clipping_replay": "deep_bert",
+    "list_replay": "deep_bert",
     "grouped_updates": "deep_bert",
     "templates": "sparse_attention",
     "transposes": "static_convnet",

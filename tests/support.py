@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_limber
+from torch_limber._src import tuning
 from torch_limber._src.device import backward
 
 DEV = "limber"
@@ -88,9 +89,12 @@ def nothing_runs():
     assert counts == {"compiles": 0, "executions": 0, "size_reads": 0}
 
 
+@contextlib.contextmanager
 def replaying():
     """Within the block, each `backward()` is tried as a trace, however small or new its graph."""
-    return mock.patch.object(backward._ReplayBudget, "is_due", lambda *_: True)
+    is_due = mock.patch.object(backward._ReplayBudget, "is_due", lambda *_: True)
+    with is_due, mock.patch.object(tuning, "LEAST_BETWEEN_PAUSES", 0):
+        yield
 
 
 def in_new_process(program, imports="torch, torch_limber", **variables):

@@ -43,7 +43,7 @@ def _with_zeros_for_results():
 
     def build(plan):
         lowering = Lowering(plan)
-        return object(), Interface("", [(n, x.shape) for n, x in lowering.leaves.items()], {}, [], 0), True
+        return object(), Interface("", [(n, x.shape) for n, x in lowering.leaves.items()], {}, [], 0, 0), True
 
     def start(program, _):
         results = [np.zeros(x.shape, x.dtype) for x in map(program.plan.output, program.plan.outputs)]

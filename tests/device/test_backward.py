@@ -11,7 +11,6 @@ import torch
 from support import DEV, counting, in_new_process, noise, replaying, strides, to_host
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 import torch_limber
 from torch_limber._src import tuning
@@ -213,29 +212,10 @@ def test_backward_inside_a_compiled_function():
     compare(lambda x, y, _: step(x, y), refusal="Dynamo captures none")
 
 
-class _Doubled(torch.autograd.Function):
-    forward = staticmethod(lambda _, x: x.clone())
-    backward = staticmethod(lambda _, gradient: 2 * gradient)
-
-
-def _with_saved_hooks(z):
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: 2 * x):
-        return z.sin()
-
-
 WATCHERS = {
-    "tensor hook": (lambda x, z: z.register_hook(lambda g: 2 * g), "has a hook"),
-    "leaf hook": (lambda x, z: x.register_hook(lambda g: 2 * g), "has a hook"),
-    "retained": (lambda x, z: z.retain_grad(), "has a hook"),
+    "retained": (lambda x, z: z.retain_grad(), "retains its gradient"),
     "before a node": (lambda x, z: z.grad_fn.register_prehook(lambda g: (2 * g[0],)), "has a hook"),
     "after a node": (lambda x, z: z.grad_fn.register_hook(lambda g, _: (2 * g[0], g[1])), "has a hook"),
-    "after a leaf": (
-        lambda x, z: x.register_post_accumulate_grad_hook(lambda t: [t.grad.neg_(), None][1]),
-        "has a hook",
-    ),
-    "function": (lambda x, z: _Doubled.apply(z), "custom function"),
-    "saved": (lambda x, z: _with_saved_hooks(z), "saved tensors have hooks"),
-    "checkpoint": (lambda x, z: checkpoint(torch.sin, z, use_reentrant=False), "saved tensors have hooks"),
     "a write to a view": (lambda x, z: [z[1].mul_(3), None][1], "view_fn"),
     "no formula": (lambda x, z: z + torch._C._functions.UndefinedGrad()(z.sin()), "has no formula"),
     "the CPU": (lambda x, z: z.cpu().sin().to(x.device), "another device"),

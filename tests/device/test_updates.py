@@ -9,7 +9,9 @@ import torch
 from support import DEV, counting, noise, to_host
 from torch import optim
 
-from torch_limber._src.runtime import pending
+import torch_limber
+from torch_limber._src import tuning
+from torch_limber._src.runtime import pending, report
 
 STOCK = {
     "adam": (optim.Adam, {"weight_decay": 0.1}),
@@ -186,3 +188,54 @@ def test_a_first_step_that_is_taken_back_leaves_no_state():
         optimizer.step()
     assert not optimizer.state
     torch.testing.assert_close(to_host(weights), before, rtol=0, atol=0)
+
+
+REPLAYED = {
+    "Adadelta": {"weight_decay": 0.1},
+    "Adagrad": {"lr_decay": 0.1},
+    "Adamax": {"maximize": True},
+    "Muon": {},
+    "NAdam": {},
+    "RAdam": {"betas": (0.9, 0.9)},
+    "RMSprop": {"momentum": 0.5, "centered": True},
+    "Rprop": {},
+}
+
+
+@pytest.mark.unit(None)
+@pytest.mark.parametrize("name", REPLAYED)
+def test_any_other_optimizer_is_replayed_and_keeps_the_cpus_state(name, monkeypatch):
+    monkeypatch.setattr(tuning, "LEAST_LISTED", 2)
+
+    def train(device):
+        weights = [noise(3, 2, seed=i).to(device).requires_grad_() for i in range(3)]
+        optimizer = getattr(torch.optim, name)(weights, lr=0.01, **REPLAYED[name])
+        for step in range(12):
+            for i, weight in enumerate(weights):  # the last falls behind in its count
+                weight.grad = None if (step, i) == (8, 2) else noise(3, 2, seed=10 * step + i).to(device)
+            optimizer.param_groups[0]["lr"] *= 0.9
+            optimizer.step()
+        return to_host([weights, [list(state.values()) for state in optimizer.state.values()]])
+
+    torch_limber.reset_metrics()
+    tolerance = {"rtol": 1e-2, "atol": 1e-3} if name == "Muon" else {}  # which iterates in bfloat16
+    torch.testing.assert_close(train(DEV), train("cpu"), **tolerance)
+    assert 0 < report.log.totals["trace"] <= 5 and not report.log.totals["untraced"]
+
+
+def test_a_replayed_update_is_taken_back_with_its_counts(monkeypatch):
+    monkeypatch.setattr(tuning, "LEAST_LISTED", 2)
+    weights = [noise(3, seed=i).to(DEV).requires_grad_() for i in range(2)]
+    optimizer = torch.optim.NAdam(weights)
+
+    def step(index):
+        optimizer.zero_grad()
+        (weights[0] * weights[1])[torch.tensor([index]).to(DEV)].sum().backward()
+        optimizer.step()
+        return to_host([weights, [[x.clone() for x in state.values()] for state in optimizer.state.values()]])
+
+    before = [step(1) for _ in range(5)][-1]
+    with pytest.raises(IndexError):
+        step(7)
+    after = to_host([weights, [list(state.values()) for state in optimizer.state.values()]])
+    torch.testing.assert_close(after, before, rtol=0, atol=0)

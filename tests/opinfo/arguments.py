@@ -113,7 +113,7 @@ def _key(op, arguments):
     with _thrown_away() as current, contextlib.suppress(_Cut, RuntimeError):
         with mock.patch.object(current, "close", side_effect=_Cut):
             _forward_and_backward(op, arguments, DEV)
-        return Key.of(current.tape.calls) if current.tape.calls else ()
+        return Key.of(current.tape.calls).flattened()[0] if current.tape.calls else ()
     return None
 
 

@@ -39,7 +39,7 @@ def test_at_any_call_of_a_step_with_a_dynamic_size(monkeypatch):
     want, arrived = [step() for _ in range(4)][-1], 0
     for call in range(1, 900, 4):
         arrived += is_interrupted(step, call, KINDS[call % len(KINDS)])
-        assert torch.is_grad_enabled() and not (dispatch.is_handling() or dispatch.lazy_depth.value), call
+        assert torch.is_grad_enabled() and not (dispatch.is_handling() or pending.current().lazy_depth), call
         torch_limber.sync()
     assert arrived > 100 and step() == want
 

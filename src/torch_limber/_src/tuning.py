@@ -18,7 +18,7 @@ class Switches:
     forecast: bool = True
     call_replay: bool = True
     backward_replay: bool = True
-    clipping_replay: bool = True
+    list_replay: bool = True
     grouped_updates: bool = True
     templates: bool = True
     transposes: bool = True
@@ -46,6 +46,8 @@ RECORDING, HANDLING, ROUTING = 25e-6, 8e-6, 60e-6
 
 # Programs
 
+#: A compile is priced by its nodes, of which so many lines of HLO make one.
+LINES_IN_A_NODE = 5
 #: The most nodes in a stretch, and in a whole program.
 LARGEST_STRETCH, LARGEST_PROGRAM = 80, 4096
 #: A stretch ends where this many calls in a row have gone on in different ways.
@@ -60,8 +62,8 @@ LONG_RUN, LEAST_CALLS_TO_OVERLAP = 0.8e-3, 16
 FORECAST_MEMORY, MOST_REHEARSALS = 8, 1024
 #: More scalars than this among a program's results are state, which nobody is about to read.
 MOST_PREFETCHED = 4
-#: A smaller buffer is not worth donating.
-LEAST_DONATION = 1 << 20
+#: A smaller buffer is not worth donating, unless a program that cannot fail replaces this many.
+LEAST_DONATION, MANY_DONATIONS = 1 << 20, 64
 #: To copy a table of so many bytes takes longer than a cut.
 LARGE_TABLE = 1 << 23
 
@@ -101,8 +103,10 @@ LEAST_UPDATED_WEIGHTS, LEAST_UPDATED_TENSORS = 1 << 14, 64
 
 #: A call with a longer list among its arguments is not replayed by itself.
 LONGEST_KEYED = 16
-#: A smaller backward pass, or a shorter list of gradients to clip, gains nothing from a replay.
-LEAST_REPLAYED_NODES, LEAST_CLIPPED = 4, 16
+#: A smaller backward pass, or a function of shorter lists, gains nothing from a replay.
+LEAST_REPLAYED_NODES, LEAST_LISTED = 4, 16
+#: Nor does one with fewer formulas than this for each hook or custom function that interrupts it.
+LEAST_BETWEEN_PAUSES = 16
 #: A backward pass earns 1, and a replay more. So misses take about a hundredth of a loop that never repeats.
 EARNED_BY_REPLAY, PRICE_OF_MISS, MOST_CREDIT = 16, 128, 512
 #: A function may be recorded this often, and once more for each so many calls.

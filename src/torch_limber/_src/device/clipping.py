@@ -1,19 +1,16 @@
-"""The norm of all gradients as a trace, so that clipping makes no tensor for each."""
+"""The norm of all gradients as a trace."""
 
-import operator
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from .. import tuning
-from ..record.tensor import LimberTensor
-from ..replay import Traced
+from ..replay.lists import Listwise
 from ..torch_internals.optimizers import around_total_norm
 
-_FORM = operator.attrgetter("_form")
-_latest: list[object] = []
+_replayed = Listwise(lambda tensors, order, foreach: get_total_norm(tensors, float(order), False, foreach))
 
 
 def _total_norm(
@@ -24,17 +21,11 @@ def _total_norm(
     foreach: bool | None = None,
     *others: object,
     **options: object,
-) -> Tensor:
-    """A list that keeps changing, as under LayerDrop, is not worth a recording each time."""
-    global _latest
-    is_long = tuning.on.clipping_replay and type(tensors) is list and len(tensors) >= tuning.LEAST_CLIPPED
-    if is_long and set(map(type, tensors)) == {LimberTensor}:
-        earlier, _latest = _latest, list(map(_FORM, tensors))
-        if earlier == _latest and not (error_if_nonfinite or others or options):
-            with torch.no_grad():
-                return _traced(str(norm_type), foreach, *tensors)[0]  # type: ignore[return-value]
-    return usual(tensors, norm_type, error_if_nonfinite, foreach, *others, **options)
+) -> Any:
+    if error_if_nonfinite or others or options or type(tensors) is not list:
+        return usual(tensors, norm_type, error_if_nonfinite, foreach, *others, **options)
+    with torch.no_grad():
+        return _replayed(tensors, order=str(norm_type), foreach=foreach)
 
 
 around_total_norm(_total_norm)
-_traced = Traced(lambda norm_type, foreach, *tensors: [get_total_norm(tensors, float(norm_type), False, foreach)])

@@ -1,7 +1,8 @@
-"""The update of Adam, AdamW and SGD as one call, in place of a `foreach` operator for each of its terms.
+"""An optimizer's update as one call, in place of a `foreach` operator for each of its terms.
 
-The optimizer's own `step` still runs, and keeps its state as it always does. Only the arithmetic is replaced, and only
-where the rules give the same answers. An option that is not named here, if it is set, leaves the update to PyTorch.
+The optimizer's own `step` still runs, and keeps its state as it always does. Adam, AdamW and SGD have rules, which
+serve for any list at once, where they give the same answers: an option that is not named here, if it is set, leaves
+the update to PyTorch. The other optimizers' arithmetic is replayed once their lists repeat.
 """
 
 import operator
@@ -17,8 +18,9 @@ from .. import tuning
 from ..operators.fused_optimizers import update
 from ..record.dispatch import Kwargs, run
 from ..record.tensor import LimberTensor
-from ..torch_internals import autograd
-from ..torch_internals.optimizers import before_foreach, count_step
+from ..replay.lists import Listwise
+from ..torch_internals.optimizers import around_updates, before_foreach, count_step
+from ..torch_internals.watchers import KERNEL, watcher
 from ..xla import Rule
 from ..xla.rules import optimizers
 
@@ -31,7 +33,7 @@ def _is_usual(lists: Sequence[Sequence[Tensor | None]], numbers: Sequence[float 
     """Whether each parameter has the dtype and the sizes of its gradient and state, and nothing else is watching."""
     if not all(len(tensors) == len(lists[0]) and set(map(type, tensors)) == {LimberTensor} for tensors in lists):
         return False
-    if torch.is_grad_enabled() or not autograd.is_plain() or not all(isinstance(n, int | float) for n in numbers):
+    if torch.is_grad_enabled() or watcher(KERNEL) or not all(isinstance(n, int | float) for n in numbers):
         return False
     rows = set(zip(*([tensor._form for tensor in tensors] for tensors in lists)))  # type: ignore[union-attr]
     return all(row[0].dtype in _DTYPES and len(set(map(_KIND, row))) == 1 for row in rows)
@@ -131,3 +133,4 @@ def _has_tensor_betas(options: Kwargs) -> bool:
 
 # `foreach` refuses such betas, and adds Nesterov's momentum to `.grad` itself.
 before_foreach(adam=_or_loop(_adam, adam, _has_tensor_betas), sgd=_or_loop(_sgd, sgd, operator.itemgetter("nesterov")))
+around_updates(Listwise)

@@ -28,7 +28,6 @@ _MOST_SEARCHED = 32
 #: Below these a number is tiny. That includes the least normal numbers, which are epsilons too and are then divided.
 _TINY, _TINY_IN_FLOAT64 = 2.0**-120, 2.0**-1016
 _LIMITS = {torch.float32: _TINY, torch.bfloat16: _TINY, torch.float64: _TINY_IN_FLOAT64}
-_TINY_BITS = np.float64(_TINY).view(np.uint64)
 
 #: The values that may hold a tiny number, each with the reach that it has left.
 _reaches: weakref.WeakKeyDictionary[Value, int] = weakref.WeakKeyDictionary()
@@ -47,18 +46,21 @@ class Marked(NamedTuple):
 
 def note_upload(value: Value) -> None:
     limit, array = _LIMITS.get(value.form.dtype), value.data
-    if limit and array.size <= _MOST_SEARCHED and any(0 < abs(x) < limit for x in array.ravel().tolist()):
+    if limit and array.size <= _MOST_SEARCHED and _has_tiny(array.ravel().tolist(), limit):
         _reaches[value] = REACH
+
+
+def _has_tiny(numbers: Iterable[float], limit: float) -> bool:
+    return any(map(limit.__gt__, map(abs, filter(None, numbers))))
 
 
 def marked(graph: Graph, numbers: np.ndarray, leaves: Iterable[Value]) -> Marked | None:
     """The graph with a mark on each call that may meet a denormal, unless none may. This runs at every cut."""
     seeds: tuple[int, ...] = ()
-    if len(places := graph.float_places):
-        is_tiny = (numbers[places].view(np.uint64) << 1) - 1 < _TINY_BITS << 1  # without the sign, and 0 wraps round
-        if is_tiny.any():
-            found = zip(map(graph.position_of, places[is_tiny]), numbers[places[is_tiny]].view(np.float64))
-            seeds = tuple([position for position, x in found if abs(x) < _limit(graph.patterns[position])])
+    floats = numbers[graph.float_places].view(np.float64).tolist()
+    if _has_tiny(set(floats), _TINY):
+        found = [(graph.position_of(place), x) for place, x in zip(graph.float_places, floats) if 0 < abs(x) < _TINY]
+        seeds = tuple([position for position, x in found if abs(x) < _limit(graph.patterns[position])])
     given = tuple([(~i, _reaches[leaf]) for i, leaf in enumerate(leaves) if leaf in _reaches]) if _reaches else ()
     return _spread(graph, seeds, given) if seeds or given else None
 

@@ -18,7 +18,8 @@ from ..record.sizes_as_ints import Mode
 from ..record.tensor import DynamicTensor, LimberTensor, wrap
 from ..runtime import report
 from ..sizes import Expr, node_of
-from ..torch_internals import ambient, dynamo
+from ..torch_internals import dynamo
+from ..torch_internals.watchers import TRACE, watcher
 from .captured import Captured
 
 
@@ -53,7 +54,7 @@ class _Device:
         return [item] if self.is_ours(item) else []
 
     def watcher(self) -> str | None:
-        return ambient.watcher(Mode)
+        return watcher(TRACE)
 
     def shown(self, tensor: torch.Tensor) -> torch.Tensor:
         """A length that the device finds is one that Dynamo may ask nothing about, so that it never has to be read."""

@@ -12,8 +12,9 @@ from ..layout.layout import Layout, innermost_first
 from ..record.dispatch import Args, Kernel, Kwargs
 from ..runtime import pending
 from ..sizes import typical, unwrapped
-from ..torch_internals import autograd, higher_order
+from ..torch_internals import higher_order
 from ..torch_internals.symbolic import check
+from ..torch_internals.watchers import FORMULA, watcher
 from ..xla.rules.scores import MOST_PAIRS
 
 Tensor = torch.Tensor
@@ -80,7 +81,7 @@ def _laid_out_like(query: Tensor, result: Tensor) -> Tensor:
 def _by_blocks(attend: Callable[[Tensor, int], Sequence[Tensor]], query: Tensor, keys: int) -> Sequence[Tensor]:
     """A long query goes block by block, each a cut that backward repeats, so that one's scores exist at a time."""
     work, pairs = pending.current(), query.shape[2] * keys
-    if typical(unwrapped(pairs)) <= MOST_PAIRS or not (work.tape.is_real and autograd.is_reverse_only()):
+    if typical(unwrapped(pairs)) <= MOST_PAIRS or not work.tape.is_real or watcher(FORMULA):
         return attend(query, 0)
     blocks = []
     for number, part in enumerate(query.split(_BLOCK, 2)):

@@ -17,6 +17,7 @@ from ..record.recorder import Recorder, primitive
 from ..record.tensor import DynamicTensor, LimberTensor
 from ..replay.calls import replayed
 from ..torch_internals import autograd, operators, registration, tensors
+from ..torch_internals.watchers import KERNEL, watcher
 from ..xla.rules import products
 from .decompositions.products import can_fold
 from .shortcut import alias, is_unwatched
@@ -60,7 +61,7 @@ def _above_autograd(x: LimberTensor, weight: LimberTensor, *bias: Tensor) -> Ten
         return _in_parts(x, weight, *bias)
     if is_unwatched(x, weight, *bias):
         return run(_record, (x, weight, *bias), NO_KEYWORDS)
-    if not autograd.is_plain() or autograd.is_saving_watched():
+    if watcher(KERNEL) or autograd.is_saving_watched():
         return _in_parts(x, weight, *bias)
     saves_x, saves_weight, form = weight.requires_grad, x.requires_grad, x._form
     if form.ndim != 2 or not saves_x:

@@ -6,6 +6,7 @@ import torch
 
 from ..record.tensor import DynamicTensor, LimberTensor, adopt
 from ..torch_internals import autograd
+from ..torch_internals.watchers import KERNEL, watcher
 
 _OURS = {LimberTensor, DynamicTensor, NoneType}
 
@@ -16,12 +17,12 @@ def is_unwatched(*tensors: torch.Tensor | None) -> bool:
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return False
-    return _OURS.issuperset(map(type, tensors)) and autograd.is_plain()
+    return is_plain_call(*tensors)
 
 
 def is_plain_call(*tensors: torch.Tensor | None) -> bool:
     """Whether no subclass, mode or transform has a part in a call on these."""
-    return _OURS.issuperset(map(type, tensors)) and autograd.is_plain()
+    return _OURS.issuperset(map(type, tensors)) and not watcher(KERNEL)
 
 
 def alias(tensor: LimberTensor, shares_version: bool = True) -> LimberTensor:

@@ -80,7 +80,6 @@ class Route:
         #: Indexes a run's numbers so that they come call by call; and where those of each call then begin.
         self.numbers = np.arange(ends[-1]) + np.repeat(starts[parts + 1] - ends, lengths)
         self.offsets: list[int] = [0, *ends[1::2].tolist()]
-        self.is_size = graph.is_size[self.numbers]
         self._stretches: dict[tuple[int, int], Stretch] = {}
         self._spans: tuple[int, list[tuple[int, int]]] = -1, []
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -48,13 +47,6 @@ class _Handlers(dict[int, Handler]):
 
 
 handlers = _Handlers()
-
-
-class _Depth(threading.local):
-    value = 0
-
-
-lazy_depth = _Depth()
 
 
 def is_handling() -> bool:
@@ -107,7 +99,7 @@ def lazily(function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Resul
     """
     current = pending.local.pending or pending.current()
     start = len((tape := current.tape).calls)
-    lazy_depth.value += 1
+    current.lazy_depth += 1
     try:  # Ctrl-C could skip a context manager's `__exit__`
         with tensors.without_subclass_function():
             return function(*args, **kwargs)
@@ -115,7 +107,7 @@ def lazily(function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Resul
         current.withdraw(tape, start)
         raise
     finally:
-        lazy_depth.value -= 1
+        current.lazy_depth -= 1
 
 
 def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:

@@ -24,7 +24,9 @@ from ..graph import Storage, Tape
 from ..runtime import pending
 from ..sizes import SYM_TYPES, Misjudged, Scope, concrete, node_of, symnode
 from ..torch_internals import dynamo, symbolic, tensors
-from .dispatch import Args, Function, Kwargs, call, is_handling, lazy_depth
+from ..torch_internals.optimizers import Counter
+from ..torch_internals.watchers import HARMLESS
+from .dispatch import Args, Function, Kwargs, call, is_handling
 from .naming import is_ours
 
 Answer = TypeVar("Answer")
@@ -86,7 +88,7 @@ def _on_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """As `lazily`, which would cost each operator another frame, and with a second try on plain sizes."""
     current = pending.local.pending or pending.current()
     start = len((tape := current.tape).calls)
-    lazy_depth.value += 1
+    current.lazy_depth += 1
     try:
         try:
             return func(*args, **kwargs)
@@ -103,7 +105,7 @@ def _on_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
                 raise signal from None
         raise
     finally:
-        lazy_depth.value -= 1
+        current.lazy_depth -= 1
 
 
 def with_plain_sizes(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -162,7 +164,8 @@ def _accepts(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> bool:
 def _is_for_device(args: Args, kwargs: Kwargs) -> bool:
     if kwargs.get("device") is not None:
         return is_ours(kwargs["device"])
-    return Storage in [type(getattr(leaf, "_storage", None)) for leaf in tensors.tree_leaves((args, kwargs))]
+    leaves = tensors.tree_leaves((args, kwargs))
+    return any(type(getattr(leaf, "_storage", None)) is Storage or type(leaf) is Counter for leaf in leaves)
 
 
 class Mode(TorchFunctionMode):
@@ -183,6 +186,7 @@ class Mode(TorchFunctionMode):
 
 
 _MODE = Mode()
+HARMLESS.add(Mode)
 
 
 def _escape(scope: Scope) -> None:
@@ -229,7 +233,7 @@ def handed_out(answer: Answer, scope: Tape | None, caller: FrameType) -> Answer:
 
 def _fill_placeholder(placeholder: torch.Tensor, number: Any) -> None:
     """PyTorch stands 7777777 in for a symbolic operand. No kernel but ours may ever see that."""
-    if node_of(number) and not (is_handling() or lazy_depth.value):
+    if node_of(number) and not ((work := pending.existing()) and (work.depth or work.lazy_depth)):
         placeholder.numpy()[()] = concrete(number)
 
 

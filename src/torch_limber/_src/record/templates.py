@@ -10,7 +10,6 @@ Which ints follow from which is a guess, and each use checks it. Result forms an
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -20,7 +19,8 @@ from ..graph import Builder, Form, Fragment, Late
 from ..graph.fragment import pack
 from ..graph.node import Term
 from ..layout import Layout
-from ..sizes import Expr, Real, Size, collecting, expr, product, substitute
+from ..sizes import Expr, Real, Size, collecting, expr, substitute
+from ..sizes.guesses import Formulas
 from ..sizes.parameters import are_open
 from .recipe import Recipe
 from .signature import Token
@@ -171,29 +171,9 @@ def _restored_size(size: Size, ints: Iterator[Size]) -> Size:
 
 
 def _guess(before: Sequence[int], now: Sequence[int]) -> tuple[tuple[Size, ...], tuple[int, ...]]:
-    """Formulas that give both series of ints, and where their parameters are.
-
-    An int that changed is a multiple of a product of smaller lengths, or a length plus a constant, or a new parameter.
-    """
-    pairs = list(zip(before, now))
-    formulas: dict[tuple[int, int], Size] = {(old, new): new for old, new in pairs if old == new}
-    lengths: list[tuple[int, int]] = []
-    parameters: list[int] = []
-    for old, new in sorted(set(pairs) - formulas.keys()):
-        choices = (itertools.combinations_with_replacement(lengths[:6], count) for count in (1, 2, 3))
-        for factors in itertools.chain.from_iterable(choices):
-            was, became = map(math.prod, zip(*factors))
-            if old % was == 0 and old // was * became == new:
-                formulas[old, new] = old // was * product(formulas[factor] for factor in factors)
-                break
-        else:
-            if near := next((length for length in lengths if old - length[0] == new - length[1]), None):
-                formulas[old, new] = formulas[near] + old - near[0]
-            else:
-                formulas[old, new] = expr.symbol(~len(parameters), 2, math.inf)
-                parameters.append(pairs.index((old, new)))
-            lengths.append((old, new))
-    return tuple(map(formulas.__getitem__, pairs)), tuple(parameters)
+    guess = Formulas([before, now])
+    guess.explain(range(len(now)))
+    return tuple(guess.formulas), tuple(guess.places)
 
 
 def _generalised(

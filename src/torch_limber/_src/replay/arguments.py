@@ -16,12 +16,14 @@ from ..graph.paths import memory_order
 from ..layout import Layout
 from ..record.scopes import number_in
 from ..record.tensor import DynamicTensor, LimberTensor, forms
-from ..sizes import Expr, Size, node_of, product, substitute, symbol
+from ..sizes import Expr, Size, node_of, substitute, symbol
 from ..sizes.expr import atoms_of
+from ..sizes.guesses import Formulas
 from ..sizes.parameters import bits_of
 from ..torch_internals.ambient import Ambient
 
-Argument: TypeAlias = torch.Tensor | torch.SymInt | torch.SymFloat | torch.dtype | torch.device | float | str | None
+_Constant: TypeAlias = torch.dtype | torch.device | tuple[float, ...] | str | None
+Argument: TypeAlias = torch.Tensor | torch.SymInt | torch.SymFloat | float | _Constant
 
 OURS = {LimberTensor, DynamicTensor}
 _CONSTANTS = (type(None), bool, str, torch.dtype, torch.device, torch.memory_format)
@@ -83,7 +85,7 @@ def mask_count(mask: Value, tape: Tape) -> Size | None:
 
 
 def _token(arg: Argument, tape: Tape, floats: list[float]) -> Size | type | tuple[type, Argument]:
-    node = node_of(arg)
+    node = None if type(arg) is float else node_of(arg)
     number = number_in(node, tape) if node and node.pytype is not bool else arg
     if type(number) is float:
         if not abs(number) < _SMALL:
@@ -92,7 +94,7 @@ def _token(arg: Argument, tape: Tape, floats: list[float]) -> Size | type | tupl
         return float
     if type(number) is int or type(number) is Expr:
         return number
-    if type(arg) in _CONSTANTS:
+    if type(arg) in _CONSTANTS or (type(arg) is tuple and {float}.issuperset(map(type, arg))):
         return type(arg), arg
     if isinstance(arg, torch.Tensor):
         raise Untraceable("it is given a tensor of another device, or of a subclass")
@@ -149,54 +151,27 @@ def _described(form: Form) -> tuple[Hashable, tuple[Size, ...]]:
     return (form.dtype, form.conj, form.neg, order, _masked(numbers)), numbers
 
 
-class Guess:
-    """Formulas that give an outline's numbers in each of some calls. It is only a guess, and every use checks it.
-
-    A number that has changed is a multiple of a product of smaller sizes if it can be, and otherwise a parameter.
-    """
+class Guess(Formulas):
+    """For the numbers and the floats of some calls with one outline."""
 
     def __init__(self, outline: Outline, samples: Sequence[tuple[tuple[Size, ...], tuple[int, ...]]]) -> None:
-        self._samples = [numbers for numbers, _ in samples]
-        self.formulas = list(outline.numbers)
-        #: For each parameter, which is the symbol `~i`, where its value lies among the numbers.
-        self.places: list[int] = []
+        super().__init__([numbers for numbers, _ in samples])
         columns = list(zip(*[floats for _, floats in samples]))
         #: For each float, None if it has not changed, and otherwise the first that has always been equal to it.
         self.floats = [first if len(set(columns[first])) > 1 else None for first in _firsts(columns)]
-        self._columns = list(zip(*self._samples))
-        if len(set(self._samples)) > 1:
-            self._generalise(outline)
+        if self.changed:
+            self._generalise(outline.signature)
 
     @property
     def is_general(self) -> bool:
         return bool(self.places) or any(first is not None for first in self.floats)
 
-    def _generalise(self, outline: Outline) -> None:
-        ranks = [form.ndim for pair in zip(outline.signature.bases, outline.signature.forms) for form in pair]
+    def _generalise(self, signature: Signature) -> None:
+        ranks = [form.ndim for pair in zip(signature.bases, signature.forms) for form in pair]
         starts = list(itertools.accumulate([2 * rank + 1 for rank in ranks], initial=0))
-        changed = {place for place, column in enumerate(self._columns) if len(set(column)) > 1}
         sizes = {start + axis for start, rank in zip(starts, ranks) for axis in range(rank)}
-        lengths: list[Size] = []
-        for place in sorted(changed & {*sizes, *range(starts[-1], len(self.formulas))}, key=self._columns.__getitem__):
-            pairs = itertools.combinations_with_replacement(lengths[:6], 2)
-            self._explain(place, [*lengths, *map(product, pairs)])
-            lengths += [self.formulas[place]] * (self.formulas[place] not in lengths)
-        for base, first, end in zip(outline.signature.bases, starts[::2], starts[2::2]):
+        self.explain([*sizes, *range(starts[-1], len(self.formulas))])
+        for base, first, end in zip(signature.bases, starts[::2], starts[2::2]):
             # A storage stays dense only if each stride is the very product of the sizes within it.
             inner = [self.formulas[first + axis] for axis in reversed(memory_order(base.layout))]
-            steps = list(itertools.accumulate(inner, operator.mul))[::-1]
-            for place in sorted(changed.intersection(range(first, end)) - sizes):
-                self._explain(place, [*steps, *lengths])
-
-    def _explain(self, place: int, candidates: Iterable[Size]) -> None:
-        column = self._columns[place]
-        for candidate in candidates:
-            facts = ({~i: sample[at] for i, at in enumerate(self.places)} for sample in self._samples)
-            values = [substitute(candidate, known) for known in facts]
-            if isinstance(values[0], int) and values[0]:
-                factor = column[0] // values[0]
-                if tuple([value * factor for value in values]) == column:
-                    self.formulas[place] = candidate * factor
-                    return
-        self.formulas[place] = symbol(~len(self.places), 2, math.inf)
-        self.places.append(place)
+            self.explain(set(range(first, end)) - sizes, list(itertools.accumulate(inner, operator.mul))[::-1])

@@ -17,7 +17,7 @@ from torch.autograd.function import FunctionCtx
 from .. import sites, tuning
 from ..graph import Builder, Form, Storage, Tape, Value
 from ..layout.layout import preserved
-from ..record import random_state, sizes_as_ints
+from ..record import random_state
 from ..record.dispatch import run
 from ..record.inner_results import InnerResult
 from ..record.scopes import known
@@ -27,6 +27,7 @@ from ..sizes import Size, substitute, to_torch
 from ..sizes.expr import lone_atom
 from ..torch_internals import ambient, autograd, leaves, tensors
 from ..torch_internals.ambient import Ambient
+from ..torch_internals.watchers import TRACE, watcher
 from . import scratch
 from .arguments import OURS, Argument, Arguments, Outline, Untraceable
 from .forward import Function, Guards, Recording
@@ -190,7 +191,7 @@ class ReplayedCall:
             raise Untraceable(self._match.specialization.refusal)
         if settings.has_grad:
             raise Untraceable("it is to be differentiated again")
-        if reason := ambient.watcher(sizes_as_ints.Mode):
+        if reason := watcher(TRACE):
             raise Untraceable(reason)
         if any(type(gradient) not in OURS for gradient in given):
             raise Untraceable("its gradients are batched, or of a subclass")

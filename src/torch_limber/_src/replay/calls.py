@@ -23,8 +23,8 @@ from ..record.dispatch import NO_KEYWORDS, Args, Function, Kernel, Kwargs
 from ..record.tensor import DynamicTensor, LimberTensor
 from ..runtime import pending
 from ..torch_internals import operators, registration, settings, sparse, tensors
-from ..torch_internals.autograd import is_watched
 from ..torch_internals.operators import Op
+from ..torch_internals.watchers import CALL, watcher
 from .effects import Effect, Listener, Unkeyed, Watch, tensors_in
 
 _Key = tuple[Any, ...]
@@ -86,7 +86,7 @@ def replayed(usual: Kernel, *, is_above: bool = True, is_composite: bool = True)
     def call(*args: Any, **kwargs: Any) -> Any:
         work = _local.pending
         if is_above:
-            if (_has_grad() and _any_requires_grad(*args, **kwargs)) or is_watched() or not work or work.depth:
+            if (_has_grad() and _any_requires_grad(*args, **kwargs)) or watcher(CALL) or not work or work.depth:
                 return usual(*args, **kwargs)
         elif _is_deterministic() or not work:
             return usual(*args, **kwargs)

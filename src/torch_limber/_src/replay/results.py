@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,6 +51,7 @@ class Results:
         self._aliases = [(places[id(source)], _form(alias, tape), is_view) for alias, source, is_view in aliases]
         self._forms = tuple([_form(tensor, tape) for tensor in self.fresh])
         self._items = [_Tensor(places[id(r)]) if id(r) in found else _number(r, tape) for r in results]
+        self._formulas = {item for item in self._items if isinstance(item, Expr | Real)}
         roots_of = [bases.get(id(result), result) for result in results]
         #: For each fresh tensor, a result that is that tensor or a view of it, and which of the two.
         self._origins = [
@@ -79,14 +80,10 @@ class Results:
             else:
                 made.append(source.detach())  # type: ignore[arg-type]
                 reform(made[-1], form, source, tape if form.symbolic else source._scope)
-        return [
-            made[item.place] if isinstance(item, _Tensor) else _filled(item, sizes, floats, tape)
-            for item in self._items
-        ]
-
-
-def _filled(item: Argument | Expr | Real, sizes: Known, floats: dict[int, Size], tape: Tape) -> Argument:
-    return to_torch(evaluated(item, sizes.facts | floats), tape) if isinstance(item, Expr | Real) else item
+        found: dict[Any, Any] = {
+            formula: to_torch(evaluated(formula, sizes.facts | floats), tape) for formula in self._formulas
+        }
+        return [made[item.place] if type(item) is _Tensor else found.get(item, item) for item in self._items]
 
 
 def _form(tensor: LimberTensor, tape: Scratch) -> Form:

@@ -136,7 +136,7 @@ class ScratchRunner(pending.Pending):
 
     def __init__(self) -> None:
         self.tape, self.limit, self.alarm, self._queue = Scratch(self), limits.Limit(), sys.maxsize, []
-        self.depth, self.afterwards = pending.current().depth, []
+        self.depth, self.lazy_depth, self.afterwards = pending.current().depth, pending.current().lazy_depth, []
 
     def close(self, reason: str) -> NoReturn:
         self.tape.refuse(reason)

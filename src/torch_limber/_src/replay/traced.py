@@ -6,11 +6,11 @@ import collections
 from collections.abc import Hashable, Sequence
 
 from .. import caches, debug, sites, tuning
-from ..record import sizes_as_ints
 from ..record.dispatch import run
 from ..runtime import pending, report
 from ..sizes import Size
 from ..torch_internals import ambient, tensors
+from ..torch_internals.watchers import TRACE, watcher
 from . import scratch
 from .arguments import Argument, Arguments, Guess, Outline, Signature, Untraceable
 from .backward import Match, ReplayedCall, Specialization
@@ -39,17 +39,12 @@ class Traced:
         self._credit = tuning.FREE_RECORDINGS * tuning.CALLS_PER_RECORDING
         #: How many calls have been recorded, or left to the function.
         self.misses = 0
+        self._refusal: str | None = None
 
     def __call__(self, *args: Argument) -> Sequence[Argument]:
-        if scratch.is_recording() or debug.mode == "eager":
-            return self.function(*args)
-        self._credit += 1
-        try:
-            return self._replayed(args)
-        except Untraceable as refusal:
-            reason = str(refusal)
-        self.misses += 1
-        report.log.note("untraced", reason, sites.here())
+        if (results := self.replayed(args)) is not None:
+            return results
+        reason = self._refusal
         try:
             return self.function(*args)
         except Exception:  # the arguments were to blame, and others of their outline may do
@@ -57,8 +52,20 @@ class Traced:
                 family.refusal = None if family.refusal == reason else family.refusal
             raise
 
+    def replayed(self, args: Sequence[Argument]) -> Sequence[Argument] | None:
+        """None if the call cannot be traced. Nothing has then been done."""
+        if scratch.is_recording() or debug.mode == "eager":
+            return None
+        self._credit += 1
+        try:
+            return self._replayed(args)
+        except Untraceable as refusal:
+            self._refusal, self.misses = str(refusal), self.misses + 1
+            report.log.note("untraced", self._refusal, sites.here())
+            return None
+
     def _replayed(self, args: Sequence[Argument]) -> Sequence[Argument]:
-        if reason := ambient.watcher(sizes_as_ints.Mode):
+        if reason := watcher(TRACE):
             raise Untraceable(reason)
         settings = ambient.Ambient.now()
         with pending.lock:

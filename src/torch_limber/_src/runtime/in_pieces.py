@@ -15,7 +15,7 @@ import math
 import time
 import types
 import weakref
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -48,19 +48,19 @@ class _Step(NamedTuple):
 
 
 class InPieces:
-    def __init__(self, job: Job, route: Route, varying: Set[int] | None, keeps_all: bool = False) -> None:
-        """The `varying` sizes are padded; with None, nothing is. `keeps_all` runs single calls, and drops no value."""
+    def __init__(self, job: Job, route: Route, capacities: np.ndarray | None, keeps_all: bool = False) -> None:
+        """With no `capacities`, nothing is padded. `keeps_all` runs single calls, and drops no value."""
         self._job: Job = weakref.proxy(job)  # which holds this
-        self._route, self._keeps_all, self._is_exact = route, keeps_all, varying is None
+        self._route, self._keeps_all, self._is_exact = route, keeps_all, capacities is None
+        if capacities is None:
+            capacities = capacity.of_numbers(job.numbers, route.graph.is_size, set())
         self._seen = [seen.counts_at(job.sources[count.position][1]) for count in route.graph.counts]
-        self.rooms: Sequence[int] = self._rooms_for_counts(varying or set())
+        self.rooms: Sequence[int] = self._rooms_for_counts(capacities)
         spans = route.spans() if tuning.on.stretches and not keeps_all and debug.unit != "calls" else route.singles()
         if len(self.rooms) < len(self._seen):  # this attempt only finds that count, and the next will know its room
             last = route.order.index(route.graph.counts[len(self.rooms)].position)
             spans, self.rooms = [span for span in spans if span[0] < last], [*self.rooms, -1]
-        numbers = job.numbers[route.numbers]
-        self._numbers = numbers.tobytes()
-        self._capacities = capacity.of_numbers(numbers, route.is_size, varying or set()).tobytes()
+        self._numbers, self._capacities = job.numbers[route.numbers].tobytes(), capacities[route.numbers].tobytes()
         self._steps = self._steps_for(self._chosen(spans))
         self._checked = [step for step in self._steps if step.program.interface.checks]
         self.is_sure = not (self._checked or self.rooms)
@@ -71,22 +71,23 @@ class InPieces:
         }
         self.results[_DONE] = 0
 
-    def _rooms_for_counts(self, varying: Set[int]) -> list[int]:
+    def _rooms_for_counts(self, capacities: np.ndarray) -> list[int]:
         """They end before the first count that has never been seen, and whose bound is too dear to allocate."""
         graph, is_exact, rooms = self._route.graph, self._is_exact, []
         for count, found in zip(graph.counts, self._seen):
-            bound = count.bound
+            bound, padded = count.bound, 0
             if isinstance(bound, Variable):
-                bound = int(self._job.numbers[graph.starts[count.position] + bound.place])
+                place = graph.starts[count.position] + bound.place
+                bound, padded = int(self._job.numbers[place]), max(int(capacities[place]), 0)
             most = bound if isinstance(bound, int) else math.inf
             if most <= tuning.SMALL_BOUND and not is_exact:
-                rooms.append(capacity.in_pieces(most))
+                rooms.append(padded or capacity.in_pieces(most))
             elif found.unseen:
                 break
             else:
                 wanted = max(capacity.for_count(found.peak[0], 1), tuning.SMALL_BOUND // 4)
                 room = capacity.rung(wanted, 1) + (debug.mode == "poison")
-                most = capacity.in_pieces(most) if most in varying else most  # or each bound would be a capacity
+                most = padded or most  # or each bound would be a capacity
                 rooms.append(max(found.peak[0], 1) if is_exact else int(min(room, most)))
         return rooms
 

@@ -37,6 +37,7 @@ NOT_SHARED = (
     "limber cannot share a tensor with another process, as share_memory() has asked for. Keep what is to be shared on "
     "the CPU, or leave out share_memory(), and the other process gets a copy."
 )
+TOO_LONG = "too much was pending"
 _was_forked_to_share = False
 
 
@@ -52,8 +53,8 @@ class Pending:
         if _was_forked_to_share:
             raise RuntimeError(NOT_SHARED)
         self.tape = Tape(self)
-        #: How many handlers of operators the thread is inside.
-        self.depth = 0
+        #: How many handlers of operators the thread is inside, and how many functions that are bound for this device.
+        self.depth = self.lazy_depth = 0
         self.afterwards: list[Callable[[], None]] = []
         self.limit = limits.Limit()
         #: `attend` wants to be called once the tape has this many calls.
@@ -137,7 +138,7 @@ class Pending:
                 self.settle()
             report.timed("keying", "limber::forecast", self._forecaster.start, tape, not self._queue)
         if (len(tape.calls) >= self.limit.calls or tape.uploaded >= self.limit.bytes) and self.limit.is_due(tape):
-            self.cut("too much was pending", wait=False)
+            self.cut(TOO_LONG, wait=False)
         else:
             self.alarm = self._forecaster.due or self.limit.calls
 

@@ -47,11 +47,13 @@ class Programs:
         self.orders: dict[Hashable, _Order] = {}
         self._accounts: dict[Hashable, budget.Account] = {}
         self._earlier = len(self.ready)
+        #: The best guess at how much one more has to compile.
+        self.bulk = max([graph.bulk, *(program.bulk for program in self.ready)])
         self.has_checks = any(program.interface.checks for program in self.ready)
 
     def order(self, name: Hashable, plan: Plan, reason: Reason, account: budget.Account | None = None) -> None:
         if name not in self.orders:
-            price = budget.price(self.graph.bulk, plan.is_draft)
+            price = budget.price(self.bulk, plan.is_draft)
             future = compiler.submit(plan, is_urgent=account is None)
             self.orders[name] = _Order(plan, future, reason, budget.ready_at(price) if account else 0, account)
             budget.spend(0 if account else price)
@@ -63,7 +65,7 @@ class Programs:
         if self.orders:
             return
         if (account := self._accounts.get(name)) is None:
-            account = budget.Account(budget.price(self.graph.bulk, is_draft), self._earlier)
+            account = budget.Account(budget.price(self.bulk, is_draft), self._earlier)
             caches.keep_latest(self._accounts, name, account)
         if account.lose(seconds):
             plan, reason = wanted()
@@ -110,7 +112,7 @@ class Programs:
         recent = sorted(others, key=lambda other: -other.last_used)[: tuning.MOST_PROGRAMS - 1]
         self.ready = sorted([program, *recent], key=lambda other: other.work)
         self._accounts = {name: account for name, account in self._accounts.items() if account.is_closed}
-        self._earlier += 1
+        self._earlier, self.bulk = self._earlier + 1, program.bulk
         self.has_checks |= bool(program.interface.checks)
         self._archive.store(self.ready)
 

@@ -150,7 +150,12 @@ class Run(Job):
                 report.log.note("ran whole", "it had a program", self.tape.cut[1])
                 return Whole(self, wholes.planner, program, early)
         report.log.note("ran in pieces", "no whole program had paid, or none had room", self.tape.cut[1])
-        return InPieces(self, self._route(), None if self._shortage else self._varying())
+        if self._shortage:
+            return InPieces(self, self._route(), None)
+        capacities = wholes.used.serving(self.numbers, self._capacities())
+        attempt = InPieces(self, self._route(), capacities)
+        wholes.used.note(capacities, attempt.programs)
+        return attempt
 
     def _route(self) -> Route:
         route = self.wholes.route
@@ -158,6 +163,9 @@ class Run(Job):
             route = Route(self.graph, [site for _, site in self.sources], self.outputs)
             self.wholes.route = route if self.wholes.has_recurred else None
         return route
+
+    def _capacities(self) -> np.ndarray:
+        return capacity.of_numbers(self.numbers, self.graph.is_size, self._varying())
 
     def _varying(self) -> Set[int]:
         """The sizes that pieces take as arguments. What is on the device without padding, as a weight is, stays so."""
@@ -169,7 +177,7 @@ class Run(Job):
 
     def _one_by_one(self) -> InPieces:
         while True:
-            attempt = InPieces(self, self._route(), self._varying(), keeps_all=True)
+            attempt = InPieces(self, self._route(), self._capacities(), keeps_all=True)
             attempt.start()
             failure, found = attempt.wait()
             counts, overflowed = self._believed(found, attempt.rooms, failure)

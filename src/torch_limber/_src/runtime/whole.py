@@ -17,6 +17,7 @@ from ..graph.key import Graph
 from ..graph.slots import Slot
 from ..policy import budget, capacity
 from ..policy.planner import Planner
+from ..policy.reuse import UsedCapacities
 from ..policy.stretches import Route
 from ..xla import backend
 from ..xla.plan import Grouping, Plan
@@ -42,6 +43,7 @@ class WholePrograms(Programs):
         self.planner = Planner(graph, [program.plan for program in self.ready])
         #: Kept once the graph has come twice in pieces.
         self.route: Route | None = None
+        self.used = UsedCapacities()
         #: The numbers of its first run, until there is a second. Most graphs that come once never come again.
         self._first: np.ndarray | None = None
         self.has_recurred = False
@@ -91,6 +93,7 @@ class WholePrograms(Programs):
         self.has_recurred = True
         if tuning.on.whole_programs and self.graph.bulk <= tuning.LARGEST_PROGRAM and debug.unit in (None, "haste"):
             planner.observe(job.numbers, job.outputs.keys())
+            self.bulk = self.bulk if self.ready else sum(program.bulk for program in attempt.programs)
             lost = sum(program.lost_as_piece for program in attempt.programs) + tuning.ROUTING
             if work > capacity.free_work():
                 lost += max(work - planner.tight_work(job.numbers), 0) * backend.target().prices.element

@@ -7,6 +7,7 @@ import fractions
 import math
 import operator
 import struct
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,12 +30,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "pow": operator.pow,
     "from_bits": from_bits,
 }
-_DEEPEST = 16
+_DEEPEST = 24
 _MOST_TRIED = 1 << 20
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Real:
+    """Equal ones are one object, so a deep one hashes as quickly as any."""
+
     op: str
     args: tuple[Size | float | Real, ...]
     depth: int
@@ -44,13 +47,17 @@ class Real:
         return frozenset().union(*[arg.symbols for arg in self.args if isinstance(arg, Expr | Real)])
 
 
+_interned: weakref.WeakValueDictionary[tuple[object, ...], Real] = weakref.WeakValueDictionary()
+
+
 def apply(op: str, *args: Size | float | Real) -> float | Real:
     if not any(isinstance(arg, Expr | Real) for arg in args):
         return float(OPERATIONS[op](*args))
     depth = 1 + max(arg.depth if isinstance(arg, Real) else 0 for arg in args)
     if depth > _DEEPEST:
         raise Undecided
-    return Real(op, args, depth)
+    key = op, *[arg if isinstance(arg, Expr | Real) else repr(arg) for arg in args]
+    return _interned.get(key) or _interned.setdefault(key, Real(op, args, depth))
 
 
 def floored(number: Real) -> Size | None:

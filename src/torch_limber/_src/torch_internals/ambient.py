@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._device import DeviceContext
 
-from . import autograd, settings, symbolic
+from . import settings, symbolic
 
 increment_versions = torch._C._increment_version
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -72,19 +72,6 @@ class Ambient(NamedTuple):
         for name, dtype in zip(_DEVICE_TYPES, self.autocast):
             torch.set_autocast_enabled(name, dtype is not None)
             torch.set_autocast_dtype(name, dtype or torch.get_autocast_dtype(name))
-
-
-def watcher(harmless: type) -> str | None:
-    """What has to see each operator as it is called, if anything does. `harmless` is a function mode that need not."""
-    if not autograd.is_plain():
-        return "a dispatch mode or a transform is on"
-    if any(type(mode) not in (harmless, DeviceContext) for mode in symbolic.function_modes()):
-        return "a function mode is on"
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
-        return "saved tensors have hooks, as under a checkpoint"
-    if torch.is_anomaly_enabled() or torch._C._is_tracing():
-        return "anomaly detection or torch.jit.trace is on"
-    return None
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
 import torch
-from torch.autograd import forward_ad, profiler
 from torch.autograd.graph import GradientEdge, Node
 
 from . import patches, patching
@@ -22,9 +21,6 @@ Wrapper = TypeVar("Wrapper", bound=torch.Tensor)
 MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 _aten = torch.library.Library("aten", "IMPL")
-_are_transforms_active, _dispatch_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
-_has_function_mode, _is_jit_tracing = torch._C._is_torch_function_mode_enabled, torch._C._is_tracing
-_is_casting, _is_deterministic = torch._C._is_any_autocast_enabled, torch._C._get_deterministic_algorithms
 _saved_tensor_hooks, _as_subclass = torch._C._autograd._top_saved_tensors_default_hooks, torch.Tensor.as_subclass
 _ONLY_KEEPING = ("torch.utils.checkpoint", f"{__name__.partition('.')[0]}.")
 _PYTHON = torch._C.DispatchKeySet(torch._C.DispatchKey.Python).add(torch._C.DispatchKey.PythonTLSSnapshot)
@@ -49,47 +45,23 @@ def autograd_kernel(op: Op) -> Kernel:
 
 def is_transforming() -> bool:
     """Whether a `torch.func` transform is running."""
-    return _are_transforms_active()
-
-
-def is_reverse_only() -> bool:
-    """Whether a backward formula is all that is asked for: there is no transform, and no forward mode."""
-    return not (is_transforming() or forward_ad._current_level >= 0)
-
-
-def is_plain() -> bool:
-    """Whether nothing but reverse-mode autograd is watching, not even a dispatch mode."""
-    return not (_are_transforms_active() or forward_ad._current_level >= 0 or _dispatch_modes())
+    return torch._C._are_functorch_transforms_active()
 
 
 def is_saving_watched() -> bool:
     """Whether a hook of the user's is shown what autograd saves. A checkpoint's and limber's own only keep it."""
     hooks = _saved_tensor_hooks(True)
-    return hooks is not None and not str(getattr(hooks[0], "__module__", "")).startswith(_ONLY_KEEPING)
+    return hooks is not None and not only_keeps(hooks[0])
+
+
+def only_keeps(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(_ONLY_KEEPING)
 
 
 def bare_alias(tensor: Wrapper, shares_version: bool) -> Wrapper:
     """An alias that passes its gradient on, made with no dispatch to Python. It lacks the tensor's Python state."""
     with torch._C._ExcludeDispatchKeyGuard(_PYTHON if shares_version else _PYTHON_AND_VIEWS):
         return _as_subclass(tensor, type(tensor))
-
-
-def is_profiled() -> bool:
-    return profiler._is_profiler_enabled
-
-
-def is_watched() -> bool:
-    """Whether a mode, a transform, autocast, a tracer or a profiler has a part in a call. This runs for every call."""
-    return (
-        _has_function_mode()
-        or _dispatch_modes() > 0
-        or _are_transforms_active()
-        or forward_ad._current_level >= 0
-        or _is_casting()
-        or _is_jit_tracing()
-        or profiler._is_profiler_enabled
-        or _is_deterministic()
-    )
 
 
 def next_number() -> int:

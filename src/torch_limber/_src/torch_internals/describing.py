@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
+from . import patches, pauses
 from .autograd import in_order
-from .formulas import Formulas, Gradients, Pieces, Size, Slot, Step, library
+from .formulas import Formulas, Given, Pieces, Size, Slot, Step, library
+from .pauses import Gradients
 
 #: What compiled autograd keeps for a key. To do a pass it calls the first with the second, the tensors and the sizes.
 Entry: TypeAlias = tuple[Callable[..., Gradients], Callable[[], Formulas]]
 
 #: While a graph is described, each of its sizes is this plus its place.
 _FIRST_SIZE = 0x512E_50FA << 32
-_CUSTOM = "it goes through a compiled or custom function"
+_CUSTOM = "it goes through a compiled function, or a custom one in C++"
 #: The nodes whose number of results depends on a size. `split_with_sizes` saves a list, whose length is in the key.
 _SPLITTING = ("UnbindBackward", "SplitBackward", "UnsafeSplitBackward")
 
@@ -31,8 +33,9 @@ class Describer:
     then waits for the next node. Hooks are described outside that.
     """
 
-    def __init__(self, roots: Sequence[Tensor], keep: Callable[[Formulas], Entry]) -> None:
-        self._keep, self._device = keep, roots[0].device
+    def __init__(self, roots: Sequence[Tensor], is_partial: bool, keep: Callable[[Formulas], Entry]) -> None:
+        """`is_partial` says that the pass is for some tensors only."""
+        self._keep, self._device, self._is_partial = keep, roots[0].device, is_partial
         edges = [get_gradient_edge(root)[:2] for root in roots]
         #: In the engine's order. None is a node of PyTorch's own, which hands out the gradients of the roots.
         self._steps: dict[Node | None, list[Step]] = {None: []}
@@ -44,6 +47,10 @@ class Describer:
         self._stand_ins: dict[int, tuple[Tensor, int, Node | None]] = {}
         self._inputs: dict[tuple[Node | None, int], Tensor] = {}
         self._refusal: str | None = None
+        #: The slots among the arguments of the last step.
+        self._met: list[int] = []
+        #: The steps that unpack the next node's saved tensors.
+        self._unpacking: list[Step] = []
 
     def begin_capture(
         self, saved: list[Tensor], sizes: Sequence[int], numbers: list[float], *_: object
@@ -53,9 +60,17 @@ class Describer:
         self._saved, self._sizes = saved, range(_FIRST_SIZE, _FIRST_SIZE + len(sizes))
         return "", [self._stand_in() for _ in saved], list(self._sizes), []
 
-    def set_node_origin(self, _name: str, index: int, custom: object) -> None:
-        if self._refusal or custom is not None:
-            raise Refused(self._refusal or _CUSTOM)
+    def set_node_origin(self, _name: str, index: int, custom: Any) -> None:
+        if self._refusal:
+            raise Refused(self._refusal)
+        if custom is not None:
+            kind = custom._forward_cls
+            if hasattr(custom, "grad_setter") or hasattr(kind, "_aot_id") or getattr(kind, "boxed_grads_call", False):
+                raise Refused(_CUSTOM)
+            if not all((custom, i) in self._inputs for i in range(len(custom._input_metadata))):
+                raise Refused(
+                    "a result of a custom function has no gradient"
+                )  # C++ would make zeros of a stand-in size
         self._following = () if index else self._following
 
     def bind_function(self, name: str, function: Callable[..., Gradients], is_custom: bool, is_traceable: bool) -> str:
@@ -95,22 +110,43 @@ class Describer:
 
     def accumulate_grad(self, leaf: Tensor, *others: Any) -> Tensor | None:
         """Newer releases pass the old `.grad` too, and want a new one back."""
-        self._step(None, [leaf, leaf.grad, others[-2]], [])
+        self._step(None, [leaf, others[-2]], [])
         return others[-2] if len(others) > 2 else None
 
-    def unpack_hook(self, *_: int) -> Tensor:
-        self._refusal = "saved tensors have hooks, as under a checkpoint"
-        return self._stand_in()
+    def proxy_call_backward(
+        self, gradients: Gradients, inputs: Sequence[object], saved: Gradients, place: int, node: Node, *_: object
+    ) -> Gradients:
+        arguments = [Given(place), [one is not None for one in inputs], list(saved), list(gradients)]
+        self._following = node.next_functions
+        return tuple(self._step(pauses.custom, arguments, [self._stand_in() if one else None for one in inputs]))
 
-    def tensor_pre_hook(self, *_: object) -> NoReturn:
-        raise Refused("a tensor or a node has a hook")
+    def unpack_hook(self, hook: int, packed: int) -> Tensor:
+        tensor = self._stand_in()
+        self._unpacking.append(Step(pauses.unpack, [Given(hook), Given(~packed)], [self._stand_ins[id(tensor)][1]]))
+        return tensor
 
-    cpp_tensor_pre_hook = pre_hook = post_hook = post_acc_grad_hook = tensor_pre_hook
+    def tensor_pre_hook(self, gradients: list[Tensor | None], hook: int, index: int) -> Gradients:
+        if gradients[index] is None:
+            raise Refused("a tensor with a hook has no gradient")
+        self._step(pauses.tensor_hook, [Given(hook), gradients[index]], [gradients[index]])
+        return gradients
 
-    def end_capture(self, _outputs: Gradients) -> Entry:
-        found = Formulas([step for steps in self._steps.values() for step in steps], self._saved)
+    def post_acc_grad_hook(self, leaf: Tensor, hook: int) -> Gradients:
+        self._step(pauses.leaf_hook, [Given(hook), leaf], [])
+        return [leaf]
+
+    def pre_hook(self, *_: object) -> NoReturn:
+        raise Refused("a node has a hook, or a tensor retains its gradient")
+
+    cpp_tensor_pre_hook = post_hook = pre_hook
+
+    def end_capture(self, outputs: Gradients) -> Entry:
+        asked = [None if output is None else self._stand_ins[id(output)][1] for output in outputs]
+        found = Formulas([step for steps in self._steps.values() for step in steps], self._saved, asked)
         if self._refusal or len(set(found.leaves)) < len(found.leaves):
             raise Refused(self._refusal or "a leaf has changed its dtype between two of its uses")
+        if found.has_pauses and (self._is_partial or not patches.PAUSES.is_applied):
+            raise Refused("it is for some tensors only, and has a hook or a custom function")
         return self._keep(found)
 
     def close(self) -> None:
@@ -122,9 +158,11 @@ class Describer:
         return tensor
 
     def _step(self, function: Callable[..., Gradients] | None, arguments: list[Any], results: Gradients) -> Gradients:
+        self._met = []
         template = self._template(arguments)
         slots = [None if result is None else self._stand_ins[id(result)][1] for result in results]
-        self._steps[self._node].append(Step(function, template, slots))
+        self._steps[self._node] += *self._unpacking, Step(function, template, slots, self._met)
+        self._unpacking = []
         return results
 
     def _template(self, item: Any) -> Any:
@@ -132,6 +170,7 @@ class Describer:
         if isinstance(item, Tensor):
             _, place, node = self._stand_ins[id(item)]
             self._node = node or self._node
+            self._met.append(place)
             return Slot(place)
         if type(item) is list or type(item) is tuple:
             return type(item)(map(self._template, item))

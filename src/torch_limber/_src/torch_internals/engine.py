@@ -1,22 +1,46 @@
 """PyTorch's autograd engine, run on the calling thread, so that backward records on that thread's tape."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
-from . import gathering, leaves, patches, patching, pinning
+from . import gathering, leaves, patches, patching, pauses, pinning
 from .autograd import Roots
 
-#: Is given the roots of a pass and a call of the engine, and does the pass.
-Around: TypeAlias = Callable[[Roots, Callable[[], object]], object]
+
+class Request(NamedTuple):
+    """A backward pass that has been asked for."""
+
+    #: Takes the arguments of the engine's `run_backward`.
+    engine: Callable[..., Any]
+    roots: Any
+    gradients: Sequence[torch.Tensor | None]
+    keeps_graph: bool
+    #: The tensors that it is for, unless it is for every leaf; and whether their gradients are to be returned.
+    inputs: Sequence[Any]
+    returns: bool
+
+    def run(self) -> Any:
+        """A tensor that is asked for and has no gradient gets None."""
+        return self.engine(self.roots, self.gradients, self.keeps_graph, False, self.inputs, True)
+
+    def around(self, job: Callable[[], object]) -> None:
+        """Does a job as if the engine were running this pass."""
+        root = pauses.carrying(job, [get_gradient_edge(root).node for root in self.roots])
+        self._replace(roots=(root,), gradients=(torch.ones_like(root),)).run()
+
 
 #: Called with its roots as a backward pass begins, unless it is inside another.
 before_backward: list[Callable[[Roots], None]] = []
 #: Each is given the tensors whose gradients are asked for, and whether those go to `.grad`. It may give others.
 rewriting_inputs: list[Callable[[tuple[torch.Tensor, ...], bool], tuple[torch.Tensor, ...]]] = []
 
+_UNUSED = """\
+The differentiated Tensor at index {} appears to not have been used in the graph. Set allow_unused=True if this is the \
+desired behavior."""
 _NOT_ON_CUDA = """\
 Once torch_limber is imported, PyTorch cannot run backward on torch.cuda tensors (pytorch#161129).
 To train on limber, move the model and the data with .to("limber"). For Trainer and Accelerate, set the variable \
@@ -25,7 +49,7 @@ To train on torch.cuda, leave out the import."""
 
 
 class _Engine:
-    around: Around = staticmethod(lambda _roots, run: run())
+    around: Callable[[Request], Any] = staticmethod(Request.run)
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
@@ -41,13 +65,23 @@ class _Engine:
         for rewrite in rewriting_inputs if has_inputs else ():
             args = *args[:4], rewrite(args[4], accumulates), *args[5:]
         this = leaves.Pass(accumulates and not (has_inputs or kwargs.get("inputs")))
-        is_ordinary = this.fills_every_leaf and len(args) > 4 and not args[3]  # which asks for a graph
-        if is_ordinary:
+        is_ordinary = len(args) > 4 and not args[3] and not kwargs.get("disallow_implicit_grad_accumulation")
+        if is_ordinary and this.fills_every_leaf:
             this = leaves.to_every_leaf(args[0])
             args = *args[:4], this.inputs, *args[5:]
-        run = functools.partial(gathering.apart, functools.partial(self._run, this, args, kwargs))
         is_compiled, leaves.local.has_new_grad_setter = leaves.local.has_new_grad_setter, False
-        return self.around(args[0], run) if is_ordinary and is_outermost and not is_compiled else run()
+        if not is_ordinary or not is_outermost or is_compiled or this.inputs:
+            return gathering.apart(functools.partial(self._run, this, args, kwargs))
+        allows_unused = args[5] if len(args) > 5 else kwargs.get("allow_unreachable", False)
+        others = {name: value for name, value in kwargs.items() if name != "allow_unreachable"}
+
+        def engine(*given: Any) -> Any:
+            return gathering.apart(functools.partial(self._run, this, given, others))
+
+        found = self.around(Request(engine, args[0], args[1], args[2], args[4], not accumulates))
+        if not (allows_unused or accumulates) and (unused := [i for i, one in enumerate(found) if one is None]):
+            raise RuntimeError(_UNUSED.format(unused[0]))
+        return found
 
     def _run(self, this: leaves.Pass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         has_threads, outer = torch._C._is_multithreading_enabled(), leaves.local.current
@@ -70,6 +104,6 @@ def install() -> None:
     leaves.note_node_hooks()
 
 
-def around_backward(function: Around) -> None:
-    """Hands over each outermost pass that adds to every leaf's `.grad`, makes no graph and follows no compiled call."""
+def around_backward(function: Callable[[Request], Any]) -> None:
+    """Hands over each outermost pass that makes no graph and follows no compiled call."""
     _Engine.around = staticmethod(function)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .autograd import MODIFIED
+from . import pauses
+from .autograd import MODIFIED, only_keeps
+from .pauses import Gradients
 from .tensors import tree_leaves
 
-#: Any of them may be undefined.
-Gradients: TypeAlias = Sequence[Tensor | None]
 #: Whether a gradient is laid out as the leaf, which comes second, wants its `.grad` to be.
 Fits: TypeAlias = Callable[[Tensor, Tensor], bool]
 
@@ -43,54 +44,99 @@ class Pieces(NamedTuple):
     piece: Size | None
 
 
+class Given(NamedTuple):
+    """One of a pass's objects: a hook or a custom function's node, or by a negative place what a hook has packed."""
+
+    place: int
+
+
 class Step(NamedTuple):
-    #: None for a leaf's node, whose arguments are the leaf, its `.grad` and the gradient.
+    #: A formula or one of `pauses.ALL`. None for a leaf's node, whose arguments are the leaf and the gradient.
     function: Callable[..., Gradients] | None
     arguments: list[Any]
     #: The slot that each result is added to, if any.
     results: list[int | None]
+    #: Those among its arguments.
+    slots: Sequence[int] = ()
 
 
 class Formulas:
     """What all the graphs with one key have in common."""
 
-    def __init__(self, steps: list[Step], saved: Sequence[Tensor]) -> None:
-        self._steps = steps
+    def __init__(self, steps: list[Step], saved: Sequence[Tensor], asked: list[int | None]) -> None:
+        self._steps, self._count = steps, len(saved)
+        #: The slots of the gradients that `autograd.grad` returns.
+        self.asked = asked
         #: Where the leaves lie among the saved tensors, and where those of the CPU.
         self.leaves: list[int] = [step.arguments[0].place for step in steps if step.function is None]
-        self.on_host = [place for place, tensor in enumerate(saved) if tensor.is_cpu]
+        self.on_host = {place for place, tensor in enumerate(saved) if tensor.is_cpu}
+        #: The slots whose gradients get a `grad_dtype`, which is not in the key: the leaves', and then those asked for.
+        self.ends = [*(step.arguments[1].place for step in steps if step.function is None), *asked]
+        self.has_pauses = any(step.function in pauses.ALL for step in steps)
+        self._unpackers = [step.arguments[0].place for step in steps if step.function is pauses.unpack]
         #: For the caller to keep things in, as long as the key is known.
         self.memo: dict[Hashable, Any] = {}
 
+    def breaks(self, given: Mapping[int, Any]) -> tuple[bool, ...]:
+        """For each tensor that a hook unpacks, whether that has to wait its turn. A checkpoint's go together."""
+        hooks = [None, *map(given.__getitem__, self._unpackers)]
+        return tuple([hook is not last or not only_keeps(hook) for last, hook in itertools.pairwise(hooks)])
+
+    def saved_in(self, steps: Iterable[Step]) -> list[int]:
+        return sorted({slot for step in steps for slot in step.slots if slot < self._count})
+
+    def stretches(self, breaks: Iterable[bool]) -> list[Stretch]:
+        groups: list[tuple[list[Step], list[Step]]] = [([], [])]
+        waits = iter(breaks)
+        for step in self._steps:
+            is_pause = step.function in pauses.ALL
+            if is_pause and (step.function is not pauses.unpack or next(waits)) and groups[-1][1]:
+                groups.append(([], []))
+            groups[-1][not is_pause].append(step)
+        stretches, later = [], {slot for slot in self.asked if slot is not None}
+        for before, steps in reversed(groups):
+            stretches.append(Stretch(self, before, steps, later))
+            later.update(*[step.slots for step in (*before, *steps)])
+        return stretches[::-1]
+
+
+class Stretch:
+    """Some formulas in a row, and the `pauses` that come just before them."""
+
+    def __init__(self, whole: Formulas, before: list[Step], steps: list[Step], later: set[int]) -> None:
+        """`later` are the slots that are needed after it."""
+        self.pauses, self.steps, self._whole = before, steps, whole
+        used = {slot for step in steps for slot in (*step.slots, *step.results) if slot is not None}
+        #: The saved tensors that it takes; and the other slots, which it takes as far as they are filled already.
+        self.saved = whole.saved_in(steps)
+        self.on_host = [position for position, slot in enumerate(self.saved) if slot in whole.on_host]
+        self.others = sorted(used.difference(self.saved))
+        self.gives = [slot for slot in self.others if slot in later]
+        self.leaves = [step.arguments[0].place for step in steps if step.function is None]
+        #: The saved tensors whose elements its formulas read, and those that nothing needs after it.
+        self.read = whole.saved_in(step for step in steps if step.function is not None)
+        self.spent = [slot for slot in whole.saved_in((*before, *steps)) if slot not in later]
+
     def __call__(
         self,
-        saved: Sequence[Tensor],
+        saved: Mapping[int, Tensor],
+        tensors: dict[int, Tensor],
+        olds: Mapping[int, Tensor],
         sizes: Sequence[int | torch.SymInt],
         dtypes: Sequence[torch.dtype | None],
         fits: Fits,
     ) -> Gradients:
-        """Makes the engine's calls, in its order. `dtypes` are the leaves' `grad_dtype`, which is not in the key.
+        """Makes the engine's calls, in its order. All are by slot, the leaves' `.grad` in `olds` too.
 
-        Gives each leaf's new `.grad`, or None where it keeps the one that it has.
+        Gives each leaf's new `.grad`, or None where it keeps the one that it has; and then what is in `gives`.
         """
-        casts = dict(zip([step.arguments[2].place for step in self._steps if step.function is None], dtypes))
-        held = {id(tensor) for one in saved for tensor in (one, one._base)}
-        gradients: dict[int, Tensor] = {}
+        casts = dict(zip(self._whole.ends, dtypes))
+        held = {id(tensor) for group in (saved, tensors, olds) for one in group.values() for tensor in (one, one._base)}
         found: list[Tensor | None] = []
         written: set[int] = set()
 
-        def filled(item: Any) -> Any:
-            if type(item) is Slot:
-                return saved[item.place] if item.place < len(saved) else gradients.pop(item.place, None)
-            if type(item) is list or type(item) is tuple:
-                return type(item)(map(filled, item))
-            if type(item) is Pieces:
-                count = _count(len(item.gradients), filled(item.whole), filled(item.piece))
-                return [*filled(item.gradients), *[None] * count][:count]
-            return sizes[item.place] if type(item) is Size else item
-
         def accumulated(leaf: Tensor, old: Tensor | None, new: Tensor) -> Tensor | None:
-            is_shared = id(new) in held or any(new is other or new is other._base for other in gradients.values())
+            is_shared = id(new) in held or any(new is other or new is other._base for other in tensors.values())
             if old is None and not is_shared and fits(new, leaf):
                 return new.detach()
             [total] = library().ops.AccumulateGrad([new], leaf, old, False)
@@ -99,18 +145,45 @@ class Formulas:
             written.add(_storage_id(total))
             return None
 
-        for function, template, results in self._steps:
-            arguments = filled(template)
+        for function, template, results, _ in self.steps:
+            arguments = filled(template, saved, tensors, {}, sizes, self._whole.asked)
             if function is None:
-                found.append(None if arguments[2] is None else accumulated(*arguments))
+                leaf, new = arguments
+                found.append(None if new is None else accumulated(leaf, olds.get(template[0].place), new))
                 continue
             if written and any(isinstance(x, Tensor) and _storage_id(x) in written for x in tree_leaves(arguments)):
                 raise RuntimeError(MODIFIED)
             for slot, result in zip(results, function(*arguments)):
                 if slot is not None and result is not None:
                     gradient = result.to(dtype) if (dtype := casts.get(slot)) else result
-                    gradients[slot] = torch.add(gradients[slot], gradient) if slot in gradients else gradient
-        return found
+                    tensors[slot] = torch.add(tensors[slot], gradient) if slot in tensors else gradient
+        return [*found, *map(tensors.get, self.gives)]
+
+
+def filled(
+    template: Any,
+    saved: Mapping[int, Tensor],
+    tensors: dict[int, Tensor],
+    given: dict[int, object],
+    sizes: Sequence[int | torch.SymInt] = (),
+    kept: Collection[int | None] = (),
+) -> Any:
+    """A step's arguments. They are taken out of `given`, and out of `tensors` unless they are to be `kept`."""
+
+    def one(item: Any) -> Any:
+        if type(item) is Slot:
+            place = item.place
+            return saved[place] if place in saved else tensors.get(place) if place in kept else tensors.pop(place, None)
+        if type(item) is list or type(item) is tuple:
+            return type(item)(map(one, item))
+        if type(item) is Pieces:
+            pieces = _count(len(item.gradients), one(item.whole), one(item.piece))
+            return [*one(item.gradients), *[None] * pieces][:pieces]
+        if type(item) is Given:
+            return given.pop(item.place)
+        return sizes[item.place] if type(item) is Size else item
+
+    return one(template)
 
 
 def _count(guess: int, whole: Any, piece: Any) -> int:

@@ -35,6 +35,8 @@ class Gathered(NamedTuple):
     formulas: Formulas
     saved: list[torch.Tensor]
     sizes: list[int]
+    #: By the places that `Given` has.
+    given: dict[int, object]
 
 
 class _Switch:
@@ -72,11 +74,13 @@ class _Switch:
         return self._arrive, weakref.ref(own)  # type: ignore[return-value]
 
     def _arrive(
-        self, own: Callable[[], Formulas], saved: list[torch.Tensor], sizes: Sequence[int], *_: object
-    ) -> list[torch.Tensor]:
+        self, own: Callable[[], Formulas], saved: list[torch.Tensor], sizes: Sequence[int], *others: Sequence[object]
+    ) -> list[None]:
         self.has_walked = True
-        self.gathered.append(Gathered(own(), saved, list(sizes)))
-        return []
+        _, hooks, packed = others
+        given = dict(enumerate(hooks)) | {~place: item for place, item in enumerate(packed)}
+        self.gathered.append(Gathered(own(), saved, list(sizes), given))
+        return [None] * len(own().asked)
 
 
 _switch = _Switch()
@@ -113,6 +117,7 @@ def is_refusal(error: Exception) -> bool:
 def gather(
     run: Callable[[], object],
     roots: Sequence[torch.Tensor],
+    is_partial: bool,
     undisturbed: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> Gathered | None:
     """`run` calls the engine. With None or an exception, the graph is as it was.
@@ -130,7 +135,7 @@ def gather(
             _switch.has_walked = True
             _switch.graphs.append(None)
             stack.enter_context(undisturbed())
-            return Describer(roots, _switch.keep)
+            return Describer(roots, is_partial, _switch.keep)
 
         try:
             _switch.gathered, _switch.has_walked = [], False

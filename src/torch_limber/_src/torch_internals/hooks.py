@@ -6,6 +6,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from . import patches, patching
+from .operators import Kernel
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -17,6 +18,17 @@ def unseen_by_dynamo(wrapper: Callable[Parameters, Result]) -> Callable[Paramete
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(wrapper.__code__, strategy)
     return wrapper
+
+
+def unless_compiled(wrapper: Kernel) -> patching.Change:
+    """As `patching.around`, but Dynamo captures the original in the wrapper's place."""
+
+    def change(original: Kernel) -> Kernel:
+        new = patching.around(wrapper)(original)
+        new.__dict__["_torchdynamo_inline"] = original
+        return new
+
+    return change
 
 
 def inlined_by_dynamo(hook: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

@@ -206,6 +206,16 @@ COMPILED_AUTOGRAD = Patch(
     loss="backward passes are not replayed, and take longer",
     after="torch._dynamo.compiled_autograd",
 )
+PAUSES = Patch(
+    "a replayed backward pass calls hooks and custom functions as the engine would",
+    {
+        "torch.utils.hooks:RemovableHandle.__init__": takes("self, hooks_dict, ..."),
+        "torch.utils.hooks:RemovableHandle.remove": takes("self"),
+        "torch.autograd.function:FunctionCtx.set_materialize_grads": takes("self, value"),
+    }
+    | _each(callable, "torch._C:_will_engine_execute_node"),
+    loss="backward passes with hooks or custom functions are not replayed",
+)
 CHECKPOINTS = Patch(
     "a checkpoint's recomputation is a cut",
     {
@@ -243,6 +253,15 @@ SGD = Patch(
     "SGD's update is one call for a group of parameters",
     {"torch.optim.sgd:_multi_tensor_sgd": computes(0x2991A39D)},
     loss="SGD's update takes longer",
+)
+UPDATES = Patch(
+    "the update of any other optimizer that reads no value is replayed",
+    {
+        f"torch.optim.{name}:_multi_tensor_{name}": takes("params, grads, ...")
+        for name in ("adadelta", "adagrad", "adamax", "nadam", "radam", "rmsprop", "rprop")
+    }
+    | {"torch.optim._muon:_single_tensor_muon": takes("params, grads, ...")},
+    loss="their updates take longer",
 )
 TOTAL_NORM = Patch(
     "the norm in gradient clipping is one call",

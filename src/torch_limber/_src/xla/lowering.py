@@ -67,11 +67,13 @@ class Lowering:
                     leaves[~edge] = plan.allocated(spec, position)
         #: The leaves that the program takes, in order, and the arrays that it expects for them.
         self.leaves = leaves
+        may_fail = plan.capacities.symbols or any(pattern.may_fail for pattern in set(self.graph.patterns))
+        least = tuning.LEAST_DONATION if may_fail or len(plan.replacements) < tuning.MANY_DONATIONS else 1
         self.donations = {
             leaf: slot
             for leaf, slot in plan.replacements.items()
             if leaf in leaves and leaves[leaf] == plan.output(slot)
-            if leaves[leaf].size * leaves[leaf].dtype.itemsize >= tuning.LEAST_DONATION
+            if leaves[leaf].size * leaves[leaf].dtype.itemsize >= least
         }
 
     def lower(self, platform: str | None = None, has_barriers_apart: bool = False) -> jax.stages.Lowered:

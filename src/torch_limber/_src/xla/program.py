@@ -38,6 +38,8 @@ class Interface(NamedTuple):
     checks: list[Failure]
     #: The bytes that a run needs, with its arguments and results.
     footprint: int
+    #: How long its text is, before XLA has optimised it.
+    lines: int
 
 
 class Program:
@@ -58,6 +60,9 @@ class Program:
         self.lost_as_draft = slower if slower > prices.launch else 0
         self.lost_as_piece = prices.launch + prices.element * tuning.WORK_OF_A_RESULT * sum(x.size for x in results)
         self.seconds = prices.launch + self.work * prices.element
+        self.busy_seconds = self.work * prices.element + slower
+        #: How much there was to compile, in nodes. A convolution's gradient counts as dozens.
+        self.bulk = max(plan.grouping.graph.bulk, interface.lines // tuning.LINES_IN_A_NODE)
         self.is_long = self.seconds >= tuning.LONG_RUN
         self.last_used = next(_clock)
         #: The arguments and the counts of the last few runs.

@@ -9,8 +9,9 @@ from ...record.tensor import LimberTensor
 from ...replay.calls import composite
 from ...sizes import Size, typical, unwrapped
 from ...sizes.parameters import is_formula
-from ...torch_internals import autograd, settings
+from ...torch_internals import settings
 from ...torch_internals.symbolic import check
+from ...torch_internals.watchers import FORMULA, watcher
 from ...xla.rules import attention
 from ...xla.rules.scores import MOST_PAIRS
 from ..shortcut import is_unwatched, saved_if
@@ -101,7 +102,7 @@ def scaled_dot_product_attention(
             attn_mask = saved_if(attn_mask.dtype != torch.bool, attn_mask)
         return _FLASH(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
     rank = query.dim()
-    if not (2 <= rank == key.dim() == value.dim() <= 4 and _is_long(query, key) and autograd.is_reverse_only()):
+    if not (2 <= rank == key.dim() == value.dim() <= 4 and _is_long(query, key)) or watcher(FORMULA):
         return NotImplemented
     if not (has_flash or has_efficient) or (attn_mask is not None and (is_causal or attn_mask.dim() > rank)):
         return NotImplemented

@@ -16,8 +16,8 @@ from ...record.tensor import DynamicTensor, LimberTensor
 from ...replay.calls import composite
 from ...sizes import unwrapped
 from ...torch_internals import torchscript
-from ...torch_internals.autograd import is_plain, is_reverse_only
 from ...torch_internals.symbolic import check
+from ...torch_internals.watchers import FORMULA, KERNEL, watcher
 from ...xla.rules.recurrence import GATES, cell_step, recurrence
 from ..shortcut import alias, is_plain_call, is_unwatched, saved_if
 
@@ -129,7 +129,7 @@ def _layers(
 
 def _on_padded(cell: str, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     *arguments, batch_first = arguments  # type: ignore[assignment]
-    if not is_reverse_only() or x.dtype.is_complex or unwrapped(x.shape[batch_first]) == 0:
+    if watcher(FORMULA) or x.dtype.is_complex or unwrapped(x.shape[batch_first]) == 0:
         return NotImplemented
     output, *state = _layers(cell, x.transpose(0, 1) if batch_first else x, None, *arguments)
     return output.transpose(0, 1) if batch_first else output, *state
@@ -151,7 +151,7 @@ def _unpacked(data: Tensor, is_present: Tensor, value: float) -> Tensor:
 
 
 def _on_packed(cell: str, data: Tensor, batch_sizes: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    if not is_reverse_only() or data.dtype.is_complex:
+    if watcher(FORMULA) or data.dtype.is_complex:
         return NotImplemented
     is_present = _is_present(batch_sizes)
     output, *state = _layers(cell, _unpacked(data, is_present, 0), is_present.sum(0).to(data.device), *arguments)
@@ -212,7 +212,7 @@ def _whole_cell(
     bias: Tensor | None = None,
 ) -> tuple[Tensor, ...] | None:
     """Three operators, where PyTorch's way takes twenty and twice as many for the gradient. None leaves it that way."""
-    if not is_plain() or torch.is_autocast_enabled(x.device.type) or not x.dtype.is_floating_point:
+    if watcher(KERNEL) or torch.is_autocast_enabled(x.device.type) or not x.dtype.is_floating_point:
         return None
     if torchscript.is_tracing():  # it records a cell by its parts
         return None

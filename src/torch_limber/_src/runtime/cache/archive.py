@@ -60,7 +60,7 @@ class Archive:
             plan = Plan(grouping, capacities, tuple(entry["outputs"]), dict(entry["replacements"]), *entry["kind"])
             plan = plan._replace(outer=entry["outer"] and capacities._replace(arguments=dict(entry["outer"])))
             if disk.has(entry["name"]):
-                yield plan, Interface(entry["name"], leaves, dict(entry["donations"]), checks, entry["footprint"])
+                yield plan, Interface(entry["name"], leaves, dict(entry["donations"]), checks, *entry["size"])
 
     def store(self, programs: Sequence[Program]) -> None:
         kinds = {check.kind for program in programs for check in program.interface.checks}
@@ -84,5 +84,5 @@ def _entry(plan: Plan, interface: Interface) -> dict[str, Any]:
         "leaves": interface.leaves,
         "donations": list(interface.donations.items()),
         "checks": [(check.position, check.kind.__name__, check.message) for check in interface.checks],
-        "footprint": interface.footprint,
+        "size": (interface.footprint, interface.lines),
     }

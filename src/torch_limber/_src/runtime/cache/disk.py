@@ -5,6 +5,7 @@ Programs are machine code, so a file is read only if nobody but this user could 
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -24,7 +25,12 @@ _written_since_pruning = tuning.MOST_BYTES_ON_DISK
 
 
 def directory() -> Path:
-    return Path(os.environ.get("LIMBER_CACHE_DIR") or platformdirs.user_cache_dir("torch-limber")).expanduser()
+    return _directory(os.environ.get("LIMBER_CACHE_DIR"))
+
+
+@functools.cache
+def _directory(chosen: str | None) -> Path:
+    return Path(chosen or platformdirs.user_cache_dir("torch-limber")).expanduser()
 
 
 def size() -> int:

@@ -68,7 +68,8 @@ def build(plan: Plan, has_barriers_apart: bool = False) -> tuple[Executable, Int
     leaves = [(leaf, array.shape) for leaf, array in lowering.leaves.items()]
     sizes = executable.get_compiled_memory_stats()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    interface = Interface(name, leaves, lowering.donations, lowering.checks, held + sizes.temp_size_in_bytes)
+    footprint = held + sizes.temp_size_in_bytes
+    interface = Interface(name, leaves, lowering.donations, lowering.checks, footprint, text.count("\n"))
     return executable, interface, was_compiled
 
 
