@@ -48,6 +48,8 @@ RECORDING, HANDLING, ROUTING = 25e-6, 8e-6, 60e-6
 
 #: A compile is priced by its nodes, of which so many lines of HLO make one.
 LINES_IN_A_NODE = 5
+#: The share of its pieces' lines that one program has. Each piece works out its own sizes and masks.
+BULK_LEFT_IN_ONE = 0.4
 #: The most nodes in a stretch, and in a whole program.
 LARGEST_STRETCH, LARGEST_PROGRAM = 80, 4096
 #: A stretch ends where this many calls in a row have gone on in different ways.

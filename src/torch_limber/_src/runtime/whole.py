@@ -93,7 +93,9 @@ class WholePrograms(Programs):
         self.has_recurred = True
         if tuning.on.whole_programs and self.graph.bulk <= tuning.LARGEST_PROGRAM and debug.unit in (None, "haste"):
             planner.observe(job.numbers, job.outputs.keys())
-            self.bulk = self.bulk if self.ready else sum(program.bulk for program in attempt.programs)
+            if not self.ready:
+                apart = sum(program.bulk for program in attempt.programs)
+                self.bulk = max(self.graph.bulk, int(tuning.BULK_LEFT_IN_ONE * apart))
             lost = sum(program.lost_as_piece for program in attempt.programs) + tuning.ROUTING
             if work > capacity.free_work():
                 lost += max(work - planner.tight_work(job.numbers), 0) * backend.target().prices.element

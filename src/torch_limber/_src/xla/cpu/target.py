@@ -60,7 +60,7 @@ def _times_half(x: Array, weight: Array, axis: int) -> Array:
 
 
 class Cpu(Target):
-    prices = Prices(element=0.1e-9, launch=40e-6, program=0.03, node=0.005, draft=(3.5, 30))
+    prices = Prices(element=0.1e-9, launch=40e-6, program=0.03, node=0.005, draft=(3, 30))
     guards = tuple(g._replace(remedy=sealed_for_free) if g.remedy is sealed else g for g in EVERYWHERE + ON_THE_CPU)
     copies_shared_chains = True
 
