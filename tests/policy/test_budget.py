@@ -174,3 +174,33 @@ def test_data_that_keeps_growing_compiles_a_few_times_for_each_doubling():
         kept.sum(0).argmax().item()
         compiles[step] = torch_limber.metrics().compiles
     assert compiles[512] - compiles[128] <= 2 * 8
+
+
+def _compiles_at(rows, width):
+    """For each step, how many programs it compiled."""
+    found = []
+    for _ in steps(len(rows), rows.__getitem__, width):
+        found.append(torch_limber.metrics().compiles - sum(found))
+    return found
+
+
+def test_pieces_serve_for_a_smaller_size_that_is_rare(unit):
+    unit("pieces")
+    rows = [29, 30, 31, 5, 16, 11, 27]  # one is the model's width
+    assert not any(_compiles_at(rows, 16)[3:])
+    got, want = ([loss for loss, _ in steps(len(rows), rows.__getitem__, device=device)] for device in (DEV, "cpu"))
+    assert got == pytest.approx(want, rel=1e-4)
+
+
+def test_a_smaller_size_gets_pieces_of_its_own_once_the_padding_has_cost_enough(unit):
+    unit("pieces")
+    compiles = _compiles_at([1000, 1001, 1002, *[5, 6] * 12], 256)
+    assert compiles[3] <= 1 < max(compiles[4:]) and not any(compiles[-4:])
+    assert max(torch_limber.explain()._programs, key=lambda program: program.last_used).work < 1000 * 256 * 10
+
+
+def test_a_compile_is_priced_by_what_its_nodes_lower_to():
+    x = noise(2, 3, 8, 8).to(DEV).requires_grad_()
+    nn.functional.interpolate(x, size=(11, 5), mode="bicubic").sum().backward()
+    torch_limber.sync()
+    assert any(program.bulk > 4 * program.plan.grouping.graph.bulk for program in torch_limber.explain()._programs)

@@ -123,3 +123,14 @@ def test_autocast_picks_the_cpus_dtypes():
 def test_what_the_device_cannot_hold_is_refused_by_name(make, name):
     with pytest.raises((TypeError, RuntimeError), match=name):
         make()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64])
+def test_one_element_of_a_view_is_read_from_its_place(dtype):
+    def elements(x):
+        padded = x[x[:, 0].real.float() > -9]
+        views = x, x.t(), x[1:, ::2], padded, x.t().contiguous().t(), x.conj(), x.view(torch.uint8)
+        return [view[i, j].item() for view in views for i in (0, -1) for j in (1, -1)]
+
+    host = (noise(5, 3) * 3 + (1j * noise(5, 3, seed=1) if dtype.is_complex else 0)).to(dtype)
+    assert elements(host.to(DEV)) == elements(host)

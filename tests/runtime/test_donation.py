@@ -1,3 +1,4 @@
+import contextlib
 import weakref
 
 import pytest
@@ -100,3 +101,24 @@ def test_a_run_lets_go_of_its_inputs():
     y, value = x + 1, weakref.ref(x._storage.value)
     del x
     assert y[:2].sum().item() == 4 and value() is None
+
+
+@pytest.mark.unit("program")
+def test_an_update_of_many_small_tensors_reuses_their_buffers_and_loses_nothing():
+    def train(device):
+        weights = [torch.full((3,), i / 7).to(device).requires_grad_() for i in range(70)]
+        optimizer, kept = torch.optim.Adam(weights, lr=0.1), []
+        for index in (0, 1, 2, 1, 7, 0, 2):
+            optimizer.zero_grad()
+            with contextlib.suppress(IndexError):
+                sum(weight * weight for weight in weights)[torch.tensor([index]).to(device)].sum().backward()
+                optimizer.step()
+            kept += weights[5].detach().clone(), weights[6].detach().cpu().clone()
+        return [x.detach().cpu() for x in (*kept, *weights)], optimizer, weights[9]
+
+    got, optimizer, weight = train(DEV)
+    torch.testing.assert_close(got, train("cpu")[0])
+    mean = optimizer.state[weight]["exp_avg"]
+    before = address(mean)
+    optimizer.step()
+    assert address(mean) == before

@@ -13,7 +13,7 @@ from ..record.recorder import Recorder
 from ..record.results import call_hook
 from ..record.signature import NEVER_LATE, Signature, Token, plain_arguments, scan
 from ..record.tensor import LimberTensor, download, forms, item, peek, upload, wrap
-from ..record.transfer import form_of_host, snapshot
+from ..record.transfer import require_dense, snapshot
 from ..replay.calls import kernel_of
 from ..runtime import pending
 from ..sizes import collecting, concrete
@@ -34,7 +34,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     if not isinstance(target, LimberTensor):
         return target.copy_(peek(source).resolve_conj().resolve_neg())
     if isinstance(source, torch.Tensor) and not isinstance(source, LimberTensor):
-        form_of_host(source)
+        require_dense(source)
         tape = pending.current().tape
         form, base = forms(target, tape)
         if not form.symbolic and not (form.conj or form.neg) and access.covers(base, form):

@@ -43,7 +43,8 @@ _KEEP_SYMBOLIC = {
     torch.sym_sum,
 }
 _NOT_REPEATABLE = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_MAY_HOLD_SIZE = {tuple, list, torch.Size, slice, *SYM_TYPES}
+_SEQUENCES = {tuple, list, torch.Size}
+_MAY_HOLD_SIZE = {*_SEQUENCES, slice, *SYM_TYPES}
 _STAND_INS: dict[Any, Callable[..., Any]] = {}
 _signature = functools.cache(inspect.signature)
 _escaped: weakref.WeakSet[Scope] = weakref.WeakSet()
@@ -51,15 +52,15 @@ _escaped: weakref.WeakSet[Scope] = weakref.WeakSet()
 
 def _holds_size(item: Any) -> bool:
     kind = type(item)
-    if kind in (tuple, list, torch.Size):
+    if kind in _SEQUENCES:
         return not _MAY_HOLD_SIZE.isdisjoint(map(type, item)) and any(map(_holds_size, item))
-    return kind in SYM_TYPES or (kind is slice and _holds_size((item.start, item.stop, item.step)))
+    return _holds_size((item.start, item.stop, item.step)) if kind is slice else kind in _MAY_HOLD_SIZE
 
 
 def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
     if type(item) is slice:
         return slice(*_mapped(function, (item.start, item.stop, item.step)))
-    if type(item) in (tuple, list, torch.Size):
+    if type(item) in _SEQUENCES:
         return type(item)([_mapped(function, part) for part in item])
     return {key: _mapped(function, part) for key, part in item.items()} if type(item) is dict else function(item)
 
@@ -175,7 +176,7 @@ class Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, entries = kwargs or {}, self.entries
         try:
-            if is_handling() or func in _KEEP_SYMBOLIC or not _holds_size((*args, *kwargs.values())):
+            if not _holds_size((*args, *kwargs.values())) or is_handling() or func in _KEEP_SYMBOLIC:
                 return func(*args, **kwargs)
             if _is_for_device(args, kwargs):
                 return _on_device(func, _mapped(_if_known, args), _mapped(_if_known, kwargs))

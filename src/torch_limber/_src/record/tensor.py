@@ -339,10 +339,12 @@ def peek(tensor: LimberTensor, reason: str = "a value was read") -> torch.Tensor
 def item(tensor: LimberTensor) -> complex:
     """The element of a tensor that has one. A loop reads its loss through this, which so skips making a CPU tensor."""
     form, value = final_form(tensor, "a value was read"), tensor._storage.value
-    if form is not value.form or value.data is None:
+    base = value.form
+    is_plain = form.dtype is base.dtype and not form.is_signed and base.is_contiguous
+    if value.data is None or not (form is base or (is_plain and base.numel in _SMALL)):
         return peek(tensor).item()
     report.value_read(site := sites.here())
-    return backend.fetch(value, site).item()
+    return backend.fetch(value, site).item(form.layout.offset)
 
 
 def download(tensor: LimberTensor) -> torch.Tensor:

@@ -28,10 +28,14 @@ def _as_array(host: torch.Tensor) -> np.ndarray:
     return np.from_dlpack(_for_numpy(host)).view(JAX_DTYPE[host.dtype])
 
 
-def form_of_host(tensor: torch.Tensor) -> Form:
+def require_dense(tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout)
         raise NotImplementedError(f"limber cannot take a {kind} tensor here: make it dense first")
+
+
+def form_of_host(tensor: torch.Tensor) -> Form:
+    require_dense(tensor)
     return form_of(tensor.dtype, Layout.of(tensor))
 
 

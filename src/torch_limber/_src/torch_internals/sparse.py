@@ -27,6 +27,7 @@ _GENERIC = (
     *("sparse_dim", "dense_dim", "_dimI", "_dimV", "is_coalesced", "_coalesced_", "_sparse_coo_tensor_with_dims"),
     *("empty", "empty_like", "resize_as_sparse_", "sparse_resize_", "sparse_resize_and_clear_"),
 )
+_MAY_HOLD_ONE = {*_PLAIN, list}
 
 
 def is_sparse(item: object) -> bool:
@@ -34,6 +35,8 @@ def is_sparse(item: object) -> bool:
 
 
 def is_among(args: Sequence[Any]) -> bool:
+    if _MAY_HOLD_ONE.isdisjoint(map(type, args)):
+        return False
     return any(is_sparse(item) or (type(item) is list and is_among(item)) for item in args)
 
 
