@@ -1,5 +1,7 @@
 """A backward pass is replayed between its hooks and custom functions, and for `autograd.grad`."""
 
+import os
+import random
 import weakref
 
 import pytest
@@ -36,7 +38,8 @@ def compare(step, refusal=""):
             (got, our_layouts), (want, layouts) = run(DEV, i), run("cpu", i)
             torch.testing.assert_close(got, want)
             assert our_layouts == layouts
-    assert refusal in refusals() if refusal else report.log.totals["trace"] and not refusals(), refusals()
+    if refusal is not None:
+        assert refusal in refusals() if refusal else report.log.totals["trace"] and not refusals(), refusals()
 
 
 class Scaled(torch.autograd.Function):
@@ -156,6 +159,43 @@ def test_python_inside_a_pass_sees_what_it_sees_on_the_cpu(forward):
 
 def test_a_function_with_an_unused_result_is_left_to_the_engine():
     compare(lambda x, y, _: Scaled.apply(x, 3.0, y)[0].sum().backward(), refusal="has no gradient")
+
+
+def test_a_reentrant_checkpoint_whose_inputs_are_packed_is_left_to_the_engine():
+    def packed(x, y, seen):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+            loss = _checkpoints(x.sin(), y, seen, use_reentrant=True).sum()
+        loss.backward()
+
+    compare(packed, refusal="saved tensors have hooks")
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PASS_SEEDS", 6))))
+def test_random_graphs(seed):
+    def step(x, y, seen):
+        coin, made = random.Random(seed), [x.double(), y.double()]
+
+        def hooked(a, _):
+            a.register_hook(lambda g: seen.append(g.clone()) or g * 0.5)
+            return a.sin()
+
+        ways = [
+            *(torch.mul, torch.add, hooked),
+            lambda a, b: (a @ b.t()).softmax(0) @ b,
+            lambda a, b: torch.stack([a, b]).tanh().unbind()[0],
+            lambda a, b: a + b[b > 0].sum().tanh(),
+            lambda a, b: Telling.apply(a, seen, True) - b[0],
+            lambda a, b: Spending.apply(a * b),
+            lambda a, b: checkpoint(lambda a: (a * b).sin() + a, a, use_reentrant=False),
+            lambda a, b: checkpoint(lambda a, b: a.cos() * b, a, b, use_reentrant=True),
+        ]
+        for _ in range(10):
+            made.append(coin.choice(ways)(*coin.choices(made[-4:], k=2)))
+        if coin.random() < 0.5:
+            x.grad = torch.ones_like(x)
+        sum(coin.choices(made, k=2), made[-1]).sum().backward()
+
+    compare(step, refusal=None)
 
 
 def _with_other_dtype(x, y):

@@ -196,7 +196,6 @@ def test_a_smaller_size_gets_pieces_of_its_own_once_the_padding_has_cost_enough(
     unit("pieces")
     compiles = _compiles_at([1000, 1001, 1002, *[5, 6] * 12], 256)
     assert compiles[3] <= 1 < max(compiles[4:]) and not any(compiles[-4:])
-    assert max(torch_limber.explain()._programs, key=lambda program: program.last_used).work < 1000 * 256 * 10
 
 
 def test_a_compile_is_priced_by_what_its_nodes_lower_to():

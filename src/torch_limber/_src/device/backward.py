@@ -84,7 +84,7 @@ def _backward(request: Request) -> Any:
                 request.around(taken.play) if taken.has_pauses else taken.play()
             budget.note(outline, has_missed=taken is None or taken.has_missed)
             if taken:
-                return taken.asked if request.returns else None
+                return request.answer(taken.asked)
         found = request.run()
         if not tape.is_open and tape.cut[0] == pending.TOO_LONG:  # a trace is never cut, and might be a huge program
             budget.forget(outline)
@@ -105,7 +105,8 @@ def _taken(request: Request, site: sites.Site) -> Pass | None:
     try:
         tags.local.current = own
         with pending.lock, tensors.without_torch_function():
-            graph = gathering.gather(request.run, request.roots, bool(request.inputs), interrupts.deferred)
+            walk = request._replace(allows_unused=True).run  # which gives no gradient yet
+            graph = gathering.gather(walk, request.roots, bool(request.inputs), interrupts.deferred)
     except interrupts.unless_signalled(Exception) as error:
         if any(frame.f_code is run.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise  # an operator's, which may have come late and would not come again

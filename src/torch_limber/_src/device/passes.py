@@ -22,7 +22,6 @@ from ..torch_internals.gathering import Gathered
 from ..torch_internals.pauses import Gradients
 
 _GRAD, _GRAD_DTYPE = operator.attrgetter("grad"), operator.attrgetter("grad_dtype")
-_is_there = functools.partial(operator.is_not, None)
 
 
 class _Replay:
@@ -84,9 +83,8 @@ class Pass:
             for pause, template, slots, used in stretch.pauses:
                 self._require_unwritten(self._saved.keys() & used if pause is pauses.custom else ())
                 arguments = formulas.filled(template, self._saved, self._others, self._given)
-                results = pauses.checked(pause, arguments, self._given.values())  # type: ignore[arg-type]
-                self._others.update(pair for pair in zip(slots, results) if all(map(_is_there, pair)))  # type: ignore[misc]
-                del arguments, results
+                self._fill(slots, pauses.checked(pause, arguments, self._given.values()))  # type: ignore[arg-type]
+                del arguments
             self._require_unwritten(stretch.read if self._versions else ())
             # As one handler, so that no cut falls where the saved tensors are still held and would be outputs.
             run(self._play, (stretch, traced), {})
@@ -106,7 +104,7 @@ class Pass:
         with tensors.without_torch_function():
             leaves, filled = list(map(saved.__getitem__, stretch.leaves)), sorted(others.keys() & stretch.others)
             olds = {place: old for place, old in zip(stretch.leaves, map(_GRAD, leaves)) if old is not None}
-            args: list[Argument] = [*map(saved.__getitem__, stretch.saved), *map(others.pop, filled), *olds.values()]
+            args: list[Argument] = [*map(saved.__getitem__, stretch.saved), *map(others.get, filled), *olds.values()]
             masks = counting.found_among(args)  # type: ignore[arg-type]
             for position in stretch.on_host:
                 args[position] = formulas.as_number(args[position])  # type: ignore[arg-type]
@@ -119,6 +117,9 @@ class Pass:
             for leaf, gradient in zip(leaves, found):
                 if gradient is not None:
                     leaf.grad = gradient
-        others.update(pair for pair in zip(stretch.gives, found[len(leaves) :]) if pair[1] is not None)
-        for place in stretch.spent:
-            del saved[place]
+        for place in (*stretch.spent, *filled):
+            del (saved if place in saved else others)[place]
+        self._fill(stretch.gives, found[len(leaves) :])
+
+    def _fill(self, slots: Sequence[int | None], found: Gradients) -> None:
+        self._others |= {slot: x for slot, x in zip(slots, found) if slot is not None and x is not None}

@@ -42,6 +42,8 @@ class Listwise:
             caches.keep_latest(self._seen, forms, None)
             return usual()
         counters = list(_chain(items for items, kind in zip(lists, kinds) if kind == "c"))
+        if len(set(map(id, counters))) < len(counters):  # a parameter that is listed twice
+            return usual()
         given = _chain(items for items, kind in zip(lists, kinds) if kind == "t")
         outline: list[Argument] = [kinds, len(lists[0]), " ".join(options), *options.values()]
         with tensors.without_torch_function():

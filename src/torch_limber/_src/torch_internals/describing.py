@@ -118,6 +118,8 @@ class Describer:
     ) -> Gradients:
         arguments = [Given(place), [one is not None for one in inputs], list(saved), list(gradients)]
         self._following = node.next_functions
+        if self._unpacking:  # only the engine can tell an unpacked tensor that it requires a gradient
+            self._refusal = "a custom function's saved tensors have hooks"
         return tuple(self._step(pauses.custom, arguments, [self._stand_in() if one else None for one in inputs]))
 
     def unpack_hook(self, hook: int, packed: int) -> Tensor:

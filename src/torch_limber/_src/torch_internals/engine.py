@@ -22,10 +22,16 @@ class Request(NamedTuple):
     #: The tensors that it is for, unless it is for every leaf; and whether their gradients are to be returned.
     inputs: Sequence[Any]
     returns: bool
+    allows_unused: bool
 
     def run(self) -> Any:
-        """A tensor that is asked for and has no gradient gets None."""
-        return self.engine(self.roots, self.gradients, self.keeps_graph, False, self.inputs, True)
+        return self.engine(self.roots, self.gradients, self.keeps_graph, False, self.inputs, self.allows_unused)
+
+    def answer(self, gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...] | None:
+        """What the engine would return, if these were the gradients of the inputs."""
+        if not self.allows_unused and (unused := [place for place, one in enumerate(gradients) if one is None]):
+            raise RuntimeError(_UNUSED.format(unused[0]))
+        return gradients if self.returns else None
 
     def around(self, job: Callable[[], object]) -> None:
         """Does a job as if the engine were running this pass."""
@@ -78,10 +84,7 @@ class _Engine:
         def engine(*given: Any) -> Any:
             return gathering.apart(functools.partial(self._run, this, given, others))
 
-        found = self.around(Request(engine, args[0], args[1], args[2], args[4], not accumulates))
-        if not (allows_unused or accumulates) and (unused := [i for i, one in enumerate(found) if one is None]):
-            raise RuntimeError(_UNUSED.format(unused[0]))
-        return found
+        return self.around(Request(engine, args[0], args[1], args[2], args[4], not accumulates, allows_unused))
 
     def _run(self, this: leaves.Pass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         has_threads, outer = torch._C._is_multithreading_enabled(), leaves.local.current
