@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
 from documented import follow
+from support import replaying
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -329,6 +330,16 @@ def fsdp_and_its_checkpoint():
     for got, want in zip(restored.parameters(), model.parameters()):
         same(got, want.full_tensor().cpu())
         same(new_optimizer.state[got]["momentum_buffer"], optimizer.state[want]["momentum_buffer"].full_tensor().cpu())
+
+
+@scenario
+def fsdp_with_its_backward_pass_replayed():
+    model = Net().to(DEV)
+    fully_shard(model.down)
+    torch_limber.reset_metrics()
+    with replaying():
+        train_like_one_process(fully_shard(model))
+    assert re.search(r"^trace .* new arguments", torch_limber.explain().details(), re.MULTILINE)
 
 
 @scenario
