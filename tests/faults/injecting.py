@@ -74,6 +74,7 @@ def check_interrupt(loop, place, call):
     """A signal must arrive as itself. Outside an update it must change no weight, and training must go on."""
     ours, twin = Training(loop, DEV), Training(loop, "cpu")
     for i in range(BATCHES):
+        ours.phase = "before"  # the signal may fall before the batch's first line
         if i != place:
             ours.batch(i)
         elif is_interrupted(lambda: ours.batch(place), call, (KeyboardInterrupt, TimeoutError)[call % 2]):
