@@ -219,6 +219,18 @@ def test_a_pass_for_some_tensors(ask):
     compare(lambda x, y, _: ask(x, y))
 
 
+def test_passes_that_differ_only_in_what_is_asked_for():
+    def step(x, y, seen):
+        for asked in ([x], [x, y * 2], [x, y, y], [x], [y, x]):
+            seen += torch.autograd.grad(x.sin().sum(), asked, allow_unused=True)
+        for inputs in (None, [x, y]):
+            x.grad = y.grad = None
+            Telling.apply(x * y, seen, True).sum().backward(inputs=inputs)
+            seen.append(x.grad)
+
+    compare(step, refusal=None)
+
+
 def test_a_pass_for_some_tensors_with_a_hook_is_left_to_the_engine():
     compare(lambda x, y, seen: torch.autograd.grad(_hooks(x, y, seen).sum(), [x]), refusal="some tensors only")
 

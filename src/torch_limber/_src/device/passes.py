@@ -59,7 +59,9 @@ def _fits(gradient: Any, leaf: Any) -> bool:
 
 
 class Pass:
-    def __init__(self, graph: Gathered, symbolic: dict[int, torch.SymInt], site: sites.Site, asked: Sequence[Any]):
+    def __init__(
+        self, graph: Gathered, symbolic: dict[int, torch.SymInt], site: sites.Site, asked: Sequence[Any]
+    ) -> None:
         """It takes the saved tensors out of `graph`, and lets go of each once the engine would have."""
         self._own, saved, sizes, self._given = graph
         with tensors.without_torch_function():
@@ -74,6 +76,7 @@ class Pass:
         self._sizes = [symbolic.get(size, size) for size in map(sizes.__getitem__, replay.places)]
         self._saved, self._others = dict(enumerate(saved)), dict[int, Tensor]()
         saved.clear()
+        self._asked = [*self._own.asked, *[None] * len(asked)][: len(asked)]
         self.has_pauses = self._own.has_pauses
         #: Whether it had to be recorded, or could not be.
         self.has_missed = not replay.is_worthwhile
@@ -92,7 +95,7 @@ class Pass:
     @property
     def asked(self) -> tuple[Tensor | None, ...]:
         """Once it has been played, the gradients that `autograd.grad` returns."""
-        return tuple(map(self._others.get, self._own.asked))  # type: ignore[arg-type]
+        return tuple(map(self._others.get, self._asked))  # type: ignore[arg-type]
 
     def _require_unwritten(self, places: Iterable[int]) -> None:
         with tensors.without_torch_function():

@@ -68,9 +68,8 @@ class Describer:
             if hasattr(custom, "grad_setter") or hasattr(kind, "_aot_id") or getattr(kind, "boxed_grads_call", False):
                 raise Refused(_CUSTOM)
             if not all((custom, i) in self._inputs for i in range(len(custom._input_metadata))):
-                raise Refused(
-                    "a result of a custom function has no gradient"
-                )  # C++ would make zeros of a stand-in size
+                # C++ would make zeros for it, of a size that only stands in.
+                raise Refused("a result of a custom function has no gradient")
         self._following = () if index else self._following
 
     def bind_function(self, name: str, function: Callable[..., Gradients], is_custom: bool, is_traceable: bool) -> str:

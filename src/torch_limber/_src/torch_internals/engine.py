@@ -24,6 +24,10 @@ class Request(NamedTuple):
     returns: bool
     allows_unused: bool
 
+    @property
+    def asked(self) -> Sequence[Any]:
+        return self.inputs if self.returns else ()
+
     def run(self) -> Any:
         return self.engine(self.roots, self.gradients, self.keeps_graph, False, self.inputs, self.allows_unused)
 
@@ -36,7 +40,7 @@ class Request(NamedTuple):
     def around(self, job: Callable[[], object]) -> None:
         """Does a job as if the engine were running this pass."""
         root = pauses.carrying(job, [get_gradient_edge(root).node for root in self.roots])
-        self._replace(roots=(root,), gradients=(torch.ones_like(root),)).run()
+        self._replace(roots=(root,), gradients=(torch.ones_like(root),), inputs=()).run()
 
 
 #: Called with its roots as a backward pass begins, unless it is inside another.

@@ -49,6 +49,8 @@ class _Switch:
         #: The formulas of each graph that has been described, or None if it was refused.
         self.graphs: list[Formulas | None] = []
         self.gathered: list[Gathered] = []
+        #: How many gradients C++ expects back. Tensors that the graph does not reach count, and are not in its key.
+        self.asked = 0
         #: Whether C++ has come to the end of the last graph, and called Python.
         self.has_walked = False
 
@@ -80,7 +82,7 @@ class _Switch:
         _, hooks, packed = others
         given = dict(enumerate(hooks)) | {~place: item for place, item in enumerate(packed)}
         self.gathered.append(Gathered(own(), saved, list(sizes), given))
-        return [None] * len(own().asked)
+        return [None] * self.asked
 
 
 _switch = _Switch()
@@ -118,6 +120,7 @@ def gather(
     run: Callable[[], object],
     roots: Sequence[torch.Tensor],
     is_partial: bool,
+    asked: int,
     undisturbed: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> Gathered | None:
     """`run` calls the engine. With None or an exception, the graph is as it was.
@@ -138,7 +141,7 @@ def gather(
             return Describer(roots, is_partial, _switch.keep)
 
         try:
-            _switch.gathered, _switch.has_walked = [], False
+            _switch.gathered, _switch.has_walked, _switch.asked = [], False, asked
             _compiled.set_autograd_compiler(describer, True)
             run()
             return _switch.gathered.pop()
