@@ -106,7 +106,7 @@ def _taken(request: Request, site: sites.Site) -> Pass | None:
         tags.local.current = own
         with pending.lock, tensors.without_torch_function():
             walk = request._replace(allows_unused=True).run  # which gives no gradient yet
-            graph = gathering.gather(walk, request.roots, bool(request.inputs), len(request.asked), interrupts.deferred)
+            graph = gathering.gather(walk, request.roots, len(request.inputs), interrupts.deferred)
     except interrupts.unless_signalled(Exception) as error:
         if any(frame.f_code is run.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise  # an operator's, which may have come late and would not come again
@@ -117,7 +117,7 @@ def _taken(request: Request, site: sites.Site) -> Pass | None:
         return None
     finally:
         tags.local.current = None
-    return graph and Pass(graph, own.sizes, site, request.asked)
+    return graph and Pass(graph, own.sizes, site, request.inputs if request.returns else ())
 
 
 engine.around_backward(_backward)

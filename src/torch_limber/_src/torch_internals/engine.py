@@ -24,10 +24,6 @@ class Request(NamedTuple):
     returns: bool
     allows_unused: bool
 
-    @property
-    def asked(self) -> Sequence[Any]:
-        return self.inputs if self.returns else ()
-
     def run(self) -> Any:
         return self.engine(self.roots, self.gradients, self.keeps_graph, False, self.inputs, self.allows_unused)
 

@@ -119,11 +119,10 @@ def is_refusal(error: Exception) -> bool:
 def gather(
     run: Callable[[], object],
     roots: Sequence[torch.Tensor],
-    is_partial: bool,
     asked: int,
     undisturbed: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> Gathered | None:
-    """`run` calls the engine. With None or an exception, the graph is as it was.
+    """`run` calls the engine, for `asked` inputs or with 0 for every leaf. With None or an exception, the graph is as it was.
 
     A new graph is described `undisturbed`, since its nodes hold stand-ins meanwhile.
     """
@@ -138,7 +137,7 @@ def gather(
             _switch.has_walked = True
             _switch.graphs.append(None)
             stack.enter_context(undisturbed())
-            return Describer(roots, is_partial, _switch.keep)
+            return Describer(roots, bool(asked), _switch.keep)
 
         try:
             _switch.gathered, _switch.has_walked, _switch.asked = [], False, asked
