@@ -122,7 +122,7 @@ def gather(
     asked: int,
     undisturbed: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> Gathered | None:
-    """`run` calls the engine, for `asked` inputs or with 0 for every leaf. With None or an exception, the graph is as it was.
+    """`run` calls the engine, for `asked` inputs if it has any. With None or an exception, the graph is as it was.
 
     A new graph is described `undisturbed`, since its nodes hold stand-ins meanwhile.
     """
