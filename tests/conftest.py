@@ -19,7 +19,7 @@ from torch_limber._src.device import backward
 from torch_limber._src.policy import capacity, seen, stretches
 from torch_limber._src.record import sizes_as_ints
 from torch_limber._src.runtime import compiler
-from torch_limber._src.torch_internals import leaves
+from torch_limber._src.torch_internals import gathering, leaves
 
 debug.verify = True
 torch.backends.cudnn.allow_tf32 = False  # or an accelerator's convolutions would not match the CPU's
@@ -72,6 +72,13 @@ def cold(tmp_path, monkeypatch):
     compiler.drain()  # or an earlier test's compile would write to the new folder
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
     caches.clear()
+    torch_limber.reset_metrics()
+
+
+@pytest.fixture
+def no_pass_known():
+    """No backward pass has been described, and the counters are at zero."""
+    gathering._switch.forget()
     torch_limber.reset_metrics()
 
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import torch_limber
 from torch_limber._src import tuning
 from torch_limber._src.device import backward
+from torch_limber._src.runtime import report
 
 DEV = "limber"
 #: Whether this is `make test-long`, which runs every case at its full size.
@@ -95,6 +96,11 @@ def replaying():
     is_due = mock.patch.object(backward._ReplayBudget, "is_due", lambda *_: True)
     with is_due, mock.patch.object(tuning, "LEAST_BETWEEN_PAUSES", 0):
         yield
+
+
+def refusals():
+    """Why calls or passes were left untraced."""
+    return " ".join(event.why for event in report.log.events.values() if event.what == "untraced")
 
 
 def in_new_process(program, imports="torch, torch_limber", **variables):

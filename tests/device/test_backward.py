@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from support import DEV, counting, in_new_process, noise, replaying, strides, to_host
+from support import DEV, counting, in_new_process, noise, refusals, replaying, strides, to_host
 from torch import nn
 from torch.nn import functional
 
@@ -18,15 +18,7 @@ from torch_limber._src.record.dispatch import handlers
 from torch_limber._src.runtime import report
 from torch_limber._src.torch_internals import describing, gathering
 
-
-@pytest.fixture(autouse=True)
-def nothing_known():
-    gathering._switch.forget()
-    torch_limber.reset_metrics()
-
-
-def refusals():
-    return " ".join(event.why for event in report.log.events.values() if event.what == "untraced")
+pytestmark = pytest.mark.usefixtures("no_pass_known")
 
 
 def compare(step, steps=4, refusal=""):

@@ -6,22 +6,12 @@ import weakref
 
 import pytest
 import torch
-from support import DEV, noise, replaying, strides, to_host
+from support import DEV, noise, refusals, replaying, strides, to_host
 from torch.utils.checkpoint import checkpoint
 
-import torch_limber
 from torch_limber._src.runtime import report
-from torch_limber._src.torch_internals import gathering
 
-
-@pytest.fixture(autouse=True)
-def nothing_known():
-    gathering._switch.forget()
-    torch_limber.reset_metrics()
-
-
-def refusals():
-    return " ".join(event.why for event in report.log.events.values() if event.what == "untraced")
+pytestmark = pytest.mark.usefixtures("no_pass_known")
 
 
 def compare(step, refusal=""):
