@@ -15,8 +15,6 @@ from support import IS_LONG
 
 import torch_limber
 from torch_limber._src import caches, debug
-from torch_limber._src.device import backward
-from torch_limber._src.policy import capacity, seen, stretches
 from torch_limber._src.record import sizes_as_ints
 from torch_limber._src.runtime import compiler
 from torch_limber._src.torch_internals import gathering, leaves
@@ -40,13 +38,12 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def nothing_pending():
-    """An error that a test leaves on the device fails that test, and not the next. Nor do its graphs count."""
+    """A test starts with nothing learned, whichever ran before it. An error that it leaves fails it, not the next."""
     sizes_as_ints._escaped.clear()  # an earlier test's garbage may still hold an unread size
     sizes_as_ints._retire()
-    stretches.branches.forget()
-    capacity.steady_sizes.cache_clear()
-    seen.counts_at.cache_clear()
-    backward._replay_budget.cache_clear()
+    caches.clear()
+    gathering._switch.forget()
+    torch_limber.reset_metrics()
     leaves.local.has_new_grad_setter = False
     yield
     torch_limber.sync()
@@ -72,13 +69,6 @@ def cold(tmp_path, monkeypatch):
     compiler.drain()  # or an earlier test's compile would write to the new folder
     monkeypatch.setenv("LIMBER_CACHE_DIR", str(tmp_path))
     caches.clear()
-    torch_limber.reset_metrics()
-
-
-@pytest.fixture
-def no_pass_known():
-    """No backward pass has been described, and the counters are at zero."""
-    gathering._switch.forget()
     torch_limber.reset_metrics()
 
 

@@ -18,8 +18,6 @@ from torch_limber._src.record.dispatch import handlers
 from torch_limber._src.runtime import report
 from torch_limber._src.torch_internals import describing, gathering
 
-pytestmark = pytest.mark.usefixtures("no_pass_known")
-
 
 def compare(step, steps=4, refusal=""):
     """`step` takes two leaves and its number, and calls `backward`."""

@@ -23,7 +23,7 @@ def test_the_norm_and_the_gradients_are_the_cpus(order):
         ours, theirs = weights(DEV, seed, count), weights("cpu", seed, count)
         got, want = (clip_grad_norm_(side, 0.5, order) for side in (ours, theirs))
         labels = [call.fragment.label for call in pending.current().tape.calls]
-        assert ("a trace" in labels) == (seed in (1, 2)) or seed == 0
+        assert ("a trace" in labels) == (seed in (1, 2))
         torch.testing.assert_close([got.cpu(), *(w.grad.cpu() for w in ours)], [want, *(w.grad for w in theirs)])
 
 

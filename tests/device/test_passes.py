@@ -11,8 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_limber._src.runtime import report
 
-pytestmark = pytest.mark.usefixtures("no_pass_known")
-
 
 def compare(step, refusal=""):
     """`step` takes two leaves, and a list for all that its hooks see."""

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sized
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from . import tuning
 
 Key = TypeVar("Key", bound=Sized)
 Entry = TypeVar("Entry")
 
+
+class Learner(Protocol):
+    def forget(self) -> None: ...
+
+
 _clearers: list[Callable[[], None]] = []
+#: The objects with caches of their own, which may be dropped.
+learners: weakref.WeakSet[Learner] = weakref.WeakSet()
 
 
 def clear() -> None:
     """Forgets all that has been worked out, learned or compiled. The cache on disk stays."""
-    for clear_one in _clearers:
+    for clear_one in (*_clearers, *[learner.forget for learner in learners]):
         clear_one()
-
-
-def register(clear_one: Callable[[], None]) -> None:
-    _clearers.append(clear_one)
 
 
 def lru(
@@ -31,7 +35,7 @@ def lru(
 
     def decorate(function: Any) -> Any:
         cached = functools.lru_cache(entries, typed)(function)
-        register(cached.cache_clear)
+        _clearers.append(cached.cache_clear)
         return cached
 
     return decorate
@@ -47,7 +51,7 @@ class Aging(dict[Key, Entry | None]):
     def __init__(self, limit: int = tuning.CACHE_TOKENS, weigh: Callable[[Key], int] = len) -> None:
         self.limit, self._weigh, self._used = limit, weigh, 0
         self._old: dict[Key, Entry | None] = {}
-        register(self.clear)
+        _clearers.append(self.clear)
 
     def __missing__(self, key: Key) -> Entry | None:
         entry = self._old.pop(key, None)

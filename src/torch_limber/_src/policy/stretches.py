@@ -41,7 +41,7 @@ class _Branches:
 
 
 branches = _Branches()
-caches.register(branches.forget)
+caches.learners.add(branches)
 
 
 class Stretch(NamedTuple):

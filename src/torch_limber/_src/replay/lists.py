@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import caches, tuning
+from ..graph import Form
 from ..record.tensor import LimberTensor
 from ..torch_internals import optimizers, tensors
 from ..torch_internals.optimizers import Counter
@@ -29,8 +30,6 @@ class Listwise:
 
     def __init__(self, function: Callable[..., Tensor | None]) -> None:
         self._function, self._traced = function, Traced(self._apply)
-        #: The lists that have come. One that keeps changing, as under LayerDrop, is not worth a recording each time.
-        self._seen: dict[int, None] = {}
 
     def __call__(self, *lists: list[Tensor], **options: Any) -> Tensor | None:
         usual = functools.partial(self._function, *lists, **options)
@@ -38,8 +37,7 @@ class Listwise:
         is_even = kinds[:1] == "t" and "?" not in kinds and len(set(map(len, lists)) - {0}) == 1
         if not (tuning.on.list_replay and is_even and len(lists[0]) >= tuning.LEAST_LISTED):
             return usual()
-        if (forms := hash(tuple(map(_FORM, lists[0])))) not in self._seen:
-            caches.keep_latest(self._seen, forms, None)
+        if not next(_sightings(self, tuple(map(_FORM, lists[0])))):
             return usual()
         counters = list(_chain(items for items, kind in zip(lists, kinds) if kind == "c"))
         if len(set(map(id, counters))) < len(counters):  # a parameter that is listed twice
@@ -64,6 +62,12 @@ class Listwise:
                 items += itertools.islice(source, length * (kind == wanted))
         counters = list(_chain(items for items, kind in zip(lists, kinds) if kind == "c"))
         return [self._function(*lists, **options), *[counter.number for counter in counters]]
+
+
+@caches.lru(tuning.FEW_ENTRIES)
+def _sightings(_function: Listwise, _forms: tuple[Form, ...]) -> Iterator[int]:
+    """A list that keeps changing, as under LayerDrop, is not worth a recording each time."""
+    return itertools.count()
 
 
 def _kind_of(items: object) -> str:

@@ -34,35 +34,40 @@ class Traced:
 
     def __init__(self, function: Function) -> None:
         self.function = function
+        #: How many calls have been recorded, or left to the function.
+        self.misses = 0
+        self.forget()
+        caches.learners.add(self)
+
+    def forget(self) -> None:
         self._matches: dict[Signature, Match] = {}
         self._families: dict[Hashable, _Family] = {}
         self._credit = tuning.FREE_RECORDINGS * tuning.CALLS_PER_RECORDING
-        #: How many calls have been recorded, or left to the function.
-        self.misses = 0
-        self._refusal: str | None = None
 
     def __call__(self, *args: Argument) -> Sequence[Argument]:
-        if (results := self.replayed(args)) is not None:
-            return results
-        reason = self._refusal
+        results, refusal = self._tried(args)
         try:
-            return self.function(*args)
+            return self.function(*args) if results is None else results
         except Exception:  # the arguments were to blame, and others of their outline may do
             for family in self._families.values():
-                family.refusal = None if family.refusal == reason else family.refusal
+                family.refusal = None if family.refusal == refusal else family.refusal
             raise
 
     def replayed(self, args: Sequence[Argument]) -> Sequence[Argument] | None:
         """None if the call cannot be traced. Nothing has then been done."""
+        return self._tried(args)[0]
+
+    def _tried(self, args: Sequence[Argument]) -> tuple[Sequence[Argument] | None, str | None]:
+        """The results, or else why there are none."""
         if scratch.is_recording() or debug.mode == "eager":
-            return None
+            return None, None
         self._credit += 1
         try:
-            return self._replayed(args)
+            return self._replayed(args), None
         except Untraceable as refusal:
-            self._refusal, self.misses = str(refusal), self.misses + 1
-            report.log.note("untraced", self._refusal, sites.here())
-            return None
+            self.misses += 1
+            report.log.note("untraced", str(refusal), sites.here())
+            return None, str(refusal)
 
     def _replayed(self, args: Sequence[Argument]) -> Sequence[Argument]:
         if reason := watcher(TRACE):
