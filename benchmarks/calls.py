@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from tabulate import tabulate
 
 from torch_limber._src.runtime import pending
+from torch_limber._src.threads import context
 
 WIDTH = 16
 CALLS: dict[str, Callable[[SimpleNamespace], object]] = {
@@ -83,7 +84,7 @@ def microseconds(call: Callable[[SimpleNamespace], object], device: str, needs_g
     """The best of a few batches. A new length is met by one call only."""
     times = []
     for _ in range(6):
-        pending.local.pending = pending.Pending()
+        context.pending = pending.Pending()
         if length == "new":
             batch = [operands(device, next(_new_lengths), needs_grad, False) for _ in range(3)]
         else:

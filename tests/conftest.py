@@ -17,7 +17,8 @@ import torch_limber
 from torch_limber._src import caches, debug
 from torch_limber._src.record import sizes_as_ints
 from torch_limber._src.runtime import compiler
-from torch_limber._src.torch_internals import gathering, leaves
+from torch_limber._src.threads import context
+from torch_limber._src.torch_internals import gathering
 
 debug.verify = True
 torch.backends.cudnn.allow_tf32 = False  # or an accelerator's convolutions would not match the CPU's
@@ -44,7 +45,7 @@ def nothing_pending():
     caches.clear()
     gathering._switch.forget()
     torch_limber.reset_metrics()
-    leaves.local.has_new_grad_setter = False
+    context.has_new_grad_setter = False
     yield
     torch_limber.sync()
 

@@ -14,6 +14,7 @@ from torch_limber._src import caches
 from torch_limber._src.runtime import pending
 from torch_limber._src.runtime.cache import disk, executables
 from torch_limber._src.runtime.run import Run
+from torch_limber._src.threads import context
 from torch_limber._src.xla import backend
 from torch_limber._src.xla.accelerators import Cuda, Tpu
 from torch_limber._src.xla.lowering import Lowering
@@ -38,7 +39,7 @@ def plans_of(work):
     plans, build = [], executables.build
     caches.clear()
     with (
-        mock.patch.object(pending.local, "pending", pending.Pending(), create=True),
+        mock.patch.object(context, "pending", pending.Pending(), create=True),
         mock.patch.object(executables, "build", lambda plan: plans.append(plan) or build(plan)),
         mock.patch.object(disk, "load", lambda _: None),
     ):

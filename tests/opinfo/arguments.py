@@ -22,6 +22,7 @@ import torch_limber
 from torch_limber._src.graph.key import Key
 from torch_limber._src.replay import Traced
 from torch_limber._src.runtime import pending
+from torch_limber._src.threads import context
 
 #: These name axes or pick from a menu, though their type is a number's.
 _CHOICES = re.compile(r"\w*(dims?|axis|mode|expand)(\d|_\w+)?|dimension|source|destination|reduction|normalization")
@@ -105,7 +106,7 @@ def _thrown_away():
         yield current
     finally:
         current.tape.close()
-        pending.local.pending = None
+        context.pending = None
 
 
 def _key(op, arguments):

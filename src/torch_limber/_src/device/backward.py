@@ -6,7 +6,6 @@ calls that the engine would have made, in its order, so a loop keeps its program
 
 from __future__ import annotations
 
-import threading
 import traceback
 import warnings
 from typing import Any
@@ -19,7 +18,8 @@ from ..replay import scratch
 from ..replay.arguments import OURS
 from ..runtime import pending, report
 from ..sizes import tags
-from ..torch_internals import autograd, engine, gathering, pauses, tensors
+from ..threads import context
+from ..torch_internals import autograd, engine, gathering, tensors
 from ..torch_internals.engine import Request
 from ..torch_internals.watchers import UNASKED_TRACE, watcher
 from .passes import Pass
@@ -64,19 +64,12 @@ def _replay_budget(_site: sites.Site) -> _ReplayBudget:
     return _ReplayBudget()
 
 
-class _Local(threading.local):
-    #: How many nodes autograd had made at the end of the last pass, and how many hooks had been added.
-    start = 0, 0
-
-
-_local = _Local()
-
-
 def _backward(request: Request) -> Any:
     if not OURS.issuperset(map(type, (*request.roots, *request.inputs))):
         return request.run()
-    site, tape, hooks = sites.here(), pending.current().tape, (pauses.local.added, pauses.local.removed)
-    budget, outline = _replay_budget(site), (autograd.next_number() - _local.start[0], hooks[0] - _local.start[1])
+    site, tape, hooks = sites.here(), pending.current().tape, (context.hooks_added, context.hooks_removed)
+    budget, (first_node, first_hook) = _replay_budget(site), context.graph_start
+    outline = autograd.next_number() - first_node, hooks[0] - first_hook
     try:
         if tuning.on.backward_replay and not budget.is_barred and budget.is_due(outline) and not _is_watched():
             taken = _taken(request, site)
@@ -90,8 +83,8 @@ def _backward(request: Request) -> Any:
             budget.forget(outline)
         return found
     finally:
-        budget.is_barred |= hooks != (pauses.local.added, pauses.local.removed)
-        _local.start = autograd.next_number(), pauses.local.added
+        budget.is_barred |= hooks != (context.hooks_added, context.hooks_removed)
+        context.graph_start = autograd.next_number(), context.hooks_added
 
 
 def _is_watched() -> bool:
@@ -103,7 +96,7 @@ def _taken(request: Request, site: sites.Site) -> Pass | None:
     """With None, the graph is as it was."""
     own = tags.Tags(gathering.ASKER)
     try:
-        tags.local.current = own
+        context.tags = own
         with pending.lock, tensors.without_torch_function():
             walk = request._replace(allows_unused=True).run  # which gives no gradient yet
             graph = gathering.gather(walk, request.roots, len(request.inputs), interrupts.deferred)
@@ -116,7 +109,7 @@ def _taken(request: Request, site: sites.Site) -> Pass | None:
         report.log.note("untraced", f"a whole backward pass, since {reason:.100}", site)
         return None
     finally:
-        tags.local.current = None
+        context.tags = None
     return graph and Pass(graph, own.sizes, site, request.inputs if request.returns else ())
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import time
 from collections.abc import Iterator
 
@@ -14,6 +13,7 @@ from torch.types import Device
 from ..record.dispatch import handles
 from ..record.naming import NAME
 from ..runtime import pending
+from ..threads import context
 
 
 class Stream(torch.Stream):
@@ -80,25 +80,18 @@ class Event(torch.Event):
 _default = functools.cache(Stream)  # there can be no stream until the device is registered
 
 
-class _Current(threading.local):
-    stream: Stream | None = None
-
-
-_current = _Current()
-
-
 def default_stream(device: Device = None) -> Stream:
     return _default()
 
 
 def current_stream(device: Device = None) -> Stream:
-    return _current.stream or _default()
+    return context.stream or _default()
 
 
 def set_stream(stream: torch.Stream) -> None:
     if stream.device.type != NAME:
         raise ValueError(f"Expected a stream of the limber device, but got one of {stream.device}")
-    _current.stream = stream if isinstance(stream, Stream) else None
+    context.stream = stream if isinstance(stream, Stream) else None
 
 
 @contextlib.contextmanager

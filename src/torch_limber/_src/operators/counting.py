@@ -13,7 +13,7 @@ from ..record.recorder import apply
 from ..record.tensor import LimberTensor, forms
 from ..runtime import pending
 from ..sizes import node_of, to_torch, unwrapped
-from ..torch_internals import torchscript
+from ..threads import context
 from ..xla.rules import indexing
 
 aten = torch.ops.aten
@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 def size_of(count: torch.Tensor, bound: Any, operator: str) -> Any:
     """The size that a 0-dim integer tensor will turn out to hold. `bound` is a size that it cannot pass, or None."""
-    if debug.mode == "eager" or torchscript.state.is_running:
+    if debug.mode == "eager" or context.is_scripted:
         return int(count)
     tape = pending.current().tape
     high = math.inf if bound is None else tape.most(unwrapped(bound))

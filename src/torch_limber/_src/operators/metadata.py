@@ -12,7 +12,8 @@ from ..record.storages import DeviceStorage
 from ..record.tensor import LimberTensor, forms, wrap
 from ..replay.calls import composite
 from ..runtime import pending
-from ..torch_internals import tensors, torchscript
+from ..threads import context
+from ..torch_internals import tensors
 from .resizing import change, grow, numbers_in
 
 aten = torch.ops.aten
@@ -42,7 +43,7 @@ def _set_storage(
     size: Sequence[int] | None = None,
     stride: Sequence[int] = (),
 ) -> torch.Tensor:
-    if torchscript.state.is_running:
+    if context.is_scripted:
         raise RuntimeError("TorchScript cannot reach a limber storage: move a module to the CPU for torch.jit.save")
     if not (isinstance(x, LimberTensor) and isinstance(source, DeviceStorage)):
         raise RuntimeError(f"a tensor on {x.device} cannot be set to a storage on {source.device}")

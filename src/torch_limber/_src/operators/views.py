@@ -13,8 +13,8 @@ from ..layout import Layout, views
 from ..record.dispatch import HANDLERS, Args, Handler, Kwargs
 from ..record.signature import NEVER_LATE, Signature, TensorArgument, Token, parsed, plain, scan
 from ..record.tensor import DynamicTensor, LimberTensor, view_of
-from ..runtime import pending
 from ..sizes import Demand, collecting
+from ..threads import context
 from ..torch_internals import operators, tensors
 from ..torch_internals.operators import Op, Packet
 from .resizing import change
@@ -82,7 +82,7 @@ def _viewer(op: Op, function: _OfForm) -> Handler:
     in_place = operators.is_mutable(op)
 
     def handler(args: Args, kwargs: Kwargs) -> LimberTensor | list[LimberTensor]:
-        tape, x = pending.local.pending.tape, args[0]
+        tape, x = context.pending.tape, args[0]
         tokens: list[Token] = [handler, keywords := tuple(kwargs)]
         scan((*args, *kwargs.values()) if kwargs else args, NEVER_LATE, tape, tokens, [], [])
         key = tuple(tokens)

@@ -14,7 +14,8 @@ from typing import Any, TypeAlias, TypeVar
 from .. import debug
 from ..graph.tape import Stale
 from ..runtime import pending
-from ..sizes import Undecided, symnode
+from ..sizes import Undecided
+from ..threads import context
 from ..torch_internals import operators, tensors
 from ..torch_internals.operators import Kernel, Op, Packet
 
@@ -51,7 +52,7 @@ handlers = _Handlers()
 
 def is_handling() -> bool:
     """Whether this thread is inside a handler."""
-    return bool((current := pending.local.pending) and current.depth)
+    return bool((current := context.pending) and current.depth)
 
 
 def handles(*ops: Op | Packet) -> Callable[[Function], Function]:
@@ -97,7 +98,7 @@ def lazily(function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Resul
 
     In it, a symbolic number that is passed for a tensor is known to be bound for this device.
     """
-    current = pending.local.pending or pending.current()
+    current = context.pending or pending.current()
     start = len((tape := current.tape).calls)
     current.lazy_depth += 1
     try:  # Ctrl-C could skip a context manager's `__exit__`
@@ -116,7 +117,7 @@ def run(handler: Handler, args: Args, kwargs: Kwargs) -> Any:
     A handler that raises leaves nothing on the tape.
     """
     with pending.lock:
-        current = pending.local.pending or pending.current()
+        current = context.pending or pending.current()
         outer, tape = current.depth, current.tape
         start = len(tape.calls)
         current.depth = outer + 1
@@ -145,7 +146,7 @@ def after_call(current: pending.Pending) -> None:
         current.afterwards.pop()()
     tape = current.tape
     if tape.origins:
-        symnode.doubts.recent = ()
+        context.doubts = ()
     if debug.mode == "eager":
         current.cut("LIMBER_DEBUG=eager")
     elif len(tape.calls) >= current.alarm or tape.uploaded >= current.limit.bytes:

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import secrets
 import struct
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
@@ -15,6 +14,7 @@ import torch
 from torch.types import Device
 
 from ..runtime import pending
+from ..threads import Context, context
 from ..torch_internals import generators, operators
 from . import naming
 
@@ -89,16 +89,7 @@ class Generator(torch.Generator):
 
 #: An operator is handed another Python object for a generator than its caller passed.
 _generators: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
-default_generator = Generator().manual_seed(torch.initial_seed())
-
-
-class _Local(threading.local):
-    default = default_generator
-    #: Is called before a draw from any other generator, and with the default one before all are seeded.
-    on_other: Callable[[torch.Generator | None], None] | None = None
-
-
-_local = _Local()
+default_generator = Context.generator = Generator().manual_seed(torch.initial_seed())
 
 
 @contextlib.contextmanager
@@ -106,19 +97,19 @@ def drawing_from(
     seed: int, draws: int, on_other: Callable[[torch.Generator | None], None] | None = None
 ) -> Iterator[None]:
     """Gives this thread a default generator of its own for a block. No other thread can tell."""
-    outer = _local.default, _local.on_other
+    outer = context.generator, context.on_other_generator
     try:
-        _local.default, _local.on_other = Generator().manual_seed(seed).set_offset(draws), on_other
+        context.generator, context.on_other_generator = Generator().manual_seed(seed).set_offset(draws), on_other
         yield
     finally:
-        _local.default, _local.on_other = outer
+        context.generator, context.on_other_generator = outer
 
 
 def next_key(generator: torch.Generator | None = None) -> int:
     """The key for one draw, of any size. A generator of the CPU's gives one of its own numbers for it."""
-    if generator is not None and _local.on_other:
-        _local.on_other(generator)
-    own = _local.default if generator is None else _generators.get(generators.identity(generator))
+    if generator is not None and context.on_other_generator:
+        context.on_other_generator(generator)
+    own = context.generator if generator is None else _generators.get(generators.identity(generator))
     if own is None:
         options = {"generator": generator, "device": "cpu"}
         return LEAST_KEY + int(operators.call_on_cpu(torch.randint, (LEAST_KEY, ()), options))
@@ -132,18 +123,18 @@ def key_of(seed: int, draw: int) -> int:
 
 
 def position() -> tuple[int, int]:
-    return _local.default._seed, _local.default._draws
+    return context.generator._seed, context.generator._draws
 
 
 def manual_seed(seed: int) -> None:
     with pending.lock:
-        _local.default.manual_seed(int(seed) % 2**64)
+        context.generator.manual_seed(int(seed) % 2**64)
 
 
 def manual_seed_all(seed: int) -> None:
     """`torch.manual_seed` calls this, and then seeds the CPU."""
-    if _local.on_other:
-        _local.on_other(default_generator)
+    if context.on_other_generator:
+        context.on_other_generator(default_generator)
     manual_seed(seed)
 
 
@@ -152,16 +143,16 @@ def seed() -> None:
 
 
 def initial_seed() -> int:
-    return _local.default._seed
+    return context.generator._seed
 
 
 def get_rng_state(device: Device = None) -> torch.Tensor:
-    return _local.default.get_state()
+    return context.generator.get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     with pending.lock:
-        _local.default.set_state(new_state)
+        context.generator.set_state(new_state)
 
 
 generators.on_construction(naming.is_ours, Generator)

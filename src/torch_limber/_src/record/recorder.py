@@ -12,8 +12,8 @@ from .. import caches, sites
 from ..graph import Builder, Form, Late, Number, Ref, Storage, Tape, Value, access
 from ..graph.tape import Stale
 from ..layout.shapes import wrap_dim, wrap_dims
-from ..runtime import pending
 from ..sizes import Expr, Real, collecting
+from ..threads import context
 from ..torch_internals import operators, settings
 from ..torch_internals.operators import Op
 from ..xla import Rule
@@ -50,7 +50,7 @@ class Recorder:
             self._omitted.pop()
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
-        tape = pending.local.pending.tape
+        tape = context.pending.tape
         tokens: list[Token] = [self, _default_dtype(), ()]
         values: list[Value] = []
         late: list[float] = []

@@ -23,6 +23,7 @@ from .. import sites
 from ..graph import Storage, Tape
 from ..runtime import pending
 from ..sizes import SYM_TYPES, Misjudged, Scope, concrete, node_of, symnode
+from ..threads import context
 from ..torch_internals import dynamo, symbolic, tensors
 from ..torch_internals.optimizers import Counter
 from ..torch_internals.watchers import HARMLESS
@@ -87,7 +88,7 @@ def _wants_plain_sizes(error: RuntimeError) -> bool:
 
 def _on_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """As `lazily`, which would cost each operator another frame, and with a second try on plain sizes."""
-    current = pending.local.pending or pending.current()
+    current = context.pending or pending.current()
     start = len((tape := current.tape).calls)
     current.lazy_depth += 1
     try:

@@ -20,7 +20,7 @@ from ..graph.fragment import pack
 from ..graph.node import Term
 from ..layout import Layout
 from ..sizes import Expr, Real, Size, collecting, expr, substitute
-from ..sizes.guesses import Formulas
+from ..sizes.guesses import Relations
 from ..sizes.parameters import are_open
 from .recipe import Recipe
 from .signature import Token
@@ -171,7 +171,7 @@ def _restored_size(size: Size, ints: Iterator[Size]) -> Size:
 
 
 def _guess(before: Sequence[int], now: Sequence[int]) -> tuple[tuple[Size, ...], tuple[int, ...]]:
-    guess = Formulas([before, now])
+    guess = Relations([before, now])
     guess.explain(range(len(now)))
     return tuple(guess.formulas), tuple(guess.places)
 

@@ -18,7 +18,7 @@ from ..record.scopes import number_in
 from ..record.tensor import DynamicTensor, LimberTensor, forms
 from ..sizes import Expr, Size, node_of, substitute, symbol
 from ..sizes.expr import atoms_of
-from ..sizes.guesses import Formulas
+from ..sizes.guesses import Relations
 from ..sizes.parameters import bits_of
 from ..torch_internals.ambient import Ambient
 
@@ -151,7 +151,7 @@ def _described(form: Form) -> tuple[Hashable, tuple[Size, ...]]:
     return (form.dtype, form.conj, form.neg, order, _masked(numbers)), numbers
 
 
-class Guess(Formulas):
+class Guess(Relations):
     """For the numbers and the floats of some calls with one outline."""
 
     def __init__(self, outline: Outline, samples: Sequence[tuple[tuple[Size, ...], tuple[int, ...]]]) -> None:

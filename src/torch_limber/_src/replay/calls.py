@@ -22,6 +22,7 @@ from ..record import dispatch
 from ..record.dispatch import NO_KEYWORDS, Args, Function, Kernel, Kwargs
 from ..record.tensor import DynamicTensor, LimberTensor
 from ..runtime import pending
+from ..threads import context
 from ..torch_internals import operators, registration, settings, sparse, tensors
 from ..torch_internals.operators import Op
 from ..torch_internals.watchers import CALL, watcher
@@ -42,7 +43,7 @@ _has_grad, _is_inferring, _default_dtype = (
     torch.get_default_dtype,
 )
 _is_deterministic, _any_requires_grad = settings.is_deterministic, tensors.any_requires_grad
-_lock, _local = pending.lock, pending.local
+_lock = pending.lock
 
 
 def _scan(items: Iterable[Any], tape: Tape | None, values: list[Value]) -> _Key:
@@ -84,7 +85,7 @@ def replayed(usual: Kernel, *, is_above: bool = True, is_composite: bool = True)
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        work = _local.pending
+        work = context.pending
         if is_above:
             if (_has_grad() and _any_requires_grad(*args, **kwargs)) or watcher(CALL) or not work or work.depth:
                 return usual(*args, **kwargs)
@@ -115,7 +116,7 @@ def replayed(usual: Kernel, *, is_above: bool = True, is_composite: bool = True)
 
 def _learn(key: _Key, values: list[Value], usual: Kernel, args: Args, kwargs: Kwargs, is_above: bool) -> Any:
     """Makes the call. It is watched the second time, the fourth, and so on, since a refusal may not last."""
-    tape, sightings = _local.pending.tape, cast(int, _effects.get(key, 0)) + 1
+    tape, sightings = context.pending.tape, cast(int, _effects.get(key, 0)) + 1
     if sightings == 1:
         _effects.keep(key, sightings)
         with Listener(usual):

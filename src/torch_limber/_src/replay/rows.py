@@ -19,7 +19,7 @@ from ..record.recipe import Recipe, recipes
 from ..record.recorder import Recorder
 from ..record.signature import ALWAYS_LATE, NEVER_LATE, Token, scan
 from ..record.tensor import LimberTensor, forms, wrap
-from ..runtime import pending
+from ..threads import context
 
 _chain = itertools.chain.from_iterable
 
@@ -52,7 +52,7 @@ def record_rows(
     Gives the results, row after row; or writes each to its place among `targets`, where None drops it in every row.
     If the rows have to go one by one, as when one writes what another reads, it records nothing and gives None.
     """
-    current, site = pending.local.pending, sites.here()
+    current, site = context.pending, sites.here()
     tape, count = current.tape, next(len(arg) for arg in args if isinstance(arg, list | tuple))
     keywords = tuple(map(recorder.keywords.get, kwargs, kwargs))
     tokens: list[Token] = []

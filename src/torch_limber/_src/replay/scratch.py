@@ -21,6 +21,7 @@ from ..sizes import Expr, Real, Size, Undecided, substitute, symbol, to_torch
 from ..sizes.expr import atoms_of, interval, lone_atom
 from ..sizes.parameters import Parameters
 from ..sizes.reals import apply, from_bits
+from ..threads import context
 from ..torch_internals import ambient, draws, tensors
 from .arguments import Argument, Guess, Outline, Untraceable
 
@@ -169,7 +170,7 @@ def diverted(runner: ScratchRunner) -> Iterator[None]:
             tape.drawing(generator)
 
     try:
-        pending.local.pending = runner
+        context.pending = runner
         with (
             random_state.drawing_from(SEED, 0, tape.drawing),
             draws.watched_by(on_host),
@@ -177,7 +178,7 @@ def diverted(runner: ScratchRunner) -> Iterator[None]:
         ):
             yield
     finally:
-        pending.local.pending = real
+        context.pending = real
         tape.close()
 
 
@@ -198,7 +199,7 @@ def recording() -> Iterator[Scratch]:
 
 
 def is_recording() -> bool:
-    return isinstance(pending.local.pending, ScratchRunner)
+    return isinstance(context.pending, ScratchRunner)
 
 
 class StandIns:

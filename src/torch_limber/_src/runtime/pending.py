@@ -20,6 +20,7 @@ from ..graph.failure import Milestone
 from ..graph.tape import Stale
 from ..policy import limits
 from ..sizes import DynamicShapeError
+from ..threads import context
 from ..xla import backend
 from . import locking, refitting, report
 from .exchanges import Exchanges
@@ -154,7 +155,7 @@ class Pending:
             with self._turn, lock:
                 return job()
 
-        own = local.pending
+        own = context.pending
         tape = own and own.tape
         result = locking.unlocked(taking_turn)
         if own and own.depth and own.tape is not tape:  # another thread has cut it meanwhile
@@ -189,7 +190,7 @@ class Pending:
         if self.exchanges.open and not self.tape.calls and (lost := self.exchanges.give_up()) and not self._unreported:
             self._unreported, self._undone, self._told = lost, collections.Counter(), False
         if (unreported := self._unreported) is not None:
-            if self is local.pending:
+            if self is context.pending:
                 self._unreported = None
             elif self._told:
                 return
@@ -272,26 +273,20 @@ class Pending:
             self._runs = {queued: self._run_of(queued) for queued in self._queue if queued.calls}
 
 
-class _Local(threading.local):
-    #: None until `current` has been called in this thread, as it has in any handler.
-    pending: Pending = None  # type: ignore[assignment]
-
-
-local = _Local()
 _everyone: weakref.WeakSet[Pending] = weakref.WeakSet()
 
 
 def current() -> Pending:
-    work = local.pending
+    work = context.pending
     if work is None:
         with lock:
-            work = local.pending = Pending()
+            work = context.pending = Pending()
     return work
 
 
 def existing() -> Pending | None:
     """This thread's pending work, if it has ever used the device."""
-    return local.pending
+    return context.pending
 
 
 def is_in_use() -> bool:
@@ -302,7 +297,7 @@ def is_in_use() -> bool:
 def finished(storage: Storage, reason: str) -> Value:
     """A storage's value, once all that is pending in this thread, and in the one that wrote it, has run."""
     with lock:
-        own = local.pending or current()
+        own = context.pending or current()
         own.close(reason)
         own.settle(lambda run: run.is_sure and run.tape is not storage.value.tape)
         if (tape := storage.value.tape) is not None:
@@ -324,7 +319,7 @@ def _after_fork() -> None:
     global _was_forked_to_share
     _was_forked_to_share = bool(to_be_shared)
     if backend.is_in_bad_fork() or _was_forked_to_share:
-        vars(local).clear()
+        context.pending = None  # type: ignore[assignment]
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -14,6 +14,7 @@ from typing import TypeVar, TypeVarTuple
 
 from .. import debug
 from ..sites import Site, describe
+from ..threads import context
 from ..torch_internals.profiling import span
 from ..xla import traffic
 from ..xla.program import Program
@@ -151,23 +152,16 @@ def ran(*programs: Program) -> None:
         log.age()
 
 
-class _Booked(threading.local):
-    seconds = 0.0
-
-
-_booked = _Booked()
-
-
 def timed(what: str, name: str, job: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
     """Books the time of a job, less that of the jobs inside it, and shows it as a span in `torch.profiler`."""
-    start, booked = time.perf_counter(), _booked.seconds
+    start, booked = time.perf_counter(), context.booked
     try:
         with span(name):
             return job(*args)
     finally:
         spent = time.perf_counter() - start
-        log.seconds[what] += spent - (_booked.seconds - booked)
-        _booked.seconds = booked + spent
+        log.seconds[what] += spent - (context.booked - booked)
+        context.booked = booked + spent
 
 
 def metrics() -> Metrics:

@@ -10,7 +10,7 @@ from .expr import Size, product, substitute, symbol
 _MOST_LENGTHS = 6
 
 
-class Formulas:
+class Relations:
     """Formulas that give some ints in each of several samples. An int that has not changed is its own."""
 
     def __init__(self, samples: Sequence[Sequence[Size]]) -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..sites import Site, describe
+from ..threads import context
 from .expr import Expr, Size, Undecided, equal, exact_quotient, interval, substitute, symbol
 
 
@@ -89,28 +89,21 @@ class Scope(abc.ABC):
         return f"{operator} at {describe(site)}"
 
 
-class _Demands(threading.local):
-    collected: list[Demand] | None = None
-
-
-_demands = _Demands()
-
-
 @contextlib.contextmanager
 def collecting() -> Iterator[list[Demand]]:
     """Gathers what `require` leaves to the device, so that it can be kept with the operator that needs it."""
-    outer, _demands.collected = _demands.collected, []
+    outer, context.demands = context.demands, []
     try:
-        yield _demands.collected
+        yield context.demands
     finally:
-        _demands.collected = outer
+        context.demands = outer
 
 
 def defer(demand: Demand) -> bool:
     """Hands `demand` to the operator that is being worked out. False if there is none."""
-    if _demands.collected is not None:
-        _demands.collected.append(demand)
-    return _demands.collected is not None
+    if context.demands is not None:
+        context.demands.append(demand)
+    return context.demands is not None
 
 
 def require(condition: Size, message: str, kind: type[Exception] = RuntimeError) -> None:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import builtins
 import math
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from .. import caches, interrupts
+from ..threads import context
 from ..torch_internals import symbolic as torch_symbolic
-from . import parameters, reals, tags
+from . import parameters, reals
 from .expr import (
     Atom,
     Expr,
@@ -45,14 +45,6 @@ _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 class Misjudged(RuntimeError):
     """PyTorch took a size not to be 1, and ran into a check. The size has been read since, so it may try again."""
-
-
-class _Doubts(threading.local):
-    #: The last questions that were answered with a default.
-    recent: tuple[Expr, ...] = ()
-
-
-doubts = _Doubts()
 
 
 @caches.lru(typed=True)
@@ -143,8 +135,8 @@ class SizeNode:
     def read(self, *where: _Where) -> Any:
         number = self.expr
         if self.scope is not None:
-            if tags.local.current:
-                return tags.local.current.of(self, (number, self.home), *where)
+            if context.tags:
+                return context.tags.of(self, (number, self.home), *where)
             try:
                 self.scope.read(number)
             except BaseException as error:
@@ -157,7 +149,7 @@ class SizeNode:
     def guard_or(self, default: bool) -> bool:
         condition = self.expr
         if isinstance(condition, Expr):
-            doubts.recent = (condition, *doubts.recent[:3])
+            context.doubts = (condition, *context.doubts[:3])
             return default
         return bool(condition)
 
@@ -182,7 +174,7 @@ class SizeNode:
         if atom is None or not any(a.op == "zero" for a in (atom, *_conjuncts(atom))):
             return defer(demand) or scope.check(demand) or self.read()
         # Code that broadcasts assumes that neither size is 1 and then expects them to be equal. That is a guess.
-        guessed = any(_asks_if_one(doubt, atom.symbols) for doubt in doubts.recent)
+        guessed = any(_asks_if_one(doubt, atom.symbols) for doubt in context.doubts)
         if (atom.op == "zero" and not guessed and scope.unify(atom.args[0], demand)) or self.read():
             return True
         if guessed:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable
 
 import torch
@@ -26,10 +25,3 @@ class Tags:
             tag = self._tags[meaning] = _FIRST + len(self._tags)
             self.sizes[tag] = torch.SymInt(node)
         return tag
-
-
-class _Local(threading.local):
-    current: Tags | None = None
-
-
-local = _Local()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._device import DeviceContext
 
+from ..threads import context
 from . import settings, symbolic
 
 increment_versions = torch._C._increment_version
@@ -60,14 +61,14 @@ class Ambient(NamedTuple):
             if self.dtype != before.dtype:
                 stack.callback(torch.set_default_dtype, before.dtype)
                 torch.set_default_dtype(self.dtype)
-            stack.callback(before._set, settings.local.held)
-            held = (settings.local.held or {}) | dict(zip(settings.PRECISIONS.values(), self.precisions))
+            stack.callback(before._set, context.held_settings)
+            held = (context.held_settings or {}) | dict(zip(settings.PRECISIONS.values(), self.precisions))
             # A function may choose kernels itself, so they are held only where they have to be.
             self._set(held if self.kernels == before.kernels else held | {settings.attention_kernels: self.kernels})
             yield
 
     def _set(self, held: dict[settings.Reader, Any] | None) -> None:
-        settings.local.held = held
+        context.held_settings = held
         torch._C._set_grad_enabled(self.has_grad)
         for name, dtype in zip(_DEVICE_TYPES, self.autocast):
             torch.set_autocast_enabled(name, dtype is not None)

@@ -6,12 +6,12 @@ dispatch key of their own, at which only the operators that take a generator sto
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import torch
 
+from ..threads import context
 from .operators import Op
 
 #: Is given the generator, or None for the default one. It may raise, and nothing is drawn then.
@@ -23,23 +23,16 @@ _CPU, _OURS = torch._C.DispatchKey.CPU, torch._C.DispatchKey.PrivateUse1
 _aten, _everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 
 
-class _Local(threading.local):
-    watcher: Watcher | None = None
-
-
-_local = _Local()
-
-
 @contextlib.contextmanager
 def watched_by(watcher: Watcher) -> Iterator[None]:
     _register()
-    outer = _local.watcher
+    outer = context.on_cpu_draw
     try:
-        _local.watcher = watcher
+        context.on_cpu_draw = watcher
         with torch._C._IncludeDispatchKeyGuard(KEY):
             yield
     finally:
-        _local.watcher = outer
+        context.on_cpu_draw = outer
 
 
 @functools.cache
@@ -54,6 +47,6 @@ def _register() -> None:
 
 
 def _drawing(op: Op, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-    if _local.watcher and keys.has(_CPU) and not keys.has(_OURS):
-        _local.watcher(next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), None))
+    if context.on_cpu_draw and keys.has(_CPU) and not keys.has(_OURS):
+        context.on_cpu_draw(next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), None))
     return op.redispatch(keys.remove(KEY), *args, **kwargs)

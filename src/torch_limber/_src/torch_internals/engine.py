@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from ..threads import context
 from . import gathering, leaves, patches, patching, pauses, pinning
 from .autograd import Roots
 
@@ -70,12 +71,12 @@ class _Engine:
         accumulates, has_inputs = kwargs.get("accumulate_grad", False), len(args) > 4 and bool(args[4])
         for rewrite in rewriting_inputs if has_inputs else ():
             args = *args[:4], rewrite(args[4], accumulates), *args[5:]
-        this = leaves.Pass(accumulates and not (has_inputs or kwargs.get("inputs")))
+        this = leaves.Reach(accumulates and not (has_inputs or kwargs.get("inputs")))
         is_ordinary = len(args) > 4 and not args[3] and not kwargs.get("disallow_implicit_grad_accumulation")
         if is_ordinary and this.fills_every_leaf:
             this = leaves.to_every_leaf(args[0])
             args = *args[:4], this.inputs, *args[5:]
-        is_compiled, leaves.local.has_new_grad_setter = leaves.local.has_new_grad_setter, False
+        is_compiled, context.has_new_grad_setter = context.has_new_grad_setter, False
         if not is_ordinary or not is_outermost or is_compiled or this.inputs:
             return gathering.apart(functools.partial(self._run, this, args, kwargs))
         allows_unused = args[5] if len(args) > 5 else kwargs.get("allow_unreachable", False)
@@ -86,10 +87,10 @@ class _Engine:
 
         return self.around(Request(engine, args[0], args[1], args[2], args[4], not accumulates, allows_unused))
 
-    def _run(self, this: leaves.Pass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        has_threads, outer = torch._C._is_multithreading_enabled(), leaves.local.current
+    def _run(self, this: leaves.Reach, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        has_threads, outer = torch._C._is_multithreading_enabled(), context.reach
         try:
-            leaves.local.current = this
+            context.reach = this
             torch._C._set_multithreading_enabled(False)
             with pinning.in_backward():
                 return self._engine.run_backward(*args, **kwargs)
@@ -99,7 +100,7 @@ class _Engine:
             raise
         finally:
             torch._C._set_multithreading_enabled(has_threads)
-            leaves.local.current = outer
+            context.reach = outer
 
 
 def install() -> None:

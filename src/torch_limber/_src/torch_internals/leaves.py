@@ -5,7 +5,6 @@ Even with nothing to do, those nodes take a tenth of a narrow model's step. So a
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
@@ -17,6 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 from torch.utils.hooks import RemovableHandle
 
+from ..threads import Context, context
 from . import autograd, patches, patching, tensors
 from .autograd import Roots
 
@@ -34,7 +34,7 @@ class GradSetter:
     has_been_made = False
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
-        GradSetter.has_been_made = local.has_new_grad_setter = True
+        GradSetter.has_been_made = context.has_new_grad_setter = True
         #: None stands for an input that is no leaf.
         self.leaves = [x if x.is_leaf else None for x in inputs]
         others = [node for x, leaf in zip(inputs, self.leaves) if leaf is None and (node := x.grad_fn)]
@@ -48,7 +48,7 @@ class GradSetter:
 
     def remainder(self, gradients: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
         """What the function is to return. If its leaves' nodes are left out, those that it has not filled run here."""
-        if self not in local.current.spared:
+        if self not in context.reach.spared:
             return gradients
         pairs = enumerate(zip(self.leaves, gradients))
         left = {i: (leaf, gradient) for i, (leaf, gradient) in pairs if not (gradient is None or leaf is None)}
@@ -59,8 +59,8 @@ class GradSetter:
         return [None if i in left else gradient for i, gradient in enumerate(gradients)]
 
 
-class Pass(NamedTuple):
-    """A backward pass."""
+class Reach(NamedTuple):
+    """Which leaves a backward pass comes to."""
 
     #: Whether it adds to the `.grad` of every leaf that it reaches.
     fills_every_leaf: bool = False
@@ -69,21 +69,14 @@ class Pass(NamedTuple):
     spared: Collection[GradSetter] = ()
 
 
-class _Local(threading.local):
-    #: The innermost.
-    current = Pass()
-    #: Whether one has been made since the last pass began.
-    has_new_grad_setter = False
-
-
-local = _Local()
+Context.reach = Reach()
 #: A node does not tell whether it has hooks, so this holds those of all nodes.
 _node_hooks: weakref.WeakValueDictionary[int, _Hooks] = weakref.WeakValueDictionary()
 
 
-def to_every_leaf(roots: Roots) -> Pass:
+def to_every_leaf(roots: Roots) -> Reach:
     """A pass that leaves out what it can. Hooks that C++ has put on a node, as DDP's are, cannot be seen."""
-    whole = Pass(True)
+    whole = Reach(True)
     if not GradSetter.has_been_made or _may_have_node_hooks() or (dist.is_available() and dist.is_initialized()):
         return whole
     with tensors.without_torch_function():
@@ -109,7 +102,7 @@ def to_every_leaf(roots: Roots) -> Pass:
                 ends.append(GradientEdge(node, 0))
             nodes += [other for other in dict.fromkeys(following) if other not in seen]
             seen.update(following)
-    return Pass(True, tuple(ends), grad_setters) if grad_setters else whole
+    return Reach(True, tuple(ends), grad_setters) if grad_setters else whole
 
 
 def _is_vacant(leaf: torch.Tensor | None) -> bool:
@@ -122,7 +115,7 @@ def _is_vacant(leaf: torch.Tensor | None) -> bool:
 
 def may_fill() -> bool:
     """Whether a leaf's node would do nothing but fill `.grad`, as far as that is the same for all leaves."""
-    return local.current.fills_every_leaf and not _may_have_node_hooks()
+    return context.reach.fills_every_leaf and not _may_have_node_hooks()
 
 
 def fill(leaf: torch.Tensor, gradient: torch.Tensor) -> bool:

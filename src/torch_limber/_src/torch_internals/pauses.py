@@ -7,7 +7,6 @@ or removed a hook stays with the engine. If that first happens in a replay, and 
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
@@ -17,6 +16,7 @@ import wrapt
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from ..threads import context
 from . import autograd, patches, patching
 from .hooks import unless_compiled
 
@@ -29,15 +29,6 @@ _CHANGED = (
 )
 
 
-class _Local(threading.local):
-    #: How many hooks of any kind this thread has added, and removed.
-    added = removed = 0
-    #: While a pass is replayed: the nodes that it starts from, and the hooks that have been removed.
-    starts: Sequence[Node] = ()
-    gone: list[object] | None = None
-
-
-local = _Local()
 _without_zeros: weakref.WeakSet[Node] = weakref.WeakSet()
 
 
@@ -75,12 +66,12 @@ class _Context(wrapt.ObjectProxy):
 
 
 def custom(node: Any, are_tensors: Sequence[bool], saved: Gradients, gradients: Gradients) -> Gradients:
-    context = _Context(node)
-    context._self_saved = tuple(saved)
+    ctx = _Context(node)
+    ctx._self_saved = tuple(saved)
     if node not in _without_zeros and any(gradient is None for gradient in gradients):
         zeros = (torch.zeros(like.shape, dtype=like.dtype, device=like.device) for like in node._input_metadata)
         gradients = [zero if gradient is None else gradient for gradient, zero in zip(gradients, zeros)]
-    returned = type(node).apply(context, *gradients)
+    returned = type(node).apply(ctx, *gradients)
     results, count = returned if isinstance(returned, tuple) else (returned,), len(are_tensors)
     if len(results) < count or any(extra is not None for extra in results[count:]):
         counts = f"expected {count}, got {len(results)}"
@@ -99,14 +90,14 @@ ALL = tensor_hook, leaf_hook, unpack, custom
 
 def checked(pause: Callable[..., Gradients], arguments: Sequence[object], to_come: Collection[object]) -> Gradients:
     """Calls one of `ALL`: see Note [Pauses]."""
-    added, local.gone = local.added, []
+    added, context.hooks_gone = context.hooks_added, []
     try:
         results = pause(*arguments)
-        if local.added != added or any(hook is other for hook in local.gone for other in to_come):
+        if context.hooks_added != added or any(hook is other for hook in context.hooks_gone for other in to_come):
             raise RuntimeError(_CHANGED)
         return results
     finally:
-        local.gone = None
+        context.hooks_gone = None
 
 
 class _Carrier(torch.autograd.Function):
@@ -126,28 +117,28 @@ def carrying(job: Callable[[], object], starts: Sequence[Node]) -> Tensor:
 
     def standing_in() -> None:
         try:
-            local.starts = starts
+            context.first_nodes = starts
             job()
         finally:
-            local.starts = ()
+            context.first_nodes = ()
 
     with torch.enable_grad():
         return _Carrier.apply(torch.zeros((), device="cpu", requires_grad=True), standing_in)
 
 
 def _will_run(ask: Callable[[Node], bool], node: Node) -> bool:
-    return ask(node) or node in autograd.reached(local.starts)
+    return ask(node) or node in autograd.reached(context.first_nodes)
 
 
 def _add(make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     make(*args, **kwargs)
-    local.added += 1
+    context.hooks_added += 1
 
 
 def _remove(remove: Callable[[Any], None], handle: Any) -> None:
-    if local.gone is not None:
-        local.gone.append((handle.hooks_dict_ref() or {}).get(handle.id, handle))
-    local.removed += 1
+    if context.hooks_gone is not None:
+        context.hooks_gone.append((handle.hooks_dict_ref() or {}).get(handle.id, handle))
+    context.hooks_removed += 1
     remove(handle)
 
 

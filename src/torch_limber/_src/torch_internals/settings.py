@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import operator
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
 import torch
+
+from ..threads import context
 
 Family: TypeAlias = Literal["matmul", "conv", "rnn"]
 Reader: TypeAlias = Callable[[], Any]
@@ -18,20 +19,10 @@ is_deterministic = torch._C._get_deterministic_algorithms
 _get = torch._C._get_fp32_precision_getter
 
 
-class _Local(threading.local):
-    #: The answers that this thread takes in place of the switches'.
-    held: dict[Reader, Any] | None = None
-    #: Gathers what is asked, with the answers.
-    asked: dict[Reader, Any] | None = None
-
-
-local = _Local()
-
-
 def _setting(read: Reader) -> Reader:
     def ask() -> Any:
-        answer = held[ask] if (held := local.held) and ask in held else read()
-        if (asked := local.asked) is not None:
+        answer = held[ask] if (held := context.held_settings) and ask in held else read()
+        if (asked := context.asked_settings) is not None:
             asked[ask] = answer
         return answer
 
@@ -41,12 +32,12 @@ def _setting(read: Reader) -> Reader:
 @contextlib.contextmanager
 def noting() -> Iterator[dict[Reader, Any]]:
     """Yields the settings that are asked about within the block, with the answers."""
-    outer, asked = local.asked, dict[Reader, Any]()
+    outer, asked = context.asked_settings, dict[Reader, Any]()
     try:
-        local.asked = asked
+        context.asked_settings = asked
         yield asked
     finally:
-        local.asked = outer if outer is None else operator.ior(outer, asked)
+        context.asked_settings = outer if outer is None else operator.ior(outer, asked)
 
 
 def _precision(family: Family) -> str:

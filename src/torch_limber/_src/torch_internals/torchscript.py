@@ -1,12 +1,12 @@
 """TorchScript, which runs in C++, and holds its tensors there."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..threads import context
 from . import patches, patching
 from .hooks import unseen_by_dynamo
 from .operators import Kernel
@@ -17,14 +17,6 @@ _ENTRIES = (
     *("_create_method_from_trace", "_create_method_from_trace_with_dict"),
     *("save", "save_to_buffer", "__call__"),
 )
-
-
-class _State(threading.local):
-    #: Whether the tracer, the interpreter or the saver is on this thread's stack.
-    is_running = False
-
-
-state = _State()
 
 
 def serve(name: str, prepare: Callable[[object], object]) -> None:
@@ -41,12 +33,12 @@ def _entering(prepare: Callable[[object], object], entry: Kernel) -> Kernel:
     @unseen_by_dynamo
     def enter(*args: Any, **kwargs: Any) -> Any:
         prepare((args, kwargs))
-        was_running = state.is_running
+        was_running = context.is_scripted
         try:
-            state.is_running = True
+            context.is_scripted = True
             return entry(*args, **kwargs)
         finally:
-            state.is_running = was_running
+            context.is_scripted = was_running
 
     return enter
 
