@@ -93,3 +93,24 @@ def test_a_selection_that_is_kept_lets_go_of_its_padding():
         kept.append(x[x < limit])
         torch_limber.sync()
     assert kept[1]._storage.value.data.nbytes < 1000 and kept[1].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        noise(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
+        noise(4, 6, 2, 2)[1:, ::2].transpose(0, 1),
+        noise(1, 3, 1, 2).expand(2, 3, 4, 2),
+        noise(2, 0, 3, 2).transpose(0, 2),
+        noise(2, 1, 3, 1, dtype=torch.complex64).conj().imag,
+        torch.nn.Parameter(noise(1, 2, 1, 2)),
+    ],
+)
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": torch.float16}, {"non_blocking": True}, {"memory_format": torch.contiguous_format}]
+)
+def test_an_upload_is_what_a_copy_on_the_cpu_is(source, options):
+    got, want = source.to(DEV, **options), source.to(copy=True, **options)
+    assert (got.stride(), got.storage_offset(), got.is_neg()) == (want.stride(), want.storage_offset(), want.is_neg())
+    assert (got._version, got.requires_grad, got._base) == (0, want.requires_grad, None)
+    torch.testing.assert_close(got.cpu(), want)

@@ -105,6 +105,7 @@ class Runner(Protocol):
     #: What is to be called once the present operator is over.
     afterwards: list[Callable[[], None]]
 
+    def uploaded(self, value: Value) -> None: ...
     def finish(self, tape: Tape, reason: str) -> None: ...
     def await_sizes(self, tape: Tape) -> None: ...
     def read_size(self, tape: Tape, size: Any) -> None: ...
@@ -186,6 +187,7 @@ class Tape(Scope):
     def note_upload(self, value: Value) -> None:
         self.particulars += 1
         self.uploaded += value.data.nbytes + 1024
+        self.runner.uploaded(value)
 
     def count(self, count: Value, high: Size | float, operator: str) -> Size:
         """A new symbol for the size that `count`, an integer scalar, will turn out to be."""

@@ -7,7 +7,7 @@ import torch
 from .. import sites
 from ..caches import Aging
 from ..graph import Form, Storage, Value, access
-from ..record.dispatch import DECOMPOSITIONS, HANDLERS, Args, Handler, Kwargs, call, handles
+from ..record.dispatch import DECOMPOSITIONS, HANDLERS, Args, Handler, Kwargs, call, handles, run
 from ..record.naming import is_ours
 from ..record.recorder import Recorder
 from ..record.results import call_hook
@@ -25,6 +25,7 @@ from . import deterministic
 
 aten = torch.ops.aten
 _TO_COPY, _AS_IT_IS = aten._to_copy.default, (None, False, torch.strided, torch.preserve_format)
+_in_two_calls: Any = operators.explicit_kernel(_TO_COPY)
 copy_on_device = Recorder(aten.copy.default, *BINDINGS[aten.copy.default], in_place=aten.copy_.default)
 _empty_forms: Aging[Signature, Form] = Aging()
 
@@ -42,6 +43,14 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
             return target
         source = upload(source)
     return copy_on_device((target, source), {})
+
+
+def _to_device(source: torch.Tensor, *, device: Any = None, dtype: torch.dtype | None = None, **others: Any) -> Any:
+    """An upload as one call. PyTorch would ask for an empty tensor, and then for a copy to it."""
+    others.pop("non_blocking", None)
+    if source.is_cpu and is_ours(device) and all(option in _AS_IT_IS for option in others.values()):
+        return run(lambda *_: upload(source, dtype), (), {})
+    return _in_two_calls(source, device=device, dtype=dtype, **others)
 
 
 handles(aten._local_scalar_dense)(item)
@@ -133,6 +142,7 @@ def register_kernels() -> None:
             _register_kernel(op)
     # `torch.tensor([x, y])` reads its elements while `__torch_dispatch__` is turned off.
     _register_kernel(aten._local_scalar_dense.default)
+    registration.register_kernel(_TO_COPY, "PrivateUse1", _to_device)
     registration.register_kernel(
         aten._copy_from.default, "PrivateUse1", lambda a, b, *_: call(aten.copy_.default, b, a)
     )

@@ -68,7 +68,7 @@ def infer(rule: Rule, op: Op | None, in_place: Op | None, names: Sequence[str], 
         sizes = call_hook(rule.sizes, arguments)
         if isinstance(found, Form):
             return enlarged(found, tuple(sizes))
-        return [form and enlarged(form, shape) for form, shape in zip(found, sizes, strict=True)]
+        return [form and enlarged(form, tuple(shape)) for form, shape in zip(found, sizes, strict=True)]
     found = from_meta(op, [arguments[name] for name in names], tape)
     if not rule.memory_format:
         return found
@@ -207,6 +207,7 @@ def _on_cpu(
         return tensors.tree_map(lambda t: form_of(t.dtype, Layout.of(t)) if torch.is_tensor(t) else None, found)
 
 
+@caches.lru()
 def enlarged(small: Form, sizes: Shape) -> Form:
     """The dense form of the real sizes whose strides stand to each other as the miniature's do."""
     layout = small.layout

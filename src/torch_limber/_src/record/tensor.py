@@ -238,8 +238,8 @@ def adopt(tensor: LimberTensor, source: LimberTensor) -> None:
         tensor.__class__ = DynamicTensor if isinstance(source, DynamicTensor) else LimberTensor
 
 
-def upload(source: torch.Tensor) -> LimberTensor:
-    form = form_of(source.dtype, preserved(form_of_host(source).layout))
+def upload(source: torch.Tensor, dtype: torch.dtype | None = None) -> LimberTensor:
+    form = form_of(dtype or source.dtype, preserved(form_of_host(source).layout))
     return wrap(form, Storage(snapshot(source, form)))
 
 

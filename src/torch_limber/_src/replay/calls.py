@@ -46,7 +46,7 @@ _is_deterministic, _any_requires_grad = settings.is_deterministic, tensors.any_r
 _lock = pending.lock
 
 
-def _scan(items: Iterable[Any], tape: Tape | None, values: list[Value]) -> _Key:
+def _scan(items: Iterable[Any], tape: Tape, values: list[Value]) -> _Key:
     """A key for some arguments. It gathers their values. Their symbols have to be those of `tape`."""
     key: _Key = ()
     for item in items:
@@ -65,12 +65,12 @@ def _scan(items: Iterable[Any], tape: Tape | None, values: list[Value]) -> _Key:
         elif kind is LimberTensor or kind is DynamicTensor:
             value = item._storage.value
             is_static = kind is LimberTensor and item._scope is None
-            is_ours = tape is not None and not tape.facts and item._scope is tape
+            is_ours = not tape.facts and item._scope is tape
             if not (is_static or (is_ours and (value.tape is tape or not value.form.symbolic))):
                 raise Unkeyed
             key += kind, is_static, values.index(value) if value in values else None, item._form, value.form
             values.append(value)
-        elif tape and kind is torch.SymInt and not tape.facts and getattr(item.node, "home", None) is tape:
+        elif kind is torch.SymInt and not tape.facts and getattr(item.node, "home", None) is tape:
             key += kind, item.node.expr
         else:
             raise Unkeyed
@@ -94,11 +94,10 @@ def replayed(usual: Kernel, *, is_above: bool = True, is_composite: bool = True)
         with _lock:
             tape = work.tape
             values: list[Value] = []
-            scope = None if is_above else tape
             try:
-                key: _Key = usual, tape.is_real, _is_inferring(), _default_dtype(), _scan(args, scope, values)
+                key: _Key = usual, tape.is_real, _is_inferring(), _default_dtype(), _scan(args, tape, values)
                 if kwargs:
-                    key += *kwargs.keys(), _scan(kwargs.values(), scope, values)
+                    key += *kwargs.keys(), _scan(kwargs.values(), tape, values)
                 if is_composite:
                     key += tuple(map(_any_requires_grad, args))
                 effect = _effects[key]
@@ -136,7 +135,7 @@ def _learn(key: _Key, values: list[Value], usual: Kernel, args: Args, kwargs: Kw
 
 
 def _handled(op: Op) -> Kernel:
-    """An operator of another library may run any code."""
+    """An operator of another library may run any code, and a read has no effect to replay."""
     handler, run = dispatch.handlers.of(op), dispatch.run
 
     def usual(*args: Any, **kwargs: Any) -> Any:
@@ -146,11 +145,9 @@ def _handled(op: Op) -> Kernel:
 
     if op is torch.ops.aten.detach.default:  # autograd saves results through this, and it has nothing to look up
         return lambda x: handler((x,), NO_KEYWORDS)
-    return (
-        replayed(usual, is_above=False, is_composite=bool(operators.implicit_kernel(op)))
-        if op.namespace == "aten"
-        else usual
-    )
+    if op.namespace != "aten" or op is torch.ops.aten._local_scalar_dense.default:
+        return usual
+    return replayed(usual, is_above=False, is_composite=bool(operators.implicit_kernel(op)))
 
 
 _kernels: dict[int, Kernel] = {}

@@ -204,10 +204,12 @@ class Pending:
             elif not tape.is_settled:
                 self.settle()
 
+    def uploaded(self, value: Value) -> None:
+        self._forecaster.uploaded(value, self.tape)
+
     def write_from_host(self, storage: Storage, value: Value) -> None:
         self.tape.particulars += 1
         self.tape.write(storage, value)
-        self._forecaster.uploaded(value, self.tape)
         if not (self.tape.calls or self._queue) or self.tape.writes[-1][1].is_unwritten:
             self.tape.writes.pop()  # nothing can fail before it, or there is nothing to go back to
 

@@ -35,9 +35,10 @@ def is_sparse(item: object) -> bool:
 
 
 def is_among(args: Sequence[Any]) -> bool:
-    if _MAY_HOLD_ONE.isdisjoint(map(type, args)):
-        return False
-    return any(is_sparse(item) or (type(item) is list and is_among(item)) for item in args)
+    for item in args:
+        if (kind := type(item)) in _MAY_HOLD_ONE and (is_among(item) if kind is list else item.layout in _LAYOUTS):
+            return True
+    return False
 
 
 def parts(x: Tensor) -> tuple[Tensor, ...]:

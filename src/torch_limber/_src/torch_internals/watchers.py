@@ -9,7 +9,7 @@ from . import symbolic
 #: The shorter ways: a backward formula of limber's own; a kernel that goes round the dispatcher; the replay of a call,
 #: of a function, and of a function that nobody has asked to compile.
 FORMULA, KERNEL, CALL, TRACE, UNASKED_TRACE = range(5)
-#: The function modes that a trace need not give way to.
+#: The function modes that a replay need not give way to.
 HARMLESS: set[type] = {DeviceContext}
 
 _are_transforms_active, _dispatch_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
@@ -22,13 +22,13 @@ def watcher(way: int) -> str | None:
     """What stands in a way, if anything does. This runs for every call."""
     if _are_transforms_active() or forward_ad._current_level >= 0 or (way != FORMULA and _dispatch_modes()):
         return "a dispatch mode or a transform is on"
-    if way == CALL:  # a trace has these settings in its key, and a single call does not
-        is_on = _has_function_mode() or _is_casting() or _is_deterministic()
-        return "a mode is on" if is_on or _is_jit_tracing() or profiler._is_profiler_enabled else None
     if way < CALL:
         return None
-    if not HARMLESS.issuperset(map(type, symbolic.function_modes())):
+    if (way > CALL or _has_function_mode()) and not HARMLESS.issuperset(map(type, symbolic.function_modes())):
         return "a function mode is on"
+    if way == CALL:  # a trace has the first two in its key, and a single call does not
+        is_on = _is_casting() or _is_deterministic() or _is_jit_tracing() or profiler._is_profiler_enabled
+        return "a mode is on" if is_on else None
     if _saved_tensor_hooks(True) is not None:
         return "saved tensors have hooks, as under a checkpoint"
     if torch.is_anomaly_enabled() or _is_jit_tracing():
