@@ -33,3 +33,10 @@ def test_a_norm_that_is_not_finite_still_raises():
     for _ in range(2):
         with pytest.raises(RuntimeError, match="non-finite"):
             clip_grad_norm_(ours, 1.0, error_if_nonfinite=True)
+
+
+@pytest.mark.parametrize("device", ["cpu", DEV])
+@pytest.mark.parametrize("order", [torch.tensor(3.0), "3"])
+def test_the_order_is_whatever_float_takes(order, device):
+    want = clip_grad_norm_(weights("cpu", 0), 0.5, 3.0)
+    torch.testing.assert_close(clip_grad_norm_(weights(device, 0), 0.5, order).cpu(), want)

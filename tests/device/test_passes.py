@@ -3,12 +3,14 @@
 import os
 import random
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from support import DEV, noise, refusals, replaying, strides, to_host
 from torch.utils.checkpoint import checkpoint
 
+from torch_limber._src import tuning
 from torch_limber._src.runtime import report
 
 
@@ -124,7 +126,23 @@ def _no_gradient(x, y, seen):
     return Stopped.apply(Telling.apply(z, seen, False)) + Stopped.apply(Telling.apply(y, seen, True))
 
 
+def _hook_keeps_an_alias(x, y, seen):
+    x.register_hook(lambda g: seen.append(g.detach()))
+    y.register_hook(lambda g: seen.append(g[:1]))
+    for leaf in (x, y):
+        leaf.register_post_accumulate_grad_hook(lambda leaf: [leaf.grad.zero_(), None][1])
+    return (x * y).exp()
+
+
+def _hook_freezes_a_leaf(x, y, seen):
+    (z := x * y).register_hook(lambda _: [x.requires_grad_(False), None][1])
+    x.register_post_accumulate_grad_hook(lambda _: seen.append(1))
+    return z.exp()
+
+
 PAUSED = {
+    "a hook keeps an alias": _hook_keeps_an_alias,
+    "a hook freezes a leaf": _hook_freezes_a_leaf,
     "hooks": _hooks,
     "a hook sets .grad": _hook_sets_grad,
     "a hook keeps its gradient": _hook_keeps_gradient,
@@ -143,6 +161,29 @@ PAUSED = {
 @pytest.mark.parametrize("forward", PAUSED.values(), ids=PAUSED)
 def test_python_inside_a_pass_sees_what_it_sees_on_the_cpu(forward):
     compare(lambda *args: forward(*args).sum().backward())
+
+
+def test_a_pass_that_is_not_worth_a_trace_hands_its_gradients_over_too():
+    @mock.patch.object(tuning, "LEAST_BETWEEN_PAUSES", 100)
+    def step(*args):
+        _hook_keeps_an_alias(*args).sum().backward()
+
+    compare(step, refusal=None)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_sparse_gradients_accumulate(is_tied):
+    def run(device):
+        table, scale = (noise(6, 3, seed=seed).to(device).requires_grad_() for seed in (0, 1))
+        for i in range(5):
+            rows = torch.nn.functional.embedding(torch.tensor([0, i], device=device), table, sparse=True)
+            ((table if is_tied else scale).cos().sum() * rows.sin()).sum().backward()
+        return table.grad.layout, table.grad.to_dense().cpu()
+
+    with replaying():
+        (layout, got), (wanted, want) = run(DEV), run("cpu")
+    assert layout == wanted
+    torch.testing.assert_close(got, want)
 
 
 def test_a_function_with_an_unused_result_is_left_to_the_engine():

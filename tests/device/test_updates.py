@@ -239,3 +239,18 @@ def test_a_replayed_update_is_taken_back_with_its_counts(monkeypatch):
         step(7)
     after = to_host([weights, [list(state.values()) for state in optimizer.state.values()]])
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("foreach", [None, True])
+@pytest.mark.parametrize("name", ["AdamW", "ASGD", "NAdam", "RMSprop", "SGD"])
+def test_a_parameter_that_is_listed_twice_steps_as_on_the_cpu(name, foreach):
+    def run(device):
+        weight = noise(3).to(device).requires_grad_()
+        optimizer = getattr(torch.optim, name)([weight, weight], lr=0.1, weight_decay=0.5, foreach=foreach)
+        for seed in range(3):
+            weight.grad = noise(3, seed=seed + 1).to(device)
+            optimizer.step()
+        return weight.detach().cpu()
+
+    torch.testing.assert_close(run(DEV), run("cpu"))

@@ -113,6 +113,7 @@ def test_autocast_picks_the_cpus_dtypes():
         (lambda: torch.ones(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2).to(DEV), "float4_e2m1fn_x2"),
         (lambda: torch.ones(2, device=DEV).to(torch.complex32), "complex32"),
         (lambda: torch.zeros(2, dtype=torch.complex32, device=DEV), "complex32"),
+        (lambda: torch.ones(2, dtype=torch.half, device=DEV) == 1j, "complex32"),
         (lambda: torch.ones(4, dtype=torch.uint8, device=DEV).view(torch.bits8), "bits8"),
         (lambda: torch.empty(2, dtype=torch.qint8, device=DEV), "(?i)qint8|quantized"),
         (lambda: torch.ones(2, 2, device=DEV).copy_(torch.eye(2).to_sparse()), "(?i)sparse"),

@@ -63,6 +63,20 @@ def test_selections_of_other_counts_are_told_from_those_of_the_same():
         (x[x > -9] + x[torch.arange(6, device=DEV) < 2]).cpu()
 
 
+def test_a_write_counts_up_the_version_of_its_own_target():
+    def versions(device):
+        found = []
+        for _ in range(ROUNDS):
+            x = noise(2, 3).to(device)
+            x[0].add_(x[1])
+        for write in (lambda x: x[0].add_(x.data[1]), lambda x: x.data[0].add_(x[1])):
+            write(x := noise(2, 3).to(device))
+            found.append(x._version)
+        return found
+
+    assert versions(DEV) == versions("cpu") == [1, 0]
+
+
 def test_a_conjugate_is_resolved():
     assert_like_cpu(lambda z: (z.conj() * z, z - z.conj(), z.conj().imag + 1.0), torch.complex(noise(3), noise(3) + 1))
 

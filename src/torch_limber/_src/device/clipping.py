@@ -25,7 +25,7 @@ def _total_norm(
     if error_if_nonfinite or others or options or type(tensors) is not list:
         return usual(tensors, norm_type, error_if_nonfinite, foreach, *others, **options)
     with torch.no_grad():
-        return _replayed(tensors, order=str(norm_type), foreach=foreach)
+        return _replayed(tensors, order=str(float(norm_type)), foreach=foreach)
 
 
 around_total_norm(_total_norm)

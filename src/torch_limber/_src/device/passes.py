@@ -38,7 +38,7 @@ class _Replay:
         self.traces = [Traced(functools.partial(self._apply, stretch)) for stretch in stretches]
         self.is_worthwhile = sum(len(s.steps) for s in stretches) >= tuning.LEAST_BETWEEN_PAUSES * (len(stretches) - 1)
 
-    def _apply(self, stretch: Stretch, filled: str, with_grad: str, *args: Any) -> Gradients:
+    def _apply(self, stretch: Stretch, filled: str, unshared: str, with_grad: str, *args: Any) -> Gradients:
         """Takes the saved tensors, the other slots that are `filled`, the leaves' `.grad`, the sizes, and the masks."""
         rest = iter(args)
         with tensors.without_torch_function():
@@ -48,7 +48,8 @@ class _Replay:
             sizes = dict(zip(self.places, rest))
             for mask in rest:
                 counting.assume(mask, tuple(itertools.islice(rest, mask.dim())))
-            return stretch(saved, others, olds, list(map(sizes.__getitem__, self.leaders)), self._dtypes, _fits)
+            every_size = list(map(sizes.__getitem__, self.leaders))
+            return stretch(saved, others, olds, every_size, self._dtypes, _fits, map(int, unshared.split()))
 
 
 def _fits(gradient: Any, leaf: Any) -> bool:
@@ -106,6 +107,7 @@ class Pass:
         (stretch, traced), saved, others = pair, self._saved, self._others
         with tensors.without_torch_function():
             leaves, filled = list(map(saved.__getitem__, stretch.leaves)), sorted(others.keys() & stretch.others)
+            unshared = [slot for slot in filled if tensors.is_only_in(others, slot)]
             olds = {place: old for place, old in zip(stretch.leaves, map(_GRAD, leaves)) if old is not None}
             args: list[Argument] = [*map(saved.__getitem__, stretch.saved), *map(others.get, filled), *olds.values()]
             masks = counting.found_among(args)  # type: ignore[arg-type]
@@ -113,7 +115,7 @@ class Pass:
                 args[position] = formulas.as_number(args[position])  # type: ignore[arg-type]
             args += *self._sizes, *(x for mask, coordinates in masks for x in (mask, *coordinates))
         misses, apply = traced.misses, traced if self._replay.is_worthwhile and stretch.steps else traced.function
-        names = " ".join(map(str, filled)), " ".join(map(str, olds))
+        names = [" ".join(map(str, slots)) for slots in (filled, unshared, olds)]
         found: Any = autograd.without_grad(lambda: apply(*names, *args))
         self.has_missed |= traced.misses > misses
         with tensors.without_torch_function():

@@ -19,7 +19,7 @@ from ..operators.fused_optimizers import update
 from ..record.dispatch import Kwargs, run
 from ..record.tensor import LimberTensor
 from ..replay.lists import Listwise
-from ..torch_internals.optimizers import around_updates, before_foreach, count_step
+from ..torch_internals.optimizers import around_updates, before_foreach, count_step, loop_where
 from ..torch_internals.watchers import KERNEL, watcher
 from ..xla import Rule
 from ..xla.rules import optimizers
@@ -29,9 +29,15 @@ _KIND, _IS_CPU = operator.attrgetter("dtype", "sizes"), operator.attrgetter("is_
 _DTYPES = {torch.float32, torch.float64}
 
 
+def _has_repeats(params: Sequence[Tensor | None]) -> bool:
+    return len(set(map(id, params))) < len(params) and any(isinstance(param, LimberTensor) for param in params)
+
+
 def _is_usual(lists: Sequence[Sequence[Tensor | None]], numbers: Sequence[float | Tensor]) -> bool:
     """Whether each parameter has the dtype and the sizes of its gradient and state, and nothing else is watching."""
     if not all(len(tensors) == len(lists[0]) and set(map(type, tensors)) == {LimberTensor} for tensors in lists):
+        return False
+    if _has_repeats(lists[0]):
         return False
     if torch.is_grad_enabled() or watcher(KERNEL) or not all(isinstance(n, int | float) for n in numbers):
         return False
@@ -134,3 +140,4 @@ def _has_tensor_betas(options: Kwargs) -> bool:
 # `foreach` refuses such betas, and adds Nesterov's momentum to `.grad` itself.
 before_foreach(adam=_or_loop(_adam, adam, _has_tensor_betas), sgd=_or_loop(_sgd, sgd, operator.itemgetter("nesterov")))
 around_updates(Listwise)
+loop_where(_has_repeats)

@@ -149,6 +149,8 @@ class Watch:
             return None
         written = {new.owner() for _, _, new in tape.writes[self._writes :]}
         targets = {tensor._storage: place for place, tensor in enumerate(given) if tensor._storage in written}
+        if sum(tensor._storage in targets for tensor in given) > len(targets):  # they may not share their version
+            return None
         if not all(storage.value in places and self._versions[place] >= 0 for storage, place in targets.items()):
             return None
         if is_above and targets and not tensors.counts_versions():

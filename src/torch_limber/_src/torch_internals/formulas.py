@@ -19,7 +19,6 @@ from .tensors import tree_leaves
 Fits: TypeAlias = Callable[[Tensor, Tensor], bool]
 
 MODULE = "torch._dynamo.compiled_autograd"
-_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 class Slot(NamedTuple):
@@ -125,13 +124,16 @@ class Stretch:
         sizes: Sequence[int | torch.SymInt],
         dtypes: Sequence[torch.dtype | None],
         fits: Fits,
+        unshared: Iterable[int],
     ) -> Gradients:
         """Makes the engine's calls, in its order. All are by slot, the leaves' `.grad` in `olds` too.
 
+        A leaf may take over one of the `unshared` tensors, which nothing else holds.
         Gives each leaf's new `.grad`, or None where it keeps the one that it has; and then what is in `gives`.
         """
         casts = dict(zip(self._whole.ends, dtypes))
         held = {id(tensor) for group in (saved, tensors, olds) for one in group.values() for tensor in (one, one._base)}
+        held.difference_update([id(tensors[slot]) for slot in unshared])
         found: list[Tensor | None] = []
         written: set[int] = set()
 
@@ -142,16 +144,17 @@ class Stretch:
             [total] = library().ops.AccumulateGrad([new], leaf, old, False)
             if total is not old:
                 return total
-            written.add(_storage_id(total))
+            written.update(_storages_in([total]))
             return None
 
         for function, template, results, _ in self.steps:
             arguments = filled(template, saved, tensors, {}, sizes, self._whole.asked)
             if function is None:
                 leaf, new = arguments
-                found.append(None if new is None else accumulated(leaf, olds.get(template[0].place), new))
+                is_wanted = new is not None and leaf.requires_grad  # a hook may have frozen it
+                found.append(accumulated(leaf, olds.get(template[0].place), new) if is_wanted else None)
                 continue
-            if written and any(isinstance(x, Tensor) and _storage_id(x) in written for x in tree_leaves(arguments)):
+            if written and not written.isdisjoint(_storages_in(tree_leaves(arguments))):
                 raise RuntimeError(MODIFIED)
             for slot, result in zip(results, function(*arguments)):
                 if slot is not None and result is not None:
@@ -160,8 +163,13 @@ class Stretch:
         return [*found, *map(tensors.get, self.gives)]
 
 
+def _storages_in(items: Iterable[object]) -> list[int]:
+    """A sparse tensor has none."""
+    return [torch._C._storage_id(x) for x in items if isinstance(x, Tensor) and torch._C._has_storage(x)]  # type: ignore[attr-defined]
+
+
 def filled(
-    template: Any,
+    item: Any,
     saved: Mapping[int, Tensor],
     tensors: dict[int, Tensor],
     given: dict[int, object],
@@ -169,21 +177,18 @@ def filled(
     kept: Collection[int | None] = (),
 ) -> Any:
     """A step's arguments. They are taken out of `given`, and out of `tensors` unless they are to be `kept`."""
-
-    def one(item: Any) -> Any:
-        if type(item) is Slot:
-            place = item.place
-            return saved[place] if place in saved else tensors.get(place) if place in kept else tensors.pop(place, None)
-        if type(item) is list or type(item) is tuple:
-            return type(item)(map(one, item))
-        if type(item) is Pieces:
-            pieces = _count(len(item.gradients), one(item.whole), one(item.piece))
-            return [*one(item.gradients), *[None] * pieces][:pieces]
-        if type(item) is Given:
-            return given.pop(item.place)
-        return sizes[item.place] if type(item) is Size else item
-
-    return one(template)
+    if type(item) is Slot:
+        place = item.place
+        return saved[place] if place in saved else tensors.get(place) if place in kept else tensors.pop(place, None)
+    if type(item) is list or type(item) is tuple:
+        return type(item)([filled(part, saved, tensors, given, sizes, kept) for part in item])
+    if type(item) is Pieces:
+        gradients, whole, piece = filled(list(item), saved, tensors, given, sizes, kept)
+        pieces = _count(len(gradients), whole, piece)
+        return [*gradients, *[None] * pieces][:pieces]
+    if type(item) is Given:
+        return given.pop(item.place)
+    return sizes[item.place] if type(item) is Size else item
 
 
 def _count(guess: int, whole: Any, piece: Any) -> int:

@@ -36,6 +36,15 @@ def around_updates(replayed: Callable[[Kernel], Kernel]) -> None:
     patching.apply(patches.UPDATES, **{target.partition(":")[2]: change for target in patches.UPDATES.targets})
 
 
+def loop_where(needs_loop: Callable[[list[torch.Tensor]], bool]) -> None:
+    """An optimizer that is left the choice takes its loop for such parameters, and not its `foreach` form."""
+
+    def choose(usual: Kernel, params: list[torch.Tensor], *args: Any, **kwargs: Any) -> tuple[bool, bool]:
+        return (False, False) if needs_loop(params) else usual(params, *args, **kwargs)
+
+    patching.apply(patches.REPEATS, _default_to_fused_or_foreach=unless_compiled(choose))
+
+
 def around_total_norm(norm: Callable[..., torch.Tensor]) -> None:
     """Has gradient clipping find its norm with a function, which is given PyTorch's own first."""
     patching.apply(patches.TOTAL_NORM, _get_total_norm=unless_compiled(norm))

@@ -263,6 +263,13 @@ UPDATES = Patch(
     | {"torch.optim._muon:_single_tensor_muon": takes("params, grads, ...")},
     loss="their updates take longer",
 )
+REPEATS = Patch(
+    "an optimizer that lists a parameter twice updates it twice in turn, as on the CPU",
+    {
+        f"torch.optim.{name}:_default_to_fused_or_foreach": takes("params, ...")
+        for name in ("adadelta", "adagrad", "adam", "adamax", "asgd", "nadam", "radam", "rmsprop", "rprop", "sgd")
+    },
+)
 TOTAL_NORM = Patch(
     "the norm in gradient clipping is one call",
     {"torch.nn.utils.clip_grad:_get_total_norm": takes("tensors, norm_type, error_if_nonfinite, foreach, ...")},

@@ -1,6 +1,7 @@
 """Making wrapper tensors, and changing them in place."""
 
 import operator
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
@@ -35,6 +36,11 @@ def set_signs(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
 
 def is_held_by_cpp(tensor: torch.Tensor) -> bool:
     return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def is_only_in(holder: dict[int, torch.Tensor], key: int) -> bool:
+    """Whether nothing else holds one of a dict's tensors. The second reference is the argument's."""
+    return sys.getrefcount(holder[key]) == 2 and not is_held_by_cpp(holder[key])
 
 
 def counts_versions() -> bool:

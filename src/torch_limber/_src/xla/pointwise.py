@@ -39,7 +39,10 @@ def _stand_in(x: Promotable) -> torch.Tensor | complex:
 
 def common_dtype(a: Promotable, b: Promotable) -> torch.dtype:
     """What PyTorch promotes two forms or numbers to."""
-    return torch.result_type(_stand_in(a), _stand_in(b))
+    if (dtype := torch.result_type(_stand_in(a), _stand_in(b))) not in JAX_DTYPE:
+        # Not a `TypeError`, which `==` would take for False.
+        raise NotImplementedError(f"limber does not support {dtype}: convert the tensor to another dtype")
+    return dtype
 
 
 def pointwise(
