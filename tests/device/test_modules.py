@@ -133,3 +133,34 @@ def test_swapping_on_conversion_works_too():
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert model[2].weight is weight and weight.device.type == DEV and weight.sum().item() == 9
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        return 2 * result.as_subclass(torch.Tensor) if function is torch.nn.functional.linear else result
+
+
+def _moved(*devices):
+    layer = torch.nn.Linear(2, 1)
+    layer.weight = torch.nn.Parameter(torch.ones(1, 2).as_subclass(Doubling))
+    for device in devices:
+        layer.to(device)
+    return layer.weight
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.Parameter(torch.ones(1, 2).as_subclass(Doubling).to(DEV)),
+        lambda: _moved(DEV),
+        lambda: _moved(DEV, "cpu"),
+        lambda: copy.deepcopy(_moved(DEV)),
+        lambda: pickle.loads(pickle.dumps(_moved(DEV))),
+    ],
+)
+def test_a_parameter_of_a_tensor_subclass_stays_both(make):
+    weight = make()
+    assert isinstance(weight, Doubling) and isinstance(weight, torch.nn.Parameter) and weight.requires_grad
+    assert torch.nn.functional.linear(torch.ones(1, 2, device=weight.device), weight).item() == 4

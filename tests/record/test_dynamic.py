@@ -1,5 +1,6 @@
 """Tensors whose sizes only the device knows: what stays lazy, and what forces a read."""
 
+import contextlib
 import sys
 
 import pytest
@@ -194,3 +195,24 @@ def test_a_size_taken_inside_a_call_does_not_turn_the_mode_on_twice():
     (kept.sum() * count).backward()
     assert len(symbolic.function_modes()) == 1
     assert x.grad.tolist() == [0, 0, 1, 1]
+
+
+@contextlib.contextmanager
+def _by_default(device):
+    try:
+        yield torch.set_default_device(device)
+    finally:
+        torch.set_default_device(None)
+
+
+@pytest.mark.parametrize("on", [torch.device, _by_default])
+def test_the_default_device_can_change_while_a_size_is_held(on):
+    x = torch.tensor([1.0, -1.0, 2.0]).to(DEV)
+    with on(DEV):
+        count = x[x > 0].shape[0]
+        with torch_limber.strict():
+            ours = torch.ones(count)
+    with on("cpu"):
+        theirs = torch.ones(count)
+    assert (ours.device.type, ours.tolist(), theirs.is_cpu, theirs.tolist()) == (DEV, [1, 1], True, [1, 1])
+    assert torch.ones(1).is_cpu

@@ -70,11 +70,12 @@ def _move(old: torch.Tensor, new: torch.Tensor) -> None:
     """
     with tensors.without_torch_function():
         kind, is_held, twin = host_class(old), tensors.is_held_by_cpp(old), _twin(old, new.device)
+        is_parameter = isinstance(old, torch.nn.Parameter)
         _rebind(twin, new)
         tensors.swap_impl(old, twin)
         attributes.exchange_own(old, twin)
         old.__class__, twin.__class__ = type(twin), type(old)
-        become(old, kind)
+        become(old, kind, is_parameter)
         if is_held and twin.is_leaf:
             _keep_in_touch(become(twin, torch.Tensor), old)
 

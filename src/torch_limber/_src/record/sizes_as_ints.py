@@ -163,9 +163,9 @@ def _accepts(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> bool:
     return False
 
 
-def _is_for_device(args: Args, kwargs: Kwargs) -> bool:
-    if kwargs.get("device") is not None:
-        return is_ours(kwargs["device"])
+def _is_for_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> bool:
+    if (device := kwargs.get("device")) is not None or (device := symbolic.default_device_for(func)):
+        return is_ours(device)
     leaves = tensors.tree_leaves((args, kwargs))
     return any(type(getattr(leaf, "_storage", None)) is Storage or type(leaf) is Counter for leaf in leaves)
 
@@ -179,7 +179,7 @@ class Mode(TorchFunctionMode):
         try:
             if not _holds_size((*args, *kwargs.values())) or is_handling() or func in _KEEP_SYMBOLIC:
                 return func(*args, **kwargs)
-            if _is_for_device(args, kwargs):
+            if _is_for_device(func, args, kwargs):
                 return _on_device(func, _mapped(_if_known, args), _mapped(_if_known, kwargs))
             return func(*_mapped(concrete, args), **_mapped(concrete, kwargs))
         finally:

@@ -109,8 +109,9 @@ class LimberTensor(torch.Tensor):
     # Copies. What pickle gets is what a CPU tensor would have given it.
 
     def __getstate__(self) -> dict[str, Any]:
-        """What the user has set on a tensor."""
-        return dict(vars(self))
+        """What the user has set on a tensor, and PyTorch's mark if that is all that makes it a parameter."""
+        is_marked = isinstance(self, Parameter) and not issubclass(host_class(self), Parameter)
+        return dict(vars(self), **{"_is_param": True} if is_marked else {})
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         with tensors.without_subclass_function():
@@ -122,7 +123,7 @@ class LimberTensor(torch.Tensor):
                 raise RuntimeError(
                     "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol"
                 )
-            if isinstance(self, Parameter):  # which, on the CPU too, shares with nothing and keeps no gradient
+            if host_class(self) is Parameter:  # which, on the CPU too, shares with nothing and keeps no gradient
                 return Parameter(self.detach().clone(), self.requires_grad)
             storage = copy.deepcopy(self.untyped_storage(), memo)
 
@@ -271,10 +272,12 @@ def host_class(tensor: torch.Tensor) -> type:
     return getattr(tensor, "_host_class", Parameter if isinstance(tensor, Parameter) else torch.Tensor)
 
 
-def become(tensor: torch.Tensor, kind: type) -> torch.Tensor:
+def become(tensor: torch.Tensor, kind: type, is_parameter: bool = False) -> torch.Tensor:
     """Gives a tensor the class `kind`, or what stands for it on this device."""
     kind = getattr(kind, "_host_class", kind)
     attributes.real_dict(tensor).pop("_is_param", None)
+    if is_parameter and not issubclass(kind, Parameter):
+        attributes.real_dict(tensor)["_is_param"] = True
     if not isinstance(tensor, LimberTensor):
         tensor.__class__ = kind
         return tensor

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import patches, patching, registration
 from .operators import Kernel, Op
@@ -47,6 +48,22 @@ def parts(x: Tensor) -> tuple[Tensor, ...]:
         return x._indices(), x._values()
     x, is_by_row = x.detach(), x.layout in (CSR, torch.sparse_bsr)
     return *((x.crow_indices(), x.col_indices()) if is_by_row else (x.ccol_indices(), x.row_indices())), x.values()
+
+
+class _Peeking(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Op, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen = args[0]
+        return op(*args, **kwargs or {})
+
+
+def members(x: Tensor) -> list[Tensor]:
+    """The very tensors that a compressed one holds. PyTorch hands out only aliases, so this watches it make those."""
+    found, is_by_row = [], x.layout in (CSR, torch.sparse_bsr)
+    for name in (*(("crow_indices", "col_indices") if is_by_row else ("ccol_indices", "row_indices")), "values"):
+        with _Peeking() as peeking:
+            getattr(aten, name).default._op_dk(_Key.SparseCsrCPU, x)
+        found.append(peeking.seen)
+    return found
 
 
 def from_parts(parts: Sequence[Tensor], sizes: Sequence[int], layout: torch.layout, is_coalesced: bool) -> Tensor:

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext, _device_constructors
 
 from . import patches, patching
 
@@ -52,10 +53,17 @@ def function_modes() -> list[torch.overrides.TorchFunctionMode]:
 
 
 def set_function_modes(modes: list[torch.overrides.TorchFunctionMode]) -> None:
+    """That of `set_default_device` goes to the bottom, where PyTorch insists on finding it."""
     for _ in range(torch._C._len_torch_function_stack()):
         torch._C._pop_torch_function_stack()
-    for mode in modes:
+    for mode in sorted(modes, key=lambda mode: not (isinstance(mode, DeviceContext) and hasattr(mode, "old_device"))):
         torch._C._push_on_torch_function_stack(mode)
+
+
+def default_device_for(function: object) -> torch.device | None:
+    """The device that a mode further down will give a factory."""
+    devices = [mode.device for mode in function_modes() if isinstance(mode, DeviceContext)]
+    return devices[-1] if devices and function in _device_constructors() else None
 
 
 def check(condition: bool | torch.SymBool, kind: type[Exception], message: str) -> None:

@@ -130,7 +130,8 @@ def extend_subclassing(wrapper: type, make: Callable[..., torch.Tensor]) -> None
         return (make if isinstance(data, wrapper) else make_subclass)(cls, data, *args, **kwargs)
 
     def parameter(new: Callable[..., Any], cls: type, data: Any = None, requires_grad: bool = True) -> torch.Tensor:
-        if isinstance(data, wrapper):
+        own = getattr(data, "_host_class", torch.nn.Parameter)  # PyTorch marks a tensor of any other class, which stays
+        if isinstance(data, wrapper) and issubclass(own, torch.nn.Parameter):
             return make(cls, data, requires_grad)
         return new(getattr(cls, "_host_class", cls), data, requires_grad)
 

@@ -142,6 +142,7 @@ def _permute(x: Tensor, dims: Sequence[int]) -> Tensor:
 @for_sparse(aten.transpose.int)
 def _transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
     a, b = wrap_dim(dim0, x.dim()), wrap_dim(dim1, x.dim())
+    x = _to_copy(x) if x.layout == COO else x  # as on the CPU, where only `permute` shares the values
     return _permute(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.dim())])
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...record import dispatch
 from ...record.dispatch import Function, Kernel
 from ...record.naming import NAME
+from ...record.tensor import LimberTensor
 from ...runtime import pending
 from ...torch_internals import operators, sparse
 from ...torch_internals.operators import Op
@@ -31,8 +32,20 @@ def for_sparse(*ops: Op) -> Callable[[Function], Function]:
 
 def assign(target: Tensor, new: Tensor) -> Tensor:
     """Gives a sparse tensor other entries. A roll-back gives it its own again."""
-    old, target.data = target.data, new
-    pending.current().on_failure(functools.partial(setattr, target, "data", old))
+    if target.layout == sparse.COO:
+        old, target.data = target.data, new
+        pending.current().on_failure(functools.partial(setattr, target, "data", old))
+        return target
+    # For a compressed tensor, `.data =` would leave the entries as they are.
+    if target.shape != new.shape:
+        return NotImplemented
+    pairs = list(zip(sparse.members(target), sparse.parts(new)))
+    fits = all(type(old) is type(part) is LimberTensor and old._form.sizes == part._form.sizes for old, part in pairs)
+    for old, part in pairs:
+        if fits:  # a view of its values may be held
+            old.copy_(part)
+        else:
+            old.data = part
     return target
 
 
@@ -47,12 +60,22 @@ def _write(functional: Op, *args: Any, out: Tensor | None = None, **kwargs: Any)
     return (target if out is None else target.resize_(result.shape)).copy_(result.to_dense())
 
 
+def _each(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """A list in which only some tensors are sparse. PyTorch's own kernel takes them in turn."""
+    found = kernel(*args, **kwargs) if (kernel := operators.explicit_kernel(op)) else NotImplemented
+    if is_in_place(op):
+        torch.autograd.graph.increment_version(args[0])
+    return found
+
+
 @functools.cache
 def _kernel(op: Op) -> Kernel | None:
     if op in _KERNELS:
         return _KERNELS[op]
     if (functional := functional_form(op)) in _KERNELS:
         return functools.partial(_write, functional)
+    if operators.base_name(op).startswith("_foreach_"):
+        return functools.partial(_each, op)
     return operators.implicit_kernel(op) or (operators.explicit_kernel(op) if op in _BROKEN_UP else None)
 
 
