@@ -142,6 +142,14 @@ class Doubling(torch.Tensor):
         return 2 * result.as_subclass(torch.Tensor) if function is torch.nn.functional.linear else result
 
 
+def _swapped(*devices):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        return _moved(*devices)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
 def _moved(*devices):
     layer = torch.nn.Linear(2, 1)
     layer.weight = torch.nn.Parameter(torch.ones(1, 2).as_subclass(Doubling))
@@ -156,6 +164,7 @@ def _moved(*devices):
         lambda: torch.nn.Parameter(torch.ones(1, 2).as_subclass(Doubling).to(DEV)),
         lambda: _moved(DEV),
         lambda: _moved(DEV, "cpu"),
+        lambda: _swapped(DEV, "cpu"),
         lambda: copy.deepcopy(_moved(DEV)),
         lambda: pickle.loads(pickle.dumps(_moved(DEV))),
     ],

@@ -8,14 +8,17 @@ from typing import Any
 import torch
 
 from ..record import attributes
+from ..record.naming import NAME
 from ..record.tensor import LimberTensor, adopt, become, host_class
 from ..replay.calls import composite
 from ..runtime import pending
-from ..torch_internals import tensors
+from ..torch_internals import sparse, tensors
 
 
 def _crosses(old: torch.Tensor, new: torch.Tensor) -> bool:
     """Whether one of the two is ours, and the other an ordinary tensor of another device."""
+    if sparse.is_sparse(old) and sparse.is_sparse(new):
+        return old.layout == new.layout and not new.is_meta and (old.device.type == NAME) != (new.device.type == NAME)
     if isinstance(old, LimberTensor):
         return tensors.is_ordinary(new) and not new.is_meta
     return isinstance(new, LimberTensor) and tensors.is_ordinary(old)
@@ -37,7 +40,7 @@ if hasattr(torch.ops.aten, "shallow_copy_data_"):
 
 
 def _assign(old: torch.Tensor, new: torch.Tensor) -> None:
-    """`old.data = new`, where at least one of them is ours."""
+    """`old.data = new`, where at least one of them is ours, or `old` is sparse."""
     with pending.lock, tensors.without_subclass_function():
         if _crosses(old, new):
             return _move(old, new)
@@ -69,7 +72,7 @@ def _move(old: torch.Tensor, new: torch.Tensor) -> None:
     The C++ half of a tensor cannot change its device, so `old` trades that for the one of a twin.
     """
     with tensors.without_torch_function():
-        kind, is_held, twin = host_class(old), tensors.is_held_by_cpp(old), _twin(old, new.device)
+        kind, is_held, twin = host_class(old), tensors.is_held_by_cpp(old), _twin(old, new)
         is_parameter = isinstance(old, torch.nn.Parameter)
         _rebind(twin, new)
         tensors.swap_impl(old, twin)
@@ -80,13 +83,18 @@ def _move(old: torch.Tensor, new: torch.Tensor) -> None:
             _keep_in_touch(become(twin, torch.Tensor), old)
 
 
-def _twin(old: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A tensor on `device` that is to autograd what `old` is."""
+def _twin(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """A tensor on the device of `new` that is to autograd what `old` is."""
     with tensors.inference_mode(old.is_inference()):
         if not old.is_leaf:
-            return old.to(device)
-        grad = None if old.grad is None else old.grad.to(device)
-        twin = torch.empty(0, dtype=old.dtype, device=device) if grad is None else tensors.get_data(grad)
+            return old.to(new.device)
+        grad = None if old.grad is None else old.grad.to(new.device)
+        if sparse.is_sparse(new):
+            twin, grad = new.detach(), grad if grad is None else grad.to(new.dtype)
+        elif grad is None or sparse.is_sparse(grad):
+            twin = torch.empty(0 if grad is None else grad.shape, dtype=old.dtype, device=new.device)
+        else:
+            twin = tensors.get_data(grad)
         twin.requires_grad_(old.requires_grad).grad = grad
         return twin
 

@@ -11,9 +11,15 @@ from typing import Any
 import torch
 
 #: The attributes that say which tensor this is. On the CPU its class and its C++ half do that.
-OWN = frozenset({"_form", "_storage", "_scope", "_born", "_is_param"})
+_OWN = frozenset({"_form", "_storage", "_scope", "_born"})
 _real = vars(torch.Tensor)["__dict__"]
 real_dict = _real.__get__
+
+
+def _own_names(tensor: torch.Tensor) -> frozenset[str]:
+    """The mark of a parameter stands for its class. Only that of a tensor subclass is an attribute on the CPU too."""
+    is_attribute = hasattr(type(tensor), "_host_class") and not issubclass(type(tensor), torch.nn.Parameter)
+    return _OWN if is_attribute else _OWN | {"_is_param"}
 
 
 class Attributes(dict[str, Any]):
@@ -22,8 +28,8 @@ class Attributes(dict[str, Any]):
     __slots__ = ("_real",)
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._real = real_dict(tensor)
-        super().__init__({name: value for name, value in self._real.items() if name not in OWN})
+        self._real, own = real_dict(tensor), _own_names(tensor)
+        super().__init__({name: value for name, value in self._real.items() if name not in own})
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._real[name] = value
@@ -52,7 +58,8 @@ class Attributes(dict[str, Any]):
 
 
 def _own(tensor: torch.Tensor) -> dict[str, Any]:
-    return {name: value for name, value in real_dict(tensor).items() if name in OWN}
+    own = _own_names(tensor)
+    return {name: value for name, value in real_dict(tensor).items() if name in own}
 
 
 def _replace(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:

@@ -109,9 +109,8 @@ class LimberTensor(torch.Tensor):
     # Copies. What pickle gets is what a CPU tensor would have given it.
 
     def __getstate__(self) -> dict[str, Any]:
-        """What the user has set on a tensor, and PyTorch's mark if that is all that makes it a parameter."""
-        is_marked = isinstance(self, Parameter) and not issubclass(host_class(self), Parameter)
-        return dict(vars(self), **{"_is_param": True} if is_marked else {})
+        """What the user has set on a tensor."""
+        return dict(vars(self))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         with tensors.without_subclass_function():

@@ -10,6 +10,7 @@ import torch.utils._pytree
 
 from . import patches, patching
 from .hooks import unseen_by_dynamo
+from .sparse import is_sparse
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 any_requires_grad = torch._C._any_requires_grad
@@ -76,11 +77,12 @@ class _Data(property):
 
 
 def on_data_changed(wrapper: type, assign: _OfTwo, swapped: _OfTwo) -> None:
-    """Has `assign(x, y)` carry out `x.data = y` if either is a `wrapper`, and `swapped` follow `swap_tensors`."""
+    """Has `assign(x, y)` carry out `x.data = y` for a `wrapper` or a sparse `x`, and `swapped` follow `swap_tensors`."""
 
     @unseen_by_dynamo
     def setter(old: torch.Tensor, new: torch.Tensor) -> None:
-        (assign if wrapper in type(old).__mro__ or wrapper in type(new).__mro__ else set_data)(old, new)
+        is_ours = wrapper in type(old).__mro__ or wrapper in type(new).__mro__
+        (assign if is_ours or is_sparse(old) else set_data)(old, new)
 
     def swap(a: torch.Tensor, b: torch.Tensor) -> None:
         _swap_impl(a, b)

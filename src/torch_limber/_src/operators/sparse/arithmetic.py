@@ -15,7 +15,7 @@ from ...torch_internals.symbolic import check
 from ...xla.rules import entries as rules
 from ..writes import hand_over
 from .entries import Entries, is_table, read_at, with_values
-from .table import for_sparse
+from .table import assign, for_sparse
 
 aten = torch.ops.aten
 Number = complex
@@ -41,12 +41,20 @@ for _op in (aten.neg.default, aten._conj_physical.default):
     for_sparse(_op)(functools.partial(_linear, _op))
 
 
-def _in_place(function: Kernel, x: Tensor, *args: Any) -> Tensor:
+def _in_place(function: Kernel, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Writes to the values that it has, as the CPU does. A view of them may be held."""
-    function(sparse.parts(x)[-1], *args)
+    function(sparse.parts(x)[-1], *args, **kwargs)
     return x
 
 
+def _unary_in_place(function: Kernel, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if x.layout == COO and not x.is_coalesced():
+        assign(x, x.coalesce())
+    return _in_place(function, x, *args, **kwargs)
+
+
+for _name in filter(functools.partial(hasattr, aten), [f"{name}_" for name in _UNARY]):
+    for_sparse(_op := getattr(aten, _name).default)(functools.partial(_unary_in_place, _op))
 for_sparse(aten.neg_.default)(functools.partial(_in_place, Tensor.neg_))
 
 
@@ -74,6 +82,12 @@ def _threshold_backward(grad: Tensor, x: Tensor, threshold: Number) -> Tensor:
 def _div(x: Tensor, divisor: Tensor | Number, rounding_mode: str | None = None) -> Tensor:
     check(_is_number(divisor), RuntimeError, "Sparse division requires a scalar or zero-dim dense tensor divisor")
     return (_unary if rounding_mode else _linear)(torch.div, x, divisor, rounding_mode=rounding_mode)
+
+
+@for_sparse(aten.div_.Tensor_mode)
+def _div_in_place(x: Tensor, divisor: Tensor | Number, rounding_mode: str | None = None) -> Tensor:
+    check(_is_number(divisor), RuntimeError, "Sparse division requires a scalar or zero-dim dense tensor divisor")
+    return (_unary_in_place if rounding_mode else _in_place)(Tensor.div_, x, divisor, rounding_mode=rounding_mode)
 
 
 @for_sparse(aten.mul.Tensor, aten.mul.Scalar)

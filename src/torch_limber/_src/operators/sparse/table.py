@@ -11,7 +11,6 @@ from torch import Tensor
 from ...record import dispatch
 from ...record.dispatch import Function, Kernel
 from ...record.naming import NAME
-from ...record.tensor import LimberTensor
 from ...runtime import pending
 from ...torch_internals import operators, sparse
 from ...torch_internals.operators import Op
@@ -40,7 +39,7 @@ def assign(target: Tensor, new: Tensor) -> Tensor:
     if target.shape != new.shape:
         return NotImplemented
     pairs = list(zip(sparse.members(target), sparse.parts(new)))
-    fits = all(type(old) is type(part) is LimberTensor and old._form.sizes == part._form.sizes for old, part in pairs)
+    fits = all(int(old.numel()) == int(part.numel()) for old, part in pairs)
     for old, part in pairs:
         if fits:  # a view of its values may be held
             old.copy_(part)
