@@ -77,7 +77,7 @@ class _Data(property):
 
 
 def on_data_changed(wrapper: type, assign: _OfTwo, swapped: _OfTwo) -> None:
-    """Has `assign(x, y)` carry out `x.data = y` for a `wrapper` or a sparse `x`, and `swapped` follow `swap_tensors`."""
+    """Has `assign(x, y)` do `x.data = y` for a `wrapper` or a sparse `x`, and `swapped` follow `swap_tensors`."""
 
     @unseen_by_dynamo
     def setter(old: torch.Tensor, new: torch.Tensor) -> None:
