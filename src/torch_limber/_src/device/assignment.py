@@ -120,4 +120,4 @@ def _swapped(a: torch.Tensor, b: torch.Tensor) -> None:
         attributes.exchange_own(a, b)
 
 
-tensors.on_data_changed(LimberTensor, _assign, _swapped)
+tensors.on_data_changed(LimberTensor, sparse.is_sparse, _assign, _swapped)

@@ -10,7 +10,6 @@ import torch.utils._pytree
 
 from . import patches, patching
 from .hooks import unseen_by_dynamo
-from .sparse import is_sparse
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 any_requires_grad = torch._C._any_requires_grad
@@ -76,7 +75,7 @@ class _Data(property):
     __name__ = "data"
 
 
-def on_data_changed(wrapper: type, assign: _OfTwo, swapped: _OfTwo) -> None:
+def on_data_changed(wrapper: type, is_sparse: Callable[[object], bool], assign: _OfTwo, swapped: _OfTwo) -> None:
     """Has `assign(x, y)` do `x.data = y` for a `wrapper` or a sparse `x`, and `swapped` follow `swap_tensors`."""
 
     @unseen_by_dynamo
